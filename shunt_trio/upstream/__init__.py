@@ -1,0 +1,1 @@
+"""Getting an answer from a target: its chain, keys, transport and protocol."""

@@ -1,0 +1,1 @@
+"""Other providers' protocols, as pure translators: bytes in, bytes out."""

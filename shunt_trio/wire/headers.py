@@ -1,0 +1,45 @@
+"""HTTP headers as they travel here: pairs of bytes, with lower-case names."""
+
+import re
+from collections.abc import Iterable
+
+Headers = list[tuple[bytes, bytes]]
+
+HOP_BY_HOP = frozenset(
+    b"connection host content-length transfer-encoding keep-alive upgrade"
+    b" proxy-connection proxy-authenticate proxy-authorization".split()
+)
+CREDENTIALS = frozenset({b"authorization", b"x-api-key"})
+
+JSON = (b"content-type", b"application/json")
+EVENT_STREAM = (b"content-type", b"text/event-stream")
+
+is_name = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
+is_value = re.compile(r"[!-~]+(?:[ \t]+[!-~]+)*").fullmatch
+
+
+def find(headers: Headers, wanted: bytes) -> bytes:
+    for name, value in headers:
+        if name == wanted:
+            return value
+    return b""
+
+
+def legal(pairs: Iterable[tuple[bytes, str]]) -> Headers:
+    """Headers from text that anyone may have written, less those that cannot carry it."""
+    return [(name, value.encode()) for name, value in pairs if is_value(value)]
+
+
+def bare_credential(value: bytes) -> bytes:
+    return value[7:].strip() if value[:7].lower() == b"bearer " else value
+
+
+def without_betas(headers: Headers, prefixes: tuple[bytes, ...]) -> Headers:
+    """Drop the `anthropic-beta` values that start with a prefix, and the header if emptied."""
+    kept = []
+    for name, value in headers:
+        if name != b"anthropic-beta":
+            kept.append((name, value))
+        elif betas := [b for b in value.split(b",") if not b.strip().startswith(prefixes)]:
+            kept.append((name, b",".join(betas).strip()))
+    return kept

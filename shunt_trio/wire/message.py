@@ -1,0 +1,153 @@
+"""A read-only view of messages and their blocks.
+
+Whatever can be large stays `Raw`: a view costs one pass over the bytes and copies little.
+A field that the block lacks is None, or an empty `Raw`, which is false.
+"""
+
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from shunt_trio.wire.rawjson import ABSENT, Json, edit, elements, raw, view
+
+REMINDER = "<system-reminder>"
+
+# Opens the signature of each thinking block that the gateway made for a translated upstream.
+GATEWAY_SIGNATURE = "shunt1."
+
+
+class Block(Struct, gc=False):
+    type: str = ""
+    text: Raw = ABSENT
+    cache_control: Raw = ABSENT
+    # tool_use
+    id: str | None = None
+    name: str | None = None
+    input: Raw = ABSENT
+    # tool_result, tool_reference
+    tool_use_id: str | None = None
+    content: Raw = ABSENT
+    is_error: Any = None
+    tool_name: str | None = None
+    # thinking, redacted_thinking
+    thinking: Raw = ABSENT
+    signature: str | None = None
+    data: str | None = None
+    # image, document
+    source: Raw = ABSENT
+    title: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.is_error is True
+
+    @property
+    def marked(self) -> bool:
+        return is_marker(self.cache_control)
+
+    @property
+    def is_reminder(self) -> bool:
+        return self.type == "text" and string(self.text).lstrip().startswith(REMINDER)
+
+
+class Message(Struct, gc=False):
+    role: str = ""
+    content: str | list[Block] = ""
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The content, a string being one text block."""
+        if isinstance(self.content, list):
+            return self.content
+        return [Block("text", raw(self.content))] if self.content else []
+
+    @property
+    def calls(self) -> list[Block]:
+        if self.role != "assistant" or isinstance(self.content, str):
+            return []
+        return [
+            block
+            for block in self.content
+            if block.type == "tool_use" and block.id is not None and block.name is not None
+        ]
+
+    @property
+    def results(self) -> list[Block]:
+        if self.role != "user" or isinstance(self.content, str):
+            return []
+        return [b for b in self.content if b.type == "tool_result" and b.tool_use_id is not None]
+
+    @property
+    def is_human(self) -> bool:
+        """Whether a person, and not only the client, put something in this message."""
+        if self.role != "user":
+            return False
+        said = [b for b in self.blocks if b.type not in ("tool_result", "") and not b.is_reminder]
+        if not said or any(block.type != "text" for block in said):
+            return bool(said)
+        # The client adds text of its own beside a result that reveals a deferred tool.
+        inner = (block for result in self.results for block in blocks_in(result.content))
+        return all(block.type != "tool_reference" for block in inner)
+
+
+def string(value: Raw) -> str:
+    return view(value, str) or ""
+
+
+def is_marker(cache_control: Raw) -> bool:
+    return bool(cache_control) and bytes(cache_control) != b"null"
+
+
+def text_of(blocks: list[Block], separator: str = "\n") -> str:
+    return separator.join(string(block.text) for block in blocks if block.type == "text")
+
+
+def text_block(text: str | Raw) -> Raw:
+    return raw({"type": "text", "text": text})
+
+
+def is_string(value: Raw) -> bool:
+    return memoryview(value)[:1] == b'"'
+
+
+def blocks_in(content: Raw) -> list[Block]:
+    """The blocks of a `system` or a `content`. A malformed one keeps its place, typeless."""
+    if is_string(content):
+        return [Block("text", content)] if len(content) > len('""') else []
+    blocks = view(content, list[Block])
+    if blocks is None:
+        return [view(block, Block) or Block() for block in elements(content)]
+    return blocks
+
+
+def raw_blocks(content: Raw) -> list[Raw]:
+    """The same blocks as `blocks_in` gives, as bytes to edit."""
+    if is_string(content):
+        return [text_block(block.text) for block in blocks_in(content)]
+    return elements(content)
+
+
+class _Shell(Struct):
+    role: str = ""
+    content: Raw = ABSENT
+
+
+def content_of(message: Json) -> list[Raw]:
+    return raw_blocks((view(message, _Shell) or _Shell()).content)
+
+
+def with_blocks(message: Raw, blocks: list[Raw]) -> Raw:
+    return edit(message, content=blocks)
+
+
+def read_message(data: Json) -> Message:
+    shell = view(data, _Shell) or _Shell()
+    return Message(shell.role, blocks_in(shell.content))
+
+
+def read_messages(data: Json) -> list[Message]:
+    """One odd field fails a whole typed decode, so then each message is read alone."""
+    messages = view(data, list[Message])
+    if messages is None:
+        return [view(message, Message) or read_message(message) for message in elements(data)]
+    return messages

@@ -1,0 +1,75 @@
+"""JSON taken apart one level at a time, so that what is not edited keeps its bytes."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+from shunt_trio.wire.errors import ApiError
+
+T = TypeVar("T")
+Json = Raw | bytes | bytearray
+
+ABSENT = Raw()
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+encode = msgspec.json.Encoder().encode
+
+_SURROGATE = re.compile(rb"(?i)\\ud[89ab][0-9a-f]{2}(\\ud[c-f][0-9a-f]{2})?|\\ud[c-f][0-9a-f]{2}")
+
+
+@cache
+def _decoder(shape: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(shape)
+
+
+def view(data: Json, shape: type[T]) -> T | None:
+    """Decode `data` as `shape`, or give None if it is absent or anything else."""
+    try:
+        return _decoder(shape).decode(data) if data else None  # type: ignore[arg-type]
+    except UNREADABLE:
+        return None
+
+
+def members(data: Json) -> dict[str, Raw]:
+    """The members of an object that is about to be edited, in order."""
+    try:
+        found: dict[str, Raw] = _decoder(dict[str, Raw]).decode(data)
+    except RecursionError:
+        raise ApiError(400, "the request body is nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(400, f"the request body is not a JSON object: {error}") from None
+    return found
+
+
+def elements(data: Json) -> list[Raw]:
+    """The elements of an array. Any other value has none."""
+    return view(data, list[Raw]) or []
+
+
+def raw(value: object) -> Raw:
+    return value if isinstance(value, Raw) else Raw(encode(value))
+
+
+def updated(fields: Mapping[str, Raw], changes: Mapping[str, object]) -> dict[str, Raw]:
+    """`fields` with `changes` made in place or at the end. None removes a member."""
+    merged = {**fields, **changes}
+    return {name: raw(value) for name, value in merged.items() if value is not None}
+
+
+def edit(data: Json, /, **changes: object) -> Raw:
+    """The object `data` with some members changed."""
+    return raw(updated(members(data), changes))
+
+
+def mend_surrogates(data: bytes) -> bytes:
+    """Turn each lone surrogate escape, which providers refuse, into U+FFFD."""
+    mended = bytearray(data)
+    # With escaped backslashes masked, every backslash that is left starts an escape.
+    for match in _SURROGATE.finditer(data.replace(b"\\\\", b"__")):
+        if not match[1]:
+            mended[match.start() : match.end()] = b"\\ufffd"
+    return bytes(mended)

@@ -1,0 +1,90 @@
+"""A Messages request: its bytes, views of them on demand, and edits that spare the rest."""
+
+from functools import cached_property
+from typing import Self, TypeVar
+
+from msgspec import Raw
+
+from shunt_trio.wire import rawjson
+from shunt_trio.wire.errors import ApiError
+from shunt_trio.wire.message import (
+    Block,
+    Message,
+    blocks_in,
+    is_string,
+    raw_blocks,
+    read_messages,
+    text_block,
+)
+
+T = TypeVar("T")
+
+
+class Request:
+    """Immutable. An edit gives a new request, and `body` is the client's own until then."""
+
+    def __init__(self, fields: dict[str, Raw], body: bytes | None = None) -> None:
+        self.fields = fields
+        self._body = body
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        """Raises `ApiError` for anything but a JSON object with a string `model`."""
+        try:
+            fields = rawjson.members(body)
+        except ApiError:
+            body = rawjson.mend_surrogates(body)
+            fields = rawjson.members(body)
+        request = cls(fields, body)
+        if request.get("model", str) is None:
+            raise ApiError(400, "model: a string is required")
+        return request
+
+    @classmethod
+    def of(cls, **fields: object) -> Self:
+        return cls(rawjson.updated({}, fields))
+
+    @property
+    def body(self) -> bytes:
+        return self._body or rawjson.encode(self.fields)
+
+    def raw(self, name: str) -> Raw:
+        return self.fields.get(name, rawjson.ABSENT)
+
+    def get(self, name: str, shape: type[T]) -> T | None:
+        """A field's value, or None if it is missing or of another shape."""
+        return rawjson.view(self.raw(name), shape)
+
+    @property
+    def model(self) -> str:
+        return self.get("model", str) or ""
+
+    @property
+    def stream(self) -> bool:
+        return bool(self.get("stream", bool))
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        return read_messages(self.raw("messages"))
+
+    @cached_property
+    def system(self) -> list[Block]:
+        return blocks_in(self.raw("system"))
+
+    def raw_messages(self) -> list[Raw]:
+        """The same messages as `messages`, as bytes to edit."""
+        return rawjson.elements(self.raw("messages"))
+
+    def replace(self, **changes: object) -> "Request":
+        """Set fields, in place or at the end. None removes one."""
+        edited = Request(rawjson.updated(self.fields, changes))
+        if "messages" not in changes and "messages" in vars(self):
+            edited.messages = self.messages
+        return edited
+
+    def with_system_note(self, note: str) -> "Request":
+        """Add a last `system` block, unless `system` is of a type that has no blocks."""
+        system = self.raw("system")
+        if system and not is_string(system) and self.get("system", list[Raw]) is None:
+            return self
+        return self.replace(system=[*raw_blocks(system), text_block(note)])

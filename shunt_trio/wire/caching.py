@@ -2,8 +2,9 @@
 
 from msgspec import Raw, Struct
 
+from shunt_trio.wire.edits import THINKING
 from shunt_trio.wire.message import blocks_in, content_of, is_marker, with_blocks
-from shunt_trio.wire.rawjson import ABSENT, edit, view
+from shunt_trio.wire.rawjson import ABSENT, edit, is_array, view
 from shunt_trio.wire.request import Request
 
 MAX_MARKERS = 4
@@ -24,7 +25,7 @@ def markers(request: Request) -> list[Raw]:
     blocks = blocks_in(request.raw("tools")) + request.system
     for message in request.messages:
         for block in message.blocks:
-            if block.type == "tool_result" and memoryview(block.content)[:1] == b"[":
+            if block.type == "tool_result" and is_array(block.content):
                 blocks += blocks_in(block.content)
             blocks.append(block)
     found = [*(block.cache_control for block in blocks), request.raw("cache_control")]
@@ -46,7 +47,7 @@ def with_bookmark(request: Request, index: int) -> Request:
     places = [
         at
         for at, block in enumerate(blocks)
-        if block.type not in ("thinking", "redacted_thinking", "") and bytes(block.text) != b'""'
+        if block.type not in (*THINKING, "") and bytes(block.text) != b'""'
     ]
     if not 0 < len(own) < MAX_MARKERS or not places or blocks[places[-1]].marked:
         return request

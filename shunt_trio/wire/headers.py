@@ -14,8 +14,10 @@ CREDENTIALS = frozenset({b"authorization", b"x-api-key"})
 JSON = (b"content-type", b"application/json")
 EVENT_STREAM = (b"content-type", b"text/event-stream")
 
-is_name = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
-is_value = re.compile(r"[!-~]+(?:[ \t]+[!-~]+)*").fullmatch
+NAME = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
+VALUE = r"[!-~]+(?:[ \t]+[!-~]+)*"
+
+is_value = re.compile(VALUE).fullmatch
 
 
 def find(headers: Headers, wanted: bytes) -> bytes:

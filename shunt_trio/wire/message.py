@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from shunt_trio.wire.rawjson import ABSENT, Json, edit, elements, raw, view
+from shunt_trio.wire.rawjson import ABSENT, Json, edit, elements, is_string, raw, view
 
 REMINDER = "<system-reminder>"
 
@@ -104,10 +104,6 @@ def text_of(blocks: list[Block], separator: str = "\n") -> str:
 
 def text_block(text: str | Raw) -> Raw:
     return raw({"type": "text", "text": text})
-
-
-def is_string(value: Raw) -> bool:
-    return memoryview(value)[:1] == b'"'
 
 
 def blocks_in(content: Raw) -> list[Block]:

@@ -50,6 +50,14 @@ def elements(data: Json) -> list[Raw]:
     return view(data, list[Raw]) or []
 
 
+def is_string(value: Raw) -> bool:
+    return bytes(memoryview(value)[:1]) == b'"'
+
+
+def is_array(value: Raw) -> bool:
+    return bytes(memoryview(value)[:1]) == b"["
+
+
 def raw(value: object) -> Raw:
     return value if isinstance(value, Raw) else Raw(encode(value))
 

@@ -11,7 +11,6 @@ from shunt_trio.wire.message import (
     Block,
     Message,
     blocks_in,
-    is_string,
     raw_blocks,
     read_messages,
     text_block,
@@ -85,6 +84,6 @@ class Request:
     def with_system_note(self, note: str) -> "Request":
         """Add a last `system` block, unless `system` is of a type that has no blocks."""
         system = self.raw("system")
-        if system and not is_string(system) and self.get("system", list[Raw]) is None:
+        if system and not rawjson.is_string(system) and not rawjson.is_array(system):
             return self
         return self.replace(system=[*raw_blocks(system), text_block(note)])

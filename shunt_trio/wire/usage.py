@@ -6,7 +6,7 @@ from msgspec import Meta, Raw, Struct
 
 from shunt_trio.wire.rawjson import view
 
-_Count = Annotated[int, Meta(ge=0)] | None
+_Count = Annotated[int, Meta(ge=0, le=1 << 40)] | None
 
 
 class _Lives(Struct):

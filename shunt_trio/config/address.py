@@ -1,0 +1,41 @@
+"""Where the gateway listens, and whether that is this machine alone."""
+
+import ipaddress
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+
+@lru_cache(maxsize=64)
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        host, _, port = text.rpartition(":")
+        try:
+            if host.startswith("[") and host.endswith("]"):
+                host = str(ipaddress.IPv6Address(host[1:-1]))
+            else:
+                host = str(ipaddress.IPv4Address("127.0.0.1" if host == "localhost" else host))
+            if port.isdecimal() and int(port) < 1 << 16:
+                return cls(host, int(port))
+        except ValueError:
+            pass
+        raise ValueError("expected an IP address or `localhost`, and a port, as in 127.0.0.1:3001")
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        """How a client on this machine reaches it."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://{self._replace(host=host)}"

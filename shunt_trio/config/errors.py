@@ -1,0 +1,39 @@
+"""What a load refuses, and how it says so."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ConfigError(Exception):
+    """Names a key and what it should be. It never quotes a value, which may be a secret."""
+
+    def __init__(self, where: str, problem: str) -> None:
+        super().__init__(f"{where}: {problem}" if where else problem)
+        self.where = where
+        self.problem = problem
+
+
+def child(path: str, key: str) -> str:
+    return f"{path}.{key}" if path and key else path or key
+
+
+def entry(path: str, label: object) -> str:
+    return f"{path}[{label!r}]"
+
+
+def item(path: str, index: int, value: object) -> str:
+    """An array's item goes by its id or name if it has one, else by its place from 1."""
+    names = (value.get(key) for key in _LABELS) if isinstance(value, dict) else ()
+    return entry(path, next((name for name in names if isinstance(name, str)), index + 1))
+
+
+_LABELS = ("id", "name", "model", "prefix")
+
+
+def nearest(word: object, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1) if isinstance(word, str) else []
+    return f"; did you mean `{close[0]}`?" if close else ""
+
+
+def unsupported(what: str) -> str:
+    return f"`{what}` is unsupported in shunt-trio"

@@ -1,0 +1,114 @@
+"""Finding the file, and reading it into a `Config`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import tomli
+from msgspec import Struct
+
+from shunt_trio.config import tables
+from shunt_trio.config.address import Address
+from shunt_trio.config.catalog import build_catalog
+from shunt_trio.config.checks import check, check_exposure, routing_tables
+from shunt_trio.config.errors import ConfigError
+from shunt_trio.config.resolved import Config
+from shunt_trio.config.routers import public_id
+from shunt_trio.config.schema import File, InboundAuth, Model, Route
+from shunt_trio.config.secrets import Secret, expand, read_text, read_variables, shown
+from shunt_trio.config.upstreams import resolve_upstreams, set_aside_unsupported
+from shunt_trio.wire.headers import is_value
+
+BUILT_IN = Path(__file__).with_name("builtin.toml")
+
+
+class Location(Struct, frozen=True):
+    """Where a config comes from."""
+
+    path: Path
+    environ: Mapping[str, str]
+    required: bool = True  # if not, the built-in config stands in for a missing file
+    bind: Address | None = None  # beats the file's
+
+    @classmethod
+    def find(cls, given: str | None, environ: Mapping[str, str]) -> Self:
+        """Never in the working directory: a cloned repository could send secrets anywhere."""
+        if named := given or environ.get("SHUNT_CONFIG"):
+            return cls(Path(named).absolute(), environ)
+        return cls(config_home(environ) / "shunt" / "shunt.toml", environ, required=False)
+
+    @property
+    def env_path(self) -> Path:
+        return self.path.with_name("shunt.env")
+
+    @property
+    def is_built_in(self) -> bool:
+        return not self.required and not self.path.is_symlink() and not self.path.exists()
+
+    def load(self, *, may_be_empty: bool = True) -> Config:
+        try:
+            if self.path.suffix.lower() in (".yaml", ".yml"):
+                raise ConfigError("", "YAML is not read; write the config in TOML")
+            environ = read_variables(self.env_path) | dict(self.environ)
+            text = read_text(BUILT_IN if self.is_built_in else self.path)
+            return parse(text, environ, self.bind, may_be_empty=may_be_empty)
+        except ConfigError as error:
+            raise ConfigError(str(self.path), str(error)) from None
+        except OSError as error:
+            raise ConfigError(str(self.path), f"cannot be reached: {error.strerror}") from None
+
+
+def config_home(environ: Mapping[str, str]) -> Path:
+    home = Path(environ.get("HOME") or Path.home())
+    given = Path(environ.get("XDG_CONFIG_HOME", ""))
+    return given if given.is_absolute() else home / ".config"
+
+
+def parse(
+    text: str, environ: Mapping[str, str], bind: Address | None = None, *, may_be_empty: bool = True
+) -> Config:
+    try:
+        document = tomli.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError("", f"not valid TOML: {error}") from None
+    if not document and not may_be_empty:
+        raise ConfigError("", "the file is empty")
+    unsupported = set_aside_unsupported(document)
+    document = expand(document, environ)
+    file = tables.read(document, File)
+    if bind:
+        server = msgspec.structs.replace(file.server, bind=str(bind))
+        file = msgspec.structs.replace(file, server=server)
+    models: dict[str, Model] = {}
+    routes: dict[str, Route] = {}
+    for model in file.models:
+        models.setdefault(model.id, model)
+    for route in file.routes:
+        routes.setdefault(public_id(route.model), route)
+    config = Config(
+        file=file,
+        upstreams=resolve_upstreams(file, environ),
+        models=models,
+        routes=routes,
+        targets=frozenset(
+            public_id(target)
+            for _, table in routing_tables(file)
+            for target in (*table.answerers, *table.judges)
+        ),
+        catalog=build_catalog(file.catalog, document.get("catalog", {})),
+        tokens=_read_tokens(file.server.auth, environ) if file.server.auth else {},
+        unsupported=unsupported,
+    )
+    check(config)
+    check_exposure(config, Address.parse(file.server.bind))
+    return config
+
+
+def _read_tokens(auth: InboundAuth, environ: Mapping[str, str]) -> dict[str, Secret]:
+    pairs = [e.partition(":") for e in environ.get(auth.tokens_env, "").split(",") if e.strip()]
+    tokens = {name.strip(): Secret(token.strip()) for name, _, token in pairs}
+    if 0 < len(tokens) == len(pairs) and all(tokens) and all(map(is_value, tokens.values())):
+        return tokens
+    problem = f"expected {shown(auth.tokens_env)} to hold `name:token,...`, with different names"
+    raise ConfigError("server.auth.tokens_env", problem)

@@ -1,0 +1,90 @@
+"""The config in force: one immutable value, and the ladder from a model id to its chain."""
+
+import hmac
+
+from msgspec import Struct
+
+from shunt_trio.config.catalog import undated
+from shunt_trio.config.routers import ModelId, public_id
+from shunt_trio.config.schema import CatalogEntry, File, Model, Route, Server
+from shunt_trio.config.secrets import Secret
+from shunt_trio.config.upstreams import Upstream
+
+
+class Hop(Struct, frozen=True):
+    """One element of a chain: a backend model behind an upstream."""
+
+    upstream: Upstream
+    backend: str
+    catalog: CatalogEntry | None
+    effort: str | None
+    service_tier: str | None
+
+    @property
+    def is_claude(self) -> bool:
+        is_named_so = self.backend.lstrip("~").startswith(("claude", "anthropic/"))
+        return is_named_so and self.upstream.kind == "anthropic"
+
+    @property
+    def is_passthrough(self) -> bool:
+        return self.upstream.auth == "passthrough"
+
+
+Chain = tuple[Hop, ...]
+
+
+class Config(Struct, frozen=True):
+    file: File
+    upstreams: dict[str, Upstream]  # in failover order
+    models: dict[ModelId, Model]
+    routes: dict[ModelId, Route]
+    targets: frozenset[ModelId]  # of routers and overlays, judges included
+    catalog: dict[str, CatalogEntry]
+    tokens: dict[str, Secret]  # by client name; empty without [server.auth]
+    unsupported: dict[str, str]  # upstreams that were set aside, and why
+
+    def __repr__(self) -> str:
+        return "Config(...)"  # `file` holds expanded secrets
+
+    @property
+    def server(self) -> Server:
+        return self.file.server
+
+    def client_with(self, token: bytes) -> str | None:
+        """The name of the client whose inbound token this is."""
+        tokens = self.tokens.items()
+        names = [name for name, known in tokens if hmac.compare_digest(known.encode(), token)]
+        return names[0] if names else None
+
+    def chain(self, model: str) -> Chain:
+        model = public_id(model)
+        return self.explicit_chain(model) or (self.hop(self.server.default_provider, model),)
+
+    def explicit_chain(self, model: ModelId) -> Chain:
+        """Empty for an id that falls to the default provider."""
+        if (entry := self.models.get(model)) and (mapped := entry.upstream_model):
+            return tuple(self.hop(name, mapped[name]) for name in self.upstreams if name in mapped)
+        if route := self.routes.get(model):
+            return (self.hop(route.provider, route.upstream_model or model, route),)
+        for rule in self.file.route_prefixes:
+            if model.startswith(rule.prefix):
+                return (self.hop(rule.provider, model),)
+        return ()
+
+    def hop(self, name: str, backend: str, route: Route | None = None) -> Hop:
+        upstream = self.upstreams[name]
+        tier = (route and route.service_tier) or upstream.service_tier
+        return Hop(
+            upstream,
+            backend,
+            self.catalog_entry(backend),
+            effort=(route and route.effort) or upstream.effort,
+            service_tier={"fast": "priority", "default": None}.get(tier or "", tier),
+        )
+
+    def names(self, model: ModelId) -> bool:
+        """Whether an entry or the catalog has this very id."""
+        return any(model in ids for ids in (self.models, self.routes, self.targets, self.catalog))
+
+    def catalog_entry(self, backend: str) -> CatalogEntry | None:
+        return self.catalog.get(backend) or self.catalog.get(undated(backend))

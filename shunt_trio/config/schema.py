@@ -1,0 +1,271 @@
+"""The file's tables, key by key. Routers have their own module."""
+
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta
+
+from shunt_trio.config.address import Address
+from shunt_trio.config.errors import ConfigError
+from shunt_trio.config.routers import OverlayTable, RouterTable, Target
+from shunt_trio.config.tables import Count, Positive, Table, Text, doc, shaped
+from shunt_trio.wire import headers
+
+Kind = Literal["anthropic", "responses", "openai_chat"]
+AuthMode = Literal["passthrough", "api_key", "none"]
+KeyHeader = Literal["bearer", "x_api_key"]
+ServiceTier = Literal["priority", "fast", "flex", "default"]
+Variable = Annotated[str, shaped("[A-Za-z_][A-Za-z0-9_]*", "the name of an environment variable")]
+HeaderName = Annotated[str, shaped(headers.NAME, "a header name")]
+HeaderValue = Annotated[str, shaped(headers.VALUE, "printable ASCII on one line")]
+Price = Annotated[float, Meta(ge=0)]
+
+_EFFORT = doc(
+    "Reasoning effort for a translated kind: `low`, `medium`, `high`, `xhigh`, `max`, or `off` "
+    "for a model that does not reason. Other text is sent as written."
+)
+_SERVICE_TIER = doc("Service tier for a translated kind. `fast` is `priority`; `default` is none.")
+_KEY = doc("The key itself, best written as `${file:/path}`.")
+_NO_EFFECT = doc("Accepted so that a config of the Rust shunt loads. No effect.")
+
+
+class Limits(Table):
+    """Bounds on request bodies."""
+
+    refused: ClassVar = frozenset({"max_request_header_bytes", "max_url_length"})
+
+    max_request_bytes: Annotated[Positive, doc("A larger body gets 413.")] = 32 << 20
+    max_buffered_bytes: Annotated[
+        Positive, doc("All bodies held at once. A request that would pass it gets 503.")
+    ] = 256 << 20
+
+    def __post_init__(self) -> None:
+        if self.max_buffered_bytes < self.max_request_bytes:
+            raise ConfigError("max_buffered_bytes", "expected at least `max_request_bytes`")
+
+
+class Timeouts(Table):
+    """How long an upstream may keep a turn waiting. 0 turns a timeout off."""
+
+    upstream_ttfb_ms: Annotated[
+        Count, doc("Until response headers. A request that does not stream gets at least 600000.")
+    ] = 120_000
+    upstream_idle_ms: Annotated[Count, doc("The longest silence in a response body.")] = 300_000
+
+
+class InboundAuth(Table):
+    """With this table, even empty, a caller needs a token to spend the gateway's keys."""
+
+    header: Annotated[
+        HeaderName, doc("Carries the token. `Authorization: Bearer` and `x-api-key` work too.")
+    ] = "x-shunt-token"
+    tokens_env: Annotated[Variable, doc("The variable that holds `name:token,name:token`.")] = (
+        "SHUNT_CLIENT_TOKENS"
+    )
+
+
+class Server(Table):
+    """The running process."""
+
+    refused: ClassVar = frozenset(
+        "admin gateway spend rate_limits codex_endpoint usage oauth_usage pool status"
+        " access_control".split()
+    )
+    needs_restart: ClassVar = ("bind", "max_concurrent_requests", "shutdown_timeout_seconds")
+
+    bind: Annotated[
+        str, doc("IP address or `localhost`, and port. Beyond loopback it needs `[server.auth]`.")
+    ] = "127.0.0.1:3001"
+    default_provider: Annotated[Text, doc("Serves every id that no route names.")] = "anthropic"
+    sse_keepalive_seconds: Annotated[
+        Count, doc("Silence after which a stream gets a ping. 0 is never.")
+    ] = 15
+    max_concurrent_requests: Annotated[Count, doc("One more gets 503. 0 is no limit.")] = 1024
+    shutdown_timeout_seconds: Annotated[
+        Positive, doc("How long running requests may take to finish at shutdown.", le=3600)
+    ] = 30
+    cache_bookmarks: Annotated[
+        bool, doc("Add a cache marker so that a tier that is returned to finds its prompt cache.")
+    ] = True
+    limits: Limits = Limits()
+    timeouts: Timeouts = Timeouts()
+    auth: InboundAuth | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            Address.parse(self.bind)
+        except ValueError as error:
+            raise ConfigError("bind", str(error)) from None
+
+
+class Retry(Table):
+    """Resending after a failure to connect. No HTTP status is retried: it may have been billed."""
+
+    max_retries: Annotated[Count, doc("Tries after the first.", le=10)] = 2
+    initial_backoff_ms: Annotated[Count, doc("The longest wait before the first retry.")] = 500
+    max_backoff_ms: Annotated[Count, doc("The longest wait before any retry.")] = 8000
+    multiplier: Annotated[float, doc("How that wait grows with each retry.", ge=1)] = 2.0
+
+    def __post_init__(self) -> None:
+        for key in ("initial_backoff_ms", "max_backoff_ms"):
+            if self.max_retries and not getattr(self, key):
+                raise ConfigError(key, "expected an integer above 0 while retries are on")
+
+
+class AccountTable(Table):
+    """One key of a pool. A session keeps to one account, and so to its prompt cache."""
+
+    name: Annotated[str, shaped("[a-z0-9-]+", "a name of a-z, 0-9 and -"), doc("Unique.")]
+    env: Annotated[Variable | None, doc("The variable that holds the key.")] = None
+    key: Annotated[Text | None, _KEY] = None
+    priority: Annotated[int, doc("Lower is tried first while a session's own key cools.")] = 100
+    disabled: Annotated[bool, doc("Skip it, without moving other accounts' sessions.")] = False
+
+    def __post_init__(self) -> None:
+        if (self.env is None) == (self.key is None):
+            raise ConfigError("", "expected either `env` or `key`")
+
+
+class AuthTable(Table):
+    """The credential that an upstream gets. A bare string is the `mode`."""
+
+    shorthand: ClassVar = "mode"
+
+    mode: Annotated[AuthMode, doc("The caller's own credential, a key of the gateway's, or none.")]
+    env: Annotated[Variable | None, doc("The variable that holds the key.")] = None
+    key: Annotated[Text | None, _KEY] = None
+    header: Annotated[
+        KeyHeader | None, doc("How an `anthropic` upstream takes the key; `bearer` by default.")
+    ] = None
+    accounts: tuple[AccountTable, ...] | None = None
+
+    def __post_init__(self) -> None:
+        given = [key for key in ("env", "key", "accounts") if getattr(self, key) is not None]
+        if self.mode != "api_key" and (given or self.header):
+            raise ConfigError([*given, "header"][0], 'expected only with mode = "api_key"')
+        if len(given) > 1:
+            raise ConfigError(given[1], "expected only one of `env`, `key` and `accounts`")
+        names = [account.name for account in self.accounts or ()]
+        if self.accounts == () or len(set(names)) < len(names):
+            raise ConfigError("accounts", "expected one or more accounts, with different names")
+
+
+class Endpoint(Table):
+    """The keys that `[[upstreams]]` and `[providers.*]` share."""
+
+    tuning: ClassVar = ("websocket", "request_compression", "count_tokens", "tool_search")
+
+    kind: Annotated[Kind | None, doc("The protocol. Required without a preset.")] = None
+    base_url: Annotated[str | None, doc("Required without a preset.")] = None
+    effort: Annotated[Text | None, _EFFORT] = None
+    service_tier: Annotated[ServiceTier | None, _SERVICE_TIER] = None
+    max_tokens: Annotated[Positive | None, doc("A ceiling on the request's value.")] = None
+    headers: Annotated[dict[HeaderName, HeaderValue], doc("Set on each request.")] = {}
+    retry: Retry = Retry()
+    websocket: Annotated[bool | str | None, _NO_EFFECT] = None
+    request_compression: Annotated[bool | str | None, _NO_EFFECT] = None
+    count_tokens: Annotated[bool | str | None, _NO_EFFECT] = None
+    tool_search: Annotated[bool | str | None, _NO_EFFECT] = None
+
+    def __post_init__(self) -> None:
+        for name in self.headers:
+            if name.lower().encode() in headers.HOP_BY_HOP | headers.CREDENTIALS:
+                problem = "a credential belongs in `auth`, and hop-by-hop headers cannot be set"
+                raise ConfigError(f"headers.{name}", problem)
+
+
+class UpstreamTable(Endpoint, kw_only=True):
+    """A place to send requests. File order is failover order; the built-in providers go."""
+
+    name: Annotated[Text, doc("What routes call it. Unique.")]
+    provider: Annotated[str | None, doc("A preset for `kind`, `base_url` and `auth`.")] = None
+    auth: AuthTable | None = None
+
+
+class ProviderTable(Endpoint):
+    """An upstream, without failover. `anthropic`, `openai` and `xai` exist already."""
+
+    auth: Annotated[AuthMode | None, doc("As `auth.mode` of an upstream.")] = None
+    api_key_env: Annotated[Variable | None, doc("The variable that holds the key.")] = None
+    api_key_header: Annotated[KeyHeader | None, doc("As `auth.header` of an upstream.")] = None
+
+
+class Model(Table, kw_only=True):
+    """An id that the gateway lists and serves."""
+
+    id: Annotated[Target, doc("What a client asks for.")]
+    display_name: Annotated[str | None, doc("Its name in the client's model list.")] = None
+    upstream_model: Annotated[
+        dict[Text, Text] | None,
+        doc("Upstream name = backend id. They are tried in `[[upstreams]]` order."),
+    ] = None
+    router: RouterTable | None = None
+    subagents: OverlayTable | None = None
+
+    def __post_init__(self) -> None:
+        if self.upstream_model == {}:
+            raise ConfigError("upstream_model", "expected at least one upstream")
+        if self.upstream_model and self.router:
+            raise ConfigError("router", "cannot stand beside `upstream_model`")
+
+    @property
+    def is_routed(self) -> bool:
+        return self.router is not None or self.subagents is not None
+
+
+class Route(Table, kw_only=True):
+    """Sends one id to one upstream."""
+
+    model: Annotated[Target, doc("The id, matched exactly.")]
+    provider: Annotated[Text, doc("The upstream's name.")]
+    upstream_model: Annotated[Text | None, doc("The backend id, if it differs.")] = None
+    effort: Annotated[Text | None, doc("Beats the upstream's.")] = None
+    service_tier: Annotated[ServiceTier | None, doc("Beats the upstream's.")] = None
+
+
+class RoutePrefix(Table, kw_only=True):
+    """Sends ids that start alike to one upstream. The first match in the file wins."""
+
+    prefix: Annotated[str, doc("It stays on the id.")]
+    provider: Annotated[Text, doc("The upstream's name.")]
+
+
+class CatalogEntry(Table):
+    """Facts about a backend id, over the packaged ones. Prices are US dollars a million tokens."""
+
+    context_window: Annotated[Positive | None, doc("In tokens.")] = None
+    max_output: Annotated[Positive | None, doc("The highest `max_tokens` it takes.")] = None
+    thinking: Annotated[
+        Literal["budget", "adaptive", "always"] | None, doc("The kind of thinking it takes.")
+    ] = None
+    effort: Annotated[
+        tuple[str, ...] | str | None,
+        doc("The effort levels it takes; a string is split at spaces."),
+    ] = None
+    system_messages: Annotated[bool, doc("It takes role `system` inside `messages`.")] = True
+    structured_output: Annotated[bool, doc("As a judge, it takes a JSON schema.")] = True
+    input_price: Annotated[Price | None, doc("Without it, costs are unknown.")] = None
+    output_price: Annotated[Price | None, doc("Without it, costs are unknown.")] = None
+    cache_read_price: Annotated[Price | None, doc("By default, the input price.")] = None
+    cache_write_price: Annotated[Price | None, doc("By default, the input price.")] = None
+    cache_write_1h_price: Annotated[Price | None, doc("By default, the write price.")] = None
+
+
+class File(Table):
+    """The top level."""
+
+    refused: ClassVar = frozenset({"sentry", "otel"})
+
+    auto_include_builtin_models: Annotated[
+        bool, doc("`/v1/models` also lists the default provider's models.")
+    ] = True
+    server: Server = Server()
+    upstreams: tuple[UpstreamTable, ...] = ()
+    providers: dict[Text, ProviderTable] = {}
+    models: tuple[Model, ...] = ()
+    routes: tuple[Route, ...] = ()
+    route_prefixes: tuple[RoutePrefix, ...] = ()
+    catalog: dict[Text, CatalogEntry] = {}
+
+    def __post_init__(self) -> None:
+        if self.upstreams and self.providers:
+            raise ConfigError("providers", "use either [[upstreams]] or [providers.*], not both")

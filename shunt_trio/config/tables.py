@@ -1,0 +1,159 @@
+"""TOML tables into frozen structs, one key at a time so that each error has its path."""
+
+import math
+from functools import cache
+from types import NoneType, UnionType
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    TypeVar,
+    Union,
+    dataclass_transform,
+    get_args,
+    get_origin,
+)
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import FieldInfo
+
+from shunt_trio.config.errors import ConfigError, child, item, nearest, unsupported
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Table(Struct, frozen=True, kw_only=True):
+    """A rule that spans keys goes in `__post_init__`, as a `ConfigError` with the key's name."""
+
+    # Keys that other gateways know and this one refuses by name.
+    refused: ClassVar[frozenset[str]] = frozenset()
+    # The key that a bare string stands for, where one may be written in place of the table.
+    shorthand: ClassVar[str | None] = None
+
+
+T = TypeVar("T", bound=Table)
+
+
+def doc(description: str, **limits: Any) -> Meta:
+    """A key's line in the manual, and its limits."""
+    return Meta(description=description, **limits)
+
+
+def shaped(pattern: str, title: str) -> Meta:
+    return Meta(pattern=rf"\A(?:{pattern})\Z", title=title)
+
+
+Text = Annotated[str, Meta(pattern=r"\S", title="a string that is not blank")]
+Word = Annotated[str, shaped(r"\S+", "a name without white space")]
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Fraction = Annotated[float, Meta(gt=0, le=1)]
+
+_SCALARS = {str: "a string", int: "an integer", float: "a finite number", bool: "true or false"}
+_LIMITS = {"gt": "above", "ge": "at least", "le": "at most"}
+
+
+@cache
+def keys_of(table: type[Table]) -> dict[str, FieldInfo]:
+    return {field.name: field for field in msgspec.structs.fields(table)}
+
+
+@cache
+def unwrap(shape: Any) -> tuple[list[Any], list[Meta]]:
+    """The types that `shape` allows, less None, and all that annotates them."""
+    if get_origin(shape) is Annotated:
+        options, metas = unwrap(get_args(shape)[0])
+        return options, [*metas, *get_args(shape)[1:]]
+    if get_origin(shape) in (Union, UnionType):
+        parts = [unwrap(option) for option in get_args(shape) if option is not NoneType]
+        return [o for options, _ in parts for o in options], [m for _, ms in parts for m in ms]
+    return [shape], []
+
+
+def describe(shape: Any) -> str:
+    """What a value of this shape looks like, for errors and for the manual."""
+    options, metas = unwrap(shape)
+    if titles := [meta.title for meta in metas if meta.title]:
+        return titles[-1]
+    limits = [
+        f"{words} {getattr(meta, name)}"
+        for meta in metas
+        for name, words in _LIMITS.items()
+        if getattr(meta, name) is not None
+    ]
+    kinds = " or ".join(dict.fromkeys(map(_describe_type, options)))
+    return f"{kinds}, {' and '.join(limits)}" if limits else kinds
+
+
+def _describe_type(option: Any) -> str:
+    if get_origin(option) is Literal:
+        return "one of " + ", ".join(f"`{value}`" for value in get_args(option))
+    return "an array" if get_origin(option) is tuple else _SCALARS.get(option, "a table")
+
+
+def read(value: object, table: type[T], path: str = "") -> T:
+    if isinstance(value, str) and table.shorthand:
+        value = {table.shorthand: value}
+    if not isinstance(value, dict):
+        raise ConfigError(path, "expected a table")
+    known = keys_of(table)
+    for key in value:
+        if key in table.refused:
+            raise ConfigError(child(path, key), unsupported(key))
+        if key not in known:
+            advice = nearest(key, known) or f"; expected one of {', '.join(known)}"
+            raise ConfigError(child(path, key), f"unknown key{advice}")
+    for key, field in known.items():
+        if field.required and key not in value:
+            raise ConfigError(child(path, key), f"missing; expected {describe(field.type)}")
+    values = {key: _convert(value[key], known[key].type, child(path, key)) for key in value}
+    try:
+        return table(**values)
+    except ConfigError as error:
+        raise ConfigError(child(path, error.where), error.problem) from None
+
+
+def _convert(value: object, shape: Any, path: str) -> object:
+    options, _ = unwrap(shape)
+    first = options[0]
+    if isinstance(first, type) and issubclass(first, Table):
+        return read(value, _choose(value, options, path), path)
+    if get_origin(first) is tuple and isinstance(value, list):
+        each = get_args(first)[0]
+        return tuple(_convert(v, each, item(path, at, v)) for at, v in enumerate(value))
+    if get_origin(first) is dict and isinstance(value, dict):
+        name, each = get_args(first)
+        return {
+            _convert(key, name, f"{path}, key {key!r}"): _convert(v, each, child(path, key))
+            for key, v in value.items()
+        }
+    try:
+        if not isinstance(value, float) or math.isfinite(value):
+            return msgspec.convert(value, shape)
+    except msgspec.ValidationError:
+        pass
+    advice = nearest(value, get_args(first)) if get_origin(first) is Literal else ""
+    raise ConfigError(path, f"expected {describe(shape)}{advice}")
+
+
+def tag(table: type[Table], key: str) -> str | None:
+    """The one value that `type` or `mode` has in this table."""
+    field = keys_of(table).get(key)
+    return get_args(unwrap(field.type)[0][0])[0] if field else None
+
+
+def _choose(value: object, tables: list[type[Table]], path: str) -> type[Table]:
+    for key in ("type", "mode"):
+        if len(tables) == 1 or not isinstance(value, dict):
+            break
+        given = value.get(key)
+        if key == "type" and given in ("prefill_router", "conditional"):
+            raise ConfigError(child(path, key), unsupported(given))
+        tags = list(dict.fromkeys(str(tag(table, key)) for table in tables))
+        if given not in tags:
+            problem = "expected" if key in value else "missing; expected"
+            listed = ", ".join(f"`{name}`" for name in tags)
+            raise ConfigError(child(path, key), f"{problem} one of {listed}{nearest(given, tags)}")
+        tables = [table for table in tables if tag(table, key) == given]
+    return tables[0]

@@ -1,0 +1,204 @@
+"""Upstreams as the gateway uses them: presets applied, keys read, both spellings made one."""
+
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
+
+from msgspec import Struct
+
+from shunt_trio.config.address import is_loopback
+from shunt_trio.config.errors import ConfigError, child, entry, nearest
+from shunt_trio.config.presets import BUILT_IN, PRESETS, Preset, refusal
+from shunt_trio.config.schema import (
+    AccountTable,
+    AuthMode,
+    AuthTable,
+    Endpoint,
+    File,
+    KeyHeader,
+    Kind,
+    ProviderTable,
+    Retry,
+    UpstreamTable,
+)
+from shunt_trio.config.secrets import Secret, shown
+from shunt_trio.config.tables import keys_of
+from shunt_trio.wire.headers import is_value
+
+
+class Account(Struct, frozen=True):
+    name: str  # empty for an upstream's only key
+    key: Secret  # empty if its variable is not set
+    variable: str
+    priority: int = 100
+    disabled: bool = False
+
+    @property
+    def missing(self) -> str:
+        return f"{shown(self.variable)} is not set"
+
+
+class Network(Struct, frozen=True):
+    """How an upstream is reached."""
+
+    proxy: Secret | None = None
+    ca_file: str | None = None
+
+
+class Upstream(Struct, frozen=True):
+    name: str
+    kind: Kind
+    base_url: str
+    origin: tuple[str, str, int]
+    auth: AuthMode
+    key_header: KeyHeader
+    accounts: tuple[Account, ...]
+    headers: tuple[tuple[bytes, Secret], ...]
+    retry: Retry
+    effort: str | None
+    service_tier: str | None
+    max_tokens: int | None
+    network: Network
+
+    @property
+    def host(self) -> str:
+        return self.origin[1]
+
+    @property
+    def is_pool(self) -> bool:
+        return bool(self.accounts and self.accounts[0].name)
+
+
+def set_aside_unsupported(document: dict[str, Any]) -> dict[str, str]:
+    """Take out the upstreams that cannot be served, and say why. Unused, they are harmless."""
+    refused = {}
+    providers, upstreams = document.get("providers"), document.get("upstreams")
+    if providers and upstreams:
+        return {}  # an error in itself, which must not be hidden
+    for name, table in list(providers.items()) if isinstance(providers, dict) else ():
+        if isinstance(table, dict) and (why := refusal(table, None if "kind" in table else name)):
+            refused[name] = why
+            del document["providers"][name]
+    for table in list(upstreams) if isinstance(upstreams, list) else ():
+        if isinstance(table, dict) and (why := refusal(table, table.get("provider"))):
+            refused[str(table.get("name"))] = why
+            document["upstreams"].remove(table)
+    return refused
+
+
+def resolve_upstreams(file: File, environ: Mapping[str, str]) -> dict[str, Upstream]:
+    upstreams = {}
+    if file.upstreams:
+        tables = [(entry("upstreams", table.name), table) for table in file.upstreams]
+    else:
+        providers = dict.fromkeys(BUILT_IN, ProviderTable()) | file.providers
+        tables = [(f"providers.{name}", _as_upstream(name, p)) for name, p in providers.items()]
+    for path, table in tables:
+        if table.name in upstreams:
+            raise ConfigError(f"{path}.name", "expected a name that no other upstream has")
+        try:
+            upstreams[table.name] = _resolve(table, environ)
+        except ConfigError as error:
+            key = error.where if file.upstreams else error.where.replace("auth.", "api_key_")
+            raise ConfigError(child(path, key), error.problem) from None
+    return upstreams
+
+
+def _as_upstream(name: str, provider: ProviderTable) -> UpstreamTable:
+    preset = name if name in BUILT_IN else None
+    mode = provider.auth
+    if provider.api_key_env or provider.api_key_header:
+        mode = mode or (PRESETS[preset].mode if preset else None)
+        if mode != "api_key":
+            problem = 'expected "api_key" beside `api_key_env` or `api_key_header`'
+            raise ConfigError(f"providers.{name}.auth", problem)
+    auth = mode and AuthTable(mode=mode, env=provider.api_key_env, header=provider.api_key_header)
+    shared = {key: getattr(provider, key) for key in keys_of(Endpoint)}
+    return UpstreamTable(name=name, provider=preset, auth=auth, **shared)
+
+
+def _resolve(table: UpstreamTable, environ: Mapping[str, str]) -> Upstream:
+    preset = _preset(table)
+    base_url = (preset.base_url if table.base_url is None else table.base_url).strip().rstrip("/")
+    url = _split(base_url)
+    if not url or url.username or url.password or url.query or url.fragment:
+        problem = "expected an http or https URL in ASCII, without a user name or a query"
+        raise ConfigError("base_url", problem)
+    host = url.hostname or ""
+    auth = table.auth or AuthTable(mode=preset.mode)
+    is_new_host = host != urlsplit(preset.base_url).hostname and not is_loopback(host)
+    if not table.auth and auth.mode == "passthrough" and is_new_host:
+        problem = "missing; say `passthrough` if the caller's credential may go to this host"
+        raise ConfigError("auth", problem)
+    return Upstream(
+        name=table.name,
+        kind=table.kind or preset.kind,
+        base_url=base_url,
+        origin=(url.scheme, host, url.port or (443 if url.scheme == "https" else 80)),
+        auth=auth.mode,
+        key_header=auth.header or preset.header,
+        accounts=_accounts(auth, preset, environ),
+        headers=tuple((name.lower().encode(), Secret(v)) for name, v in table.headers.items()),
+        retry=table.retry,
+        effort=table.effort,
+        service_tier=table.service_tier,
+        max_tokens=table.max_tokens,
+        network=Network(_proxy(url, environ), environ.get("SSL_CERT_FILE") or None),
+    )
+
+
+def _preset(table: UpstreamTable) -> Preset:
+    if table.provider in PRESETS:
+        return PRESETS[table.provider]
+    if table.provider is not None:
+        problem = f"expected one of {', '.join(PRESETS)}{nearest(table.provider, PRESETS)}"
+        raise ConfigError("provider", problem)
+    if table.kind and table.base_url is not None and table.auth:
+        return Preset(table.kind, table.base_url)
+    key = next(key for key in ("kind", "base_url", "auth") if getattr(table, key) is None)
+    raise ConfigError(key, "missing; without a preset, `kind`, `base_url` and `auth` are required")
+
+
+def _split(text: str) -> SplitResult | None:
+    try:
+        url = urlsplit(text)
+        (url.hostname or "").encode("idna")
+        is_plain = is_value(text) and " " not in text and "\t" not in text and url.port != 0
+    except ValueError:
+        return None
+    return url if is_plain and url.scheme in ("http", "https") and url.hostname else None
+
+
+def _accounts(auth: AuthTable, preset: Preset, environ: Mapping[str, str]) -> tuple[Account, ...]:
+    if auth.mode != "api_key":
+        return ()
+    if not (auth.accounts or auth.key or auth.env or preset.env):
+        raise ConfigError("auth.env", "missing; expected the name of the key's variable")
+    only = None if auth.key else auth.env or preset.env
+    accounts = []
+    for table in auth.accounts or [AccountTable(name="", env=only, key=auth.key)]:
+        key = (table.key or environ.get(table.env or "", "")).strip()
+        if key and not is_value(key):
+            where = entry("auth.accounts", table.name) if table.name else "auth"
+            raise ConfigError(where, "expected a key of printable ASCII on one line")
+        account = Account(table.name, Secret(key), table.env or "", table.priority, table.disabled)
+        accounts.append(account)
+    return tuple(accounts)
+
+
+def _proxy(url: SplitResult, environ: Mapping[str, str]) -> Secret | None:
+    def variable(name: str) -> str:
+        return environ.get(name) or environ.get(name.upper(), "")
+
+    proxy = variable(f"{url.scheme}_proxy")
+    if not proxy or is_loopback(url.hostname or ""):
+        return None
+    # Imported here because it is slow to import and few machines have a proxy.
+    from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+    if proxy_bypass_environment(url.netloc, {"no": variable("no_proxy")}):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    if not _split(proxy):
+        raise ConfigError("", f"{url.scheme.upper()}_PROXY must be an http or https URL")
+    return Secret(proxy)

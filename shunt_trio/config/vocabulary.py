@@ -1,0 +1,70 @@
+"""What each tool's name says about the work being done."""
+
+from enum import StrEnum, auto
+from typing import Annotated
+
+from shunt_trio.config.errors import ConfigError
+from shunt_trio.config.tables import Table, Word, doc
+
+
+class Category(StrEnum):
+    OBSERVE = auto()
+    MUTATE = auto()
+    PLAN = auto()
+    NEW = auto()
+
+
+def folded(name: str) -> bytes:
+    """Names match whole, ignoring ASCII case only."""
+    return name.encode().lower()
+
+
+def _named(**lists: str) -> dict[bytes, Category]:
+    return {folded(name): Category(key) for key, names in lists.items() for name in names.split()}
+
+
+# `Bash` has no category because only its command could tell a read from a write.
+_BUILT_IN = _named(
+    observe="Read Glob Grep NotebookRead WebFetch WebSearch BashOutput",
+    mutate="Edit NotebookEdit Write",
+    plan="TodoWrite Task EnterPlanMode ExitPlanMode",
+)
+# Newer clients' names, which a config may give another meaning.
+_RENAMED = _named(
+    observe="TaskOutput", mutate="MultiEdit", plan="Agent TaskCreate TaskUpdate TaskList TaskGet"
+)
+
+
+class ToolSemantics(Table):
+    """Categories for tools that have none built in, such as those of MCP servers."""
+
+    observe: Annotated[tuple[Word, ...], doc("Tools that read.")] = ()
+    mutate: Annotated[tuple[Word, ...], doc("Tools that change files.")] = ()
+    plan: Annotated[tuple[Word, ...], doc("Tools that plan; they count as reading.")] = ()
+    new: Annotated[tuple[Word, ...], doc("Tools whose use is progress of another kind.")] = ()
+
+    def __post_init__(self) -> None:
+        self.listed()
+
+    def listed(self) -> dict[bytes, Category]:
+        found: dict[bytes, Category] = {}
+        for category in Category:
+            for name in getattr(self, category):
+                if folded(name) in _BUILT_IN:
+                    raise ConfigError(category, f"`{name}` has a built-in category")
+                if found.setdefault(folded(name), category) != category:
+                    raise ConfigError(category, f"`{name}` is in two lists")
+        return found
+
+
+class Vocabulary:
+    def __init__(self, semantics: ToolSemantics) -> None:
+        listed = semantics.listed()
+        self._categories = _BUILT_IN | _RENAMED | listed
+        self._delegating = {b"task", b"agent"} - listed.keys()
+
+    def category(self, name: str) -> Category | None:
+        return self._categories.get(folded(name))
+
+    def delegates(self, name: str) -> bool:
+        return folded(name) in self._delegating

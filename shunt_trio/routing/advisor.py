@@ -1,0 +1,149 @@
+"""`advisor`: the executor writes every answer, and an advisor reviews the ones that would stop.
+
+It approves, or sends the executor back to work with a plan.
+"""
+
+import re
+
+import msgspec
+from msgspec import Struct
+
+from shunt_trio.config.routers import Advisor
+from shunt_trio.routing import briefs
+from shunt_trio.routing.base import Decision, Held, Models, Plan, Source, Turn
+from shunt_trio.routing.judge import Judge, packaged_prompt
+from shunt_trio.routing.memory import Context
+from shunt_trio.routing.store import Key, Store
+from shunt_trio.wire.errors import ApiError
+from shunt_trio.wire.hints import digest
+from shunt_trio.wire.message import Message, string, text_of
+from shunt_trio.wire.request import Request
+from shunt_trio.wire.response import Response
+
+MAX_FAILED_REVIEWS = 3
+
+_DECORATION = r"""[\s*_#>"'(\[`]*+"""
+_VERDICT = re.compile(
+    rf"{_DECORATION}(?:(?:final\s+)?verdict[*_]*:{_DECORATION})?(APPROVE|REDO)(?![^\W_])", re.I
+)
+
+
+class _Reviews(Struct):
+    taken: int = 0
+    failed: int = 0
+
+
+class _Review(Struct):
+    plan: str | None  # None approves
+
+
+class AdvisorRouter:
+    def __init__(self, table: Advisor, context: Context) -> None:
+        self.default = Decision(table.executor_target, Source.CLASSIFIER_DEFAULT)
+        self._table = table
+        self._judge = Judge(table)
+        self._reviews: Store[_Reviews] = Store()
+        self._checkpoints: Store[bool] = Store()
+
+    def plan(self, turn: Turn) -> Plan:
+        executor = self._table.executor_target
+        return Plan(executor, self._judge.reaches, lambda models: self._settle(turn, models))
+
+    async def _settle(self, turn: Turn, models: Models) -> Decision:
+        executor = self._table.executor_target
+        reviews = self._reviews.touch(turn.session_key, _Reviews)
+        if self._is_exhausted(reviews):
+            return Decision(executor, Source.ADVISOR_EXHAUSTED)
+        if self._judge.refuses(turn):
+            return Decision(executor, Source.ADVISOR_FAIL_OPEN)
+        held = await self._judge.hold(models, executor)
+        if held is None:
+            return self._failure("the executor's answer was cut short or passed a `gated_*` bound")
+        if (answer := held.message) is None:
+            return Decision(executor, Source.GATED_ERROR, answer=held.response)
+        if self._is_exhausted(reviews) or not (self._fires(turn, held) or self._is_stalled(turn)):
+            return Decision(executor, Source.ADVISOR_PASS, answer=held.response)
+
+        reviews.taken += 1
+        review = None
+        try:
+            review = await self._judge.ask(
+                turn, models, lambda: self._question(turn, answer), _read
+            )
+        finally:
+            reviews.taken -= review is None
+        if review is None:
+            reviews.failed += 1
+            if not self._table.fail_open:
+                return self._failure("the advisor's review failed, and `fail_open` is off")
+            return Decision(executor, Source.ADVISOR_FAIL_OPEN, answer=held.response)
+        if review.plan is None:
+            return Decision(executor, Source.ADVISOR_APPROVE, answer=held.response)
+        return Decision(executor, Source.ADVISOR_REDO, self._redo(turn, answer, review.plan))
+
+    def _failure(self, why: str) -> Decision:
+        error = Response.error(ApiError(502, why))
+        return Decision(self._table.executor_target, Source.GATED_ERROR, answer=error)
+
+    def _is_exhausted(self, reviews: _Reviews) -> bool:
+        return reviews.taken >= self._table.max_reviews or reviews.failed >= MAX_FAILED_REVIEWS
+
+    def _fires(self, turn: Turn, held: Held) -> bool:
+        blocks = held.message.blocks if held.message else []
+        if pattern := self._table.gate_trigger_pattern:
+            return bool(re.search(pattern, text_of(blocks)))
+        goes_on = held.stop_reason == "tool_use" or any(b.type == "tool_use" for b in blocks)
+        results = turn.history.result_counts.total()
+        return not goes_on and results >= self._table.gate_min_tool_results
+
+    def _is_stalled(self, turn: Turn) -> bool:
+        """True once for each conversation that has grown long."""
+        answers = sum(message.role == "assistant" for message in turn.history.messages)
+        if not 0 < self._table.gate_stall_turns <= answers:
+            return False
+        conversation = digest(text_of(turn.history.first("user").blocks).encode())
+        key = Key(turn.model, turn.hints.session, conversation)
+        return not self._checkpoints.get(key) and self._checkpoints.put(key, True)
+
+    def _question(self, turn: Turn, answer: Message) -> Request:
+        table, fields = self._table, turn.request.fields
+        seen = Request({name: fields[name] for name in ("system", "messages") if name in fields})
+        transcript = msgspec.json.format(seen.body, indent=-1).decode(errors="replace")
+        content = (
+            f"<transcript>\n{briefs.cut(transcript, table.transcript_max_chars, 1 / 4)}\n"
+            f"</transcript>\n\n"
+            f"<latest_answer>\n{_said(answer, '[thinking only] ')}\n</latest_answer>"
+        )
+        return Request.of(
+            model="",
+            system=table.reviewer_system_prompt or packaged_prompt("advisor"),
+            max_tokens=table.advisor_max_tokens,
+            messages=[{"role": "user", "content": content}],
+            temperature=table.advisor_temperature,
+        )
+
+    def _redo(self, turn: Turn, answer: Message, plan: str) -> Request:
+        prefix = self._table.redo_feedback_prefix
+        feedback = (packaged_prompt("redo") + "\n\n" if prefix is None else prefix) + plan
+        added = [
+            {"role": "assistant", "content": _said(answer)},
+            {"role": "user", "content": feedback},
+        ]
+        return turn.request.replace(messages=[*turn.request.raw_messages(), *added])
+
+
+def _said(answer: Message, thinking_label: str = "") -> str:
+    text = text_of(answer.blocks)
+    if text.strip():
+        return text
+    thinking = "\n".join(string(block.thinking) for block in answer.blocks).strip()
+    return thinking_label + thinking if thinking else "[no text]"
+
+
+def _read(reply: str) -> _Review | None:
+    verdict = _VERDICT.match(reply)
+    if verdict is None:
+        return None
+    if verdict[1].upper() == "APPROVE":
+        return _Review(plan=None)
+    return _Review(reply[verdict.end() :].lstrip(" \r\n*_:-") or reply)

@@ -1,0 +1,169 @@
+"""The seam: what a router is given, and what it gives back."""
+
+from collections.abc import Awaitable, Callable
+from enum import StrEnum, auto
+from functools import cached_property
+from typing import Protocol, Self
+
+from msgspec import Struct
+
+from shunt_trio.config.routers import ModelId, Tiers
+from shunt_trio.routing.store import Key
+from shunt_trio.wire.caching import cache_life
+from shunt_trio.wire.facts import Facts
+from shunt_trio.wire.hints import Hints
+from shunt_trio.wire.history import History
+from shunt_trio.wire.message import Message
+from shunt_trio.wire.request import Request
+from shunt_trio.wire.response import Response
+
+
+class Tier(StrEnum):
+    CAPABLE = auto()
+    EFFICIENT = auto()
+
+    def of(self, tiers: Tiers) -> ModelId:
+        return tiers.capable if self is Tier.CAPABLE else tiers.efficient
+
+
+class Source(StrEnum):
+    """Why a target was chosen."""
+
+    OVERRIDE = auto()
+    DIMENSIONS = auto()
+    NO_SIGNAL = auto()
+    FALL_OPEN = auto()
+    STICKY = auto()
+    CAPABLE_HOLD = auto()
+    SETTLED = auto()
+    CACHE_COLD = auto()
+    JUDGE = "llm-classifier"
+    CLASSIFIER_RETAINED = auto()
+    CLASSIFIER_FAIL_OPEN = auto()
+    CLASSIFIER_DEFAULT = auto()
+    ESCALATION_WEAK = auto()
+    ESCALATION_LATCH = auto()
+    ESCALATION_FALLBACK = auto()
+    ADVISOR_PASS = auto()
+    ADVISOR_APPROVE = auto()
+    ADVISOR_REDO = auto()
+    ADVISOR_EXHAUSTED = auto()
+    ADVISOR_FAIL_OPEN = auto()
+    GATED_ERROR = auto()
+    PLANNING = auto()
+    HANDOFF = auto()
+    EXECUTING = auto()
+    RANDOM = auto()
+    RANDOM_SESSION = auto()
+    SUBAGENT = auto()
+    SUBAGENT_TYPE = auto()
+    NOOP = auto()
+    SIDE_REQUEST = auto()
+    CONTEXT_WINDOW = auto()
+
+    @property
+    def is_evidence(self) -> bool:
+        return self is Source.OVERRIDE or self is Source.DIMENSIONS
+
+
+class Outcome(StrEnum):
+    """How a turn's business with its judge ended."""
+
+    DECIDED = auto()
+    RETAINED = auto()
+    TIMEOUT = auto()
+    OVERSIZED = auto()
+    UPSTREAM_ERROR = auto()
+    INVALID_REPLY = auto()
+    TRANSLATION_FAILED = auto()
+    BUDGET_EXHAUSTED = auto()
+
+
+class Turn:
+    """One request, as routers see it. Replay has no request, and sets what is derived from it."""
+
+    def __init__(
+        self, model: ModelId, hints: Hints, request: Request, now: float, *, is_probe: bool = False
+    ) -> None:
+        self.model = model
+        self.hints = hints
+        self.request = request
+        self.now = now
+        self.is_probe = is_probe
+        self.facts: Facts = []
+        self.key = Key(model, hints.session, hints.agent) if hints.session else None
+
+    @cached_property
+    def history(self) -> History:
+        return History(self.request.messages)
+
+    @cached_property
+    def cache_life(self) -> int:
+        return cache_life(self.request)
+
+    @cached_property
+    def is_side(self) -> bool:
+        return not self.is_probe and self.hints.is_side(self.request)
+
+    @property
+    def is_nameless_child(self) -> bool:
+        return self.hints.delegated and not self.hints.agent
+
+    @property
+    def session_key(self) -> Key | None:
+        """Shared by a parent and its children."""
+        return self.key and self.key._replace(agent=b"")
+
+
+class Decision(Struct, frozen=True):
+    target: ModelId
+    source: Source
+    request: Request | None = None  # to send in place of the client's
+    answer: Response | None = None  # to give without calling the target (again)
+
+
+class Limits(Struct, frozen=True):
+    seconds: float
+    max_bytes: int
+    idle_seconds: float = float("inf")
+
+
+class Held(Struct, frozen=True):
+    """A whole answer, or an error status, that the client has not seen."""
+
+    response: Response
+    message: Message | None = None  # None for an error
+    stop_reason: str | None = None
+    is_overflow: bool = False
+
+
+class Models(Protocol):
+    async def ask(self, judge: ModelId, request: Request, limits: Limits) -> str | Outcome:
+        """The text of the judge's reply, or how the call failed."""
+
+    async def hold(self, target: ModelId, limits: Limits) -> Held | None:
+        """Send the client's own request and keep the answer. None if it was cut."""
+
+
+class Plan(Struct, frozen=True):
+    target: ModelId  # the answer if nobody is asked; a probe stops here
+    reaches: tuple[ModelId, ...]  # every id that settling may call; admission checks these
+    settle: Callable[[Models], Awaitable[Decision]]  # asks the judge if need be, and commits
+    answer: Response | None = None  # for a probe that needs no upstream
+
+    @classmethod
+    def fixed(cls, decision: Decision, commit: Callable[[], object] = lambda: None) -> Self:
+        async def settle(models: Models) -> Decision:
+            commit()
+            return decision
+
+        return cls(decision.target, (decision.target,), settle, decision.answer)
+
+
+class Router(Protocol):
+    @property
+    def default(self) -> Decision:
+        """The answer where there is no request, as in `/routes`."""
+
+    def plan(self, turn: Turn) -> Plan:
+        """Read the turn and the session's state. No call, no write."""

@@ -1,0 +1,27 @@
+"""What routing notes about a turn."""
+
+from shunt_trio.routing.base import Outcome, Source, Tier
+from shunt_trio.routing.signals import Signals
+from shunt_trio.wire.facts import Fact
+
+
+class Staged(Fact):
+    """What tool signals made of the turn."""
+
+    tier: Tier
+    source: Source
+    signals: Signals | None
+
+
+class Flipped(Fact):
+    before: Tier
+    after: Tier
+
+
+class Judged(Fact):
+    outcome: Outcome
+    is_first_refusal: bool = False
+
+
+class Bookmarked(Fact):
+    hit: bool

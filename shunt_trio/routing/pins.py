@@ -1,0 +1,50 @@
+"""The tier that each session is on. Pins outlive a reload, but not an edit to their router."""
+
+import itertools
+from collections import OrderedDict
+
+from msgspec import Struct
+
+from shunt_trio.config.routers import Routing
+from shunt_trio.routing.base import Tier
+from shunt_trio.routing.store import CAPACITY, Key, Store
+
+
+class Pin(Struct):
+    tier: Tier
+    dwell: int  # turns served on this tier
+    hold: int  # turns that must yet stay capable
+    by_judge: bool
+    compacted: bool
+    last_seen: float
+    expires: float
+    fingerprint: Routing
+    sequence: int
+
+
+class Pins(Store[Pin]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.next_sequence = itertools.count().__next__
+
+    def live(self, key: Key | None, fingerprint: Routing, now: float) -> Pin | None:
+        pin = self.get(key)
+        return pin if pin and now <= pin.expires and pin.fingerprint == fingerprint else None
+
+    def write(self, key: Key | None, pin: Pin) -> Pin | None:
+        """Gives the live pin that was replaced. A turn decided earlier loses, but for its latch."""
+        stored, live = self.get(key), self.live(key, pin.fingerprint, pin.last_seen)
+        if live:
+            live.compacted = pin.compacted = live.compacted or pin.compacted
+        if stored and stored.sequence > pin.sequence:
+            return None
+        self.put(key, pin)
+        return live
+
+    def _make_room(self, entries: OrderedDict[Key, Pin], newest: Pin) -> None:
+        now, pins = newest.last_seen, dict.values(entries)  # far quicker than the ordered view
+        if any(pin.expires < now for pin in pins):
+            self.keep_only(lambda key, pin: now <= pin.expires)
+        if len(entries) > CAPACITY:
+            lowest = min([pin.sequence for pin in pins])
+            del entries[next(key for key, pin in entries.items() if pin.sequence == lowest)]

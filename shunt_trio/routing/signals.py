@@ -1,0 +1,78 @@
+"""What recent tool calls show. Only roles, names, ids and `is_error` are read, never text."""
+
+import math
+from collections import Counter
+from itertools import islice
+
+from msgspec import Struct
+
+from shunt_trio.config.vocabulary import Category, Vocabulary
+from shunt_trio.wire.history import History
+from shunt_trio.wire.message import Message
+
+HARD = 0.7
+CRITICAL = 1.0
+STALL_DEPTH = 8
+
+
+class Signals(Struct, frozen=True):
+    depth: int
+    severity: float
+    spinning: bool
+    exploring: bool
+    production: float
+
+    @property
+    def score(self) -> float:
+        """Positive for capable. One full signal gives 0.46, and two that agree 0.76."""
+        return math.tanh(
+            0.5 * (self.severity / HARD + self.spinning + self.exploring - self.production)
+        )
+
+
+def batch_failed(batch: Message) -> bool:
+    """Errors that come with a person's words are a denial or an Esc, not a failure."""
+    return any(result.failed for result in batch.results) and not batch.is_human
+
+
+def extract(
+    history: History, window: int, vocabulary: Vocabulary, *, by_batch: bool = False
+) -> Signals | None:
+    """With `by_batch`, a refusal is no failure, and calls that fail together fail once."""
+    if not history.result_counts:
+        return None
+    answers = reversed(list(islice(history.latest("assistant"), min(window, history.depth))))
+    recent = {call.id: call.name or "" for answer in answers for call in answer.calls}
+
+    counts: Counter[Category | None] = Counter()
+    failed: list[str] = []  # the names of recent failures
+    latest: list[bool] = []  # for each call or batch, newest first: is it a recent failure?
+    unseen = sum(history.result_counts[call_id] for call_id in recent)
+    for batch in history.latest_batches():
+        if not unseen:
+            break
+        errors_count = not by_batch or batch_failed(batch)
+        results = batch.results
+        for result in reversed(results):
+            name = recent.get(result.tool_use_id)
+            if name is not None:
+                unseen -= 1
+                counts[vocabulary.category(name)] += 1
+                if result.failed and errors_count:
+                    failed.append(name)
+            if not by_batch:
+                latest.append(name is not None and result.failed)
+        if by_batch:
+            latest.append(errors_count and any(r.tool_use_id in recent for r in results))
+
+    is_critical = latest[:2] == [True, True] or any(map(vocabulary.delegates, failed))
+    produced = counts[Category.MUTATE]
+    read = counts[Category.OBSERVE] + counts[Category.PLAN]
+    stalled = history.depth >= STALL_DEPTH and not produced and not counts[Category.NEW]
+    return Signals(
+        depth=history.depth,
+        severity=CRITICAL if is_critical else HARD if failed else 0.0,
+        spinning=stalled and not read,
+        exploring=stalled and read > 0,
+        production=produced / (produced + read) if produced else 0.0,
+    )

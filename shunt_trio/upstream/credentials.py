@@ -1,0 +1,61 @@
+"""Which headers, and above all which credential, each upstream gets."""
+
+from shunt_trio.config.resolved import Chain, Config, Hop
+from shunt_trio.config.upstreams import Account, Upstream
+from shunt_trio.wire.headers import (
+    CREDENTIALS,
+    HOP_BY_HOP,
+    JSON,
+    Headers,
+    bare_credential,
+    find,
+    without_betas,
+)
+
+API_VERSION = (b"anthropic-version", b"2023-06-01")
+
+_NEVER_FORWARDED = HOP_BY_HOP | frozenset(
+    b"cookie expect accept-encoding"
+    b" x-shunt-token x-shunt-admin-token x-shunt-inbound-client".split()
+)
+
+
+def forwarded(headers: Headers, config: Config, chain: Chain, hop: Hop) -> Headers:
+    """The client's headers as the `anthropic` upstream of `hop` may see them."""
+    auth = config.server.auth
+    token_header = auth.header.lower().encode() if auth else b""
+    kept = [pair for pair in headers if pair[0] not in _NEVER_FORWARDED and pair[0] != token_header]
+    own = [pair for pair in kept if pair[0] in CREDENTIALS]
+    allowed = _without_tokens(own, config) if _is_trusted(hop, chain) else []
+    if bare_credential(find(allowed, b"authorization")).startswith(b"sk-ant-oat"):
+        allowed = [pair for pair in allowed if pair[0] != b"x-api-key"]
+    if len(allowed) < len(own):
+        kept = [pair for pair in kept if pair[0] not in CREDENTIALS or pair in allowed]
+    return kept if allowed else without_betas(kept, (b"oauth-",))
+
+
+def _is_trusted(hop: Hop, chain: Chain) -> bool:
+    """The caller's credential is for one origin: that of the chain's first passthrough."""
+    origins = (each.upstream.origin for each in chain if each.is_passthrough)
+    return hop.is_passthrough and hop.upstream.origin == next(origins)
+
+
+def _without_tokens(credentials: Headers, config: Config) -> Headers:
+    return [pair for pair in credentials if config.client_with(bare_credential(pair[1])) is None]
+
+
+def for_judge(headers: Headers) -> Headers:
+    dropped = (b"x-shunt-", b"anthropic-beta", b"content-type", *CREDENTIALS)
+    kept = [pair for pair in headers if not pair[0].startswith(dropped)]
+    return [*kept, JSON] if find(kept, API_VERSION[0]) else [*kept, JSON, API_VERSION]
+
+
+def signed(headers: Headers, upstream: Upstream, account: Account | None) -> Headers:
+    """With what the config adds: the upstream's own headers, and its key."""
+    added = {b"accept-encoding": b"identity"}
+    added.update((name, value.encode()) for name, value in upstream.headers)
+    if account and upstream.kind == "anthropic" and upstream.key_header == "x_api_key":
+        added[b"x-api-key"] = account.key.encode()
+    elif account:
+        added[b"authorization"] = b"Bearer " + account.key.encode()
+    return [*(pair for pair in headers if pair[0] not in added), *added.items()]

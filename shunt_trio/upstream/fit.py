@@ -1,0 +1,170 @@
+"""Shaping a request for the backend that will get it, as Claude Code itself would have.
+
+The client answers a 400 about a feature by dropping that feature for every tier. Each edit is
+a pure function of request and config, because prompt caches need the same bytes every turn.
+"""
+
+from msgspec import Raw
+
+from shunt_trio.config.resolved import Hop
+from shunt_trio.config.routers import public_id
+from shunt_trio.config.schema import CatalogEntry
+from shunt_trio.upstream.reminders import system_messages_as_reminders
+from shunt_trio.wire.edits import THINKING, rewrite_blocks
+from shunt_trio.wire.headers import Headers, without_betas
+from shunt_trio.wire.message import GATEWAY_SIGNATURE, Block, string
+from shunt_trio.wire.rawjson import ABSENT, edit, elements, encode, updated, view
+from shunt_trio.wire.request import Request
+
+MIN_THINKING_BUDGET = 1024
+EFFORTS = ("low", "medium", "high", "xhigh", "max")
+
+_Object = dict[str, Raw]
+
+
+def fit(request: Request, headers: Headers, hop: Hop) -> tuple[Request, Headers]:
+    """For an upstream of kind `anthropic`."""
+    betas: list[bytes] = []
+    entry = _facts_to_fit(request, hop)
+    request = capped(_without_unreadable_thinking(request, hop), hop)
+    if not hop.is_claude:
+        request = _without_claude_features(request)
+        betas.append(b"dangerous-tool-use-")
+    if entry:
+        request = _fit_effort(_fit_thinking(request, entry), entry)
+        if _levels(entry) == []:
+            betas.append(b"effort-")
+        if not entry.system_messages:
+            request = system_messages_as_reminders(request)
+            betas.append(b"mid-conversation-")
+        if entry.context_window and entry.context_window < 1_000_000:
+            betas.append(b"context-1m-")
+    if hop.backend != request.model:
+        request = request.replace(model=hop.backend)
+    return request, without_betas(headers, tuple(betas)) if betas else headers
+
+
+def capped(request: Request, hop: Hop) -> Request:
+    """With `max_tokens`, and any thinking budget, within what the upstream and backend take."""
+    entry = _facts_to_fit(request, hop) or CatalogEntry()
+    ceiling = min(filter(None, (hop.upstream.max_tokens, entry.max_output)), default=0)
+    if not 0 < ceiling < (request.get("max_tokens", int) or 0):
+        return request
+    request = request.replace(max_tokens=ceiling)
+    budget = view(_member(request.raw("thinking"), "budget_tokens"), int) or 0
+    is_relayed = hop.upstream.kind == "anthropic"
+    return _with_budget(request, ceiling - 1) if is_relayed and budget >= ceiling else request
+
+
+def with_schema_as_prose(request: Request) -> Request:
+    """For a judge whose backend has no structured output."""
+    schema = _member(_member(request.raw("output_config"), "format"), "schema")
+    if not schema:
+        return request
+    demand = f"Reply with one JSON object that matches this schema:\n{encode(schema).decode()}"
+    return request.replace(system=f"{request.get('system', str)}\n\n{demand}", output_config=None)
+
+
+def _facts_to_fit(request: Request, hop: Hop) -> CatalogEntry | None:
+    """The client has already shaped the request for the id that it asked for."""
+    return hop.catalog if hop.backend != public_id(request.model) else None
+
+
+def _member(value: Raw, name: str) -> Raw:
+    return (view(value, _Object) or {}).get(name, ABSENT)
+
+
+def _without_unreadable_thinking(request: Request, hop: Hop) -> Request:
+    needs_signature = hop.is_claude
+
+    def is_unreadable(block: Block) -> bool:
+        seal = block.signature or block.data
+        return seal.startswith(GATEWAY_SIGNATURE) if seal else needs_signature
+
+    def rewrite(block: Block, original: Raw) -> Raw | None:
+        return None if block.type in THINKING and is_unreadable(block) else original
+
+    tainted = {
+        at
+        for at, message in enumerate(request.messages)
+        if message.role == "assistant" and isinstance(message.content, list)
+        for block in message.content
+        if block.type in THINKING and is_unreadable(block)
+    }
+    return rewrite_blocks(request, tainted, rewrite)
+
+
+def _without_claude_features(request: Request) -> Request:
+    if request.raw("safeguards"):
+        request = request.replace(safeguards=None)
+    offered = elements(request.raw("tools"))
+    tools = [
+        _undeferred(tool)
+        for tool in offered
+        if not string(_member(tool, "type")).startswith("tool_search_tool")
+    ]
+    if tools == offered:
+        return request
+    return request.replace(tools=tools) if tools else request.replace(tools=None, tool_choice=None)
+
+
+def _undeferred(value: Raw, *, is_tool: bool = True) -> Raw:
+    fields = view(value, _Object)
+    if not fields or b"defer_loading" not in bytes(value):
+        return value
+    changes: dict[str, object] = {"defer_loading": None}
+    if is_tool and "default_config" in fields:
+        changes["default_config"] = _undeferred(fields["default_config"], is_tool=False)
+    if is_tool and (configs := view(fields.get("configs", ABSENT), _Object)):
+        changes["configs"] = {name: _undeferred(c, is_tool=False) for name, c in configs.items()}
+    return Raw(encode(updated(fields, changes)))
+
+
+def _fit_thinking(request: Request, entry: CatalogEntry) -> Request:
+    thinking = request.raw("thinking")
+    match entry.thinking, string(_member(thinking, "type")):
+        case "budget", "adaptive":
+            max_tokens = request.get("max_tokens", int)  # a request to count tokens has none
+            return _with_budget(request, max_tokens - 1 if max_tokens else MIN_THINKING_BUDGET)
+        case "adaptive" | "always", "enabled":
+            return request.replace(thinking=edit(thinking, type="adaptive", budget_tokens=None))
+        case "always", "disabled":
+            return _without_thinking(request)
+    return request
+
+
+def _with_budget(request: Request, budget: int) -> Request:
+    if budget < MIN_THINKING_BUDGET:
+        return _without_thinking(request)
+    thinking = edit(request.raw("thinking"), type="enabled", budget_tokens=budget)
+    return request.replace(thinking=thinking)
+
+
+def _without_thinking(request: Request) -> Request:
+    edits = elements(_member(request.raw("context_management"), "edits"))
+    kept = [e for e in edits if not string(_member(e, "type")).startswith("clear_thinking_")]
+    if kept != edits:
+        request = _with_member(request, "context_management", "edits", kept or None)
+    return request.replace(thinking=None)
+
+
+def _levels(entry: CatalogEntry) -> list[str] | None:
+    if entry.effort is None:
+        return None
+    return entry.effort.split() if isinstance(entry.effort, str) else list(entry.effort)
+
+
+def _fit_effort(request: Request, entry: CatalogEntry) -> Request:
+    wanted, levels = string(_member(request.raw("output_config"), "effort")), _levels(entry)
+    if not wanted or levels is None or wanted in levels:
+        return request
+    lower = EFFORTS[: EFFORTS.index(wanted)] if wanted in EFFORTS else ()
+    nearest = next((level for level in reversed(lower) if level in levels), None)
+    return _with_member(request, "output_config", "effort", nearest)
+
+
+def _with_member(request: Request, field: str, name: str, value: object) -> Request:
+    """Set or remove a member of an object, and remove the object if that empties it."""
+    return request.replace(
+        **{field: updated(request.get(field, _Object) or {}, {name: value}) or None}
+    )

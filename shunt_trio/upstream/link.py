@@ -1,0 +1,84 @@
+"""One HTTP call through whichever transport reaches an upstream."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import httpx
+import trio
+
+from shunt_trio.config.upstreams import Network, Upstream
+from shunt_trio.upstream.transport import CONNECT_SECONDS
+from shunt_trio.wire.headers import HOP_BY_HOP, Headers
+
+OpenTransport = Callable[[Network], httpx.AsyncBaseTransport]
+
+_url = lru_cache(maxsize=256)(httpx.URL)
+
+
+class Cut(Exception):
+    """A response's body did not reach its end."""
+
+
+class Oversized(Cut):
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__(f"the upstream's answer is larger than {max_bytes} bytes")
+
+
+class Incoming:
+    """A response whose body is yet to be read. It must be closed."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        self.status = response.status_code
+        pairs = ((name.lower(), value) for name, value in response.headers.raw)
+        self.headers = [pair for pair in pairs if pair[0] not in HOP_BY_HOP]
+        self._stream = response.stream
+        self._chunks = aiter(response.stream)
+
+    async def read(self, idle_seconds: float) -> bytes | None:
+        """None at the end. The bytes are as sent: nothing is ever inflated."""
+        try:
+            with trio.move_on_after(idle_seconds):
+                return await anext(self._chunks, None)
+        except httpx.TransportError:
+            raise Cut("the upstream's connection broke before its answer was complete") from None
+        raise Cut(f"the upstream sent nothing for {idle_seconds:g} s")
+
+    async def read_all(self, idle_seconds: float, max_bytes: int) -> bytes:
+        body = bytearray()
+        while (chunk := await self.read(idle_seconds)) is not None:
+            body += chunk
+            if len(body) > max_bytes:
+                raise Oversized(max_bytes)
+        return bytes(body)
+
+    async def aclose(self) -> None:
+        with trio.CancelScope(shield=True):
+            await self._stream.aclose()
+
+
+class Links:
+    """The transports, and so the open connections. They outlive a reload."""
+
+    def __init__(self, open_transport: OpenTransport) -> None:
+        self._open_transport = open_transport
+        self._transports: dict[Network, httpx.AsyncBaseTransport] = {}
+
+    async def call(self, upstream: Upstream, path: str, headers: Headers, body: bytes) -> Incoming:
+        """POST, or GET if there is no body. Raises `httpx.TransportError`."""
+        if upstream.network not in self._transports:
+            self._transports[upstream.network] = self._open_transport(upstream.network)
+        url = _url(upstream.base_url + path)
+        length = [(b"content-length", b"%d" % len(body))] if body else []
+        request = httpx.Request(
+            "POST" if body else "GET",
+            url,
+            headers=[(b"host", url.netloc), *headers, *length],
+            stream=httpx.ByteStream(body),
+            extensions={"timeout": {"connect": CONNECT_SECONDS}},
+        )
+        return Incoming(await self._transports[upstream.network].handle_async_request(request))
+
+    async def aclose(self) -> None:
+        while self._transports:
+            await self._transports.popitem()[1].aclose()

@@ -1,0 +1,60 @@
+"""The default provider's own list of models."""
+
+import math
+from urllib.parse import quote
+
+import httpx
+import trio
+from msgspec import Struct
+
+from shunt_trio.config.resolved import Config
+from shunt_trio.upstream.credentials import API_VERSION, forwarded, signed
+from shunt_trio.upstream.link import Cut, Links
+from shunt_trio.wire.headers import CREDENTIALS, Headers
+from shunt_trio.wire.rawjson import view
+
+SECONDS = 2  # Claude Code waits for 3
+MAX_PAGES = 5
+MAX_PAGE_BYTES = 8 << 20
+
+
+class _Page(Struct):
+    data: list[dict[str, object]]
+    has_more: bool = False
+    last_id: str | None = None
+
+
+async def provider_models(
+    links: Links, config: Config, headers: Headers
+) -> list[dict[str, object]]:
+    """Empty if the list cannot be had in time."""
+    hop = config.hop(config.server.default_provider, "")
+    upstream = hop.upstream
+    account = next((each for each in upstream.accounts if each.key and not each.disabled), None)
+    own = [
+        pair
+        for pair in forwarded(headers, config, (hop,), hop)
+        if pair[0] in CREDENTIALS or pair[0] == b"anthropic-beta"
+    ]
+    if upstream.kind != "anthropic" or not (account or any(n in CREDENTIALS for n, _ in own)):
+        return []
+    sent = signed([*own, API_VERSION], upstream, account)
+    found, after = [], ""
+    with trio.move_on_after(SECONDS):
+        for _ in range(MAX_PAGES):
+            try:
+                incoming = await links.call(upstream, f"/v1/models?limit=1000{after}", sent, b"")
+                try:
+                    page = view(await incoming.read_all(math.inf, MAX_PAGE_BYTES), _Page)
+                finally:
+                    await incoming.aclose()
+            except (httpx.TransportError, httpx.InvalidURL, Cut):
+                return []
+            if incoming.status != 200 or page is None:
+                return []
+            found += page.data
+            if not page.has_more or not page.last_id:
+                break
+            after = f"&after_id={quote(page.last_id, safe='')}"
+        return found
+    return []

@@ -1,0 +1,158 @@
+"""An upstream's response as a Messages answer: whole, or as events that are still arriving."""
+
+import math
+from typing import Self
+
+import trio
+from msgspec import Struct
+
+from shunt_trio.config.resolved import Hop
+from shunt_trio.upstream.adapters.base import Translator
+from shunt_trio.upstream.adapters.failures import overflow, translate_error
+from shunt_trio.upstream.call import Call
+from shunt_trio.upstream.link import Cut, Incoming, Oversized
+from shunt_trio.wire import sse
+from shunt_trio.wire.errors import TOO_LONG, ApiError
+from shunt_trio.wire.fold import Fold
+from shunt_trio.wire.headers import EVENT_STREAM, JSON, Headers, find
+from shunt_trio.wire.response import Response
+from shunt_trio.wire.tap import Tap, renamed, usage_of
+from shunt_trio.wire.usage import Usage
+
+MAX_ERROR_BYTES = 1 << 20
+# After the last event, the body's end is worth a short wait: the connection can then be reused.
+LINGER_SECONDS = 1
+
+
+class Events:
+    """Whole frames of Anthropic events. The last is `message_stop` or `error`, come what may."""
+
+    def __init__(self, incoming: Incoming, translator: Translator | None, tap: Tap, idle: float):
+        self.tap = tap
+        self._incoming = incoming
+        self._translator = translator
+        self._idle = idle
+        self._leave_at = math.inf
+        self._is_over = False
+
+    @property
+    def pending(self) -> int:
+        return self.tap.pending + (self._translator.pending if self._translator else 0)
+
+    async def read(self) -> bytes | None:
+        """What one read of the socket completes, which may be nothing. None at the end."""
+        if self._is_over:
+            return None
+        tap, translator, idle = self.tap, self._translator, self._idle
+        if tap.ending:
+            now = trio.current_time()
+            self._leave_at = min(self._leave_at, now + LINGER_SECONDS)
+            idle = max(self._leave_at - now, 0)
+        try:
+            chunk = await self._incoming.read(idle)
+            if chunk is not None:
+                frames = tap.feed(translator.feed(chunk) if translator else chunk)
+                self._is_over = bool(translator and translator.hung_up)
+                return frames
+            last = tap.feed(translator.end()) if translator and not tap.ending else b""
+            why = "the upstream ended its stream before the answer was complete"
+        except (Cut, sse.FrameTooLarge) as error:
+            last, why = b"", str(error)
+        self._is_over = True
+        return last + tap.end(why)
+
+    async def aclose(self) -> None:
+        await self._incoming.aclose()
+
+
+class Reply(Struct):
+    response: Response  # with `events`, its body is empty
+    raw_status: int  # the upstream's own, which is what failover goes by
+    events: Events | None = None
+    fault: Cut | None = None  # why a 2xx gave no answer
+    whole_usage: Usage = Usage()
+
+    @classmethod
+    def error(cls, error: ApiError) -> Self:
+        return cls(Response(error.status, [JSON], error.body()), error.status)
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.response.status < 300
+
+    @property
+    def is_overflow(self) -> bool:
+        body = self.response.body
+        is_refusal = self.response.status in (400, 413)
+        return is_refusal and (TOO_LONG.encode() in body or overflow(body) is not None)
+
+    @property
+    def usage(self) -> Usage:
+        return self.events.tap.usage if self.events else self.whole_usage
+
+
+async def receive(incoming: Incoming, call: Call, hop: Hop, translator: Translator | None) -> Reply:
+    """Takes `incoming` over: it is closed here, or with the reply's `events`."""
+    reply = None
+    try:
+        if not 200 <= incoming.status < 300:
+            reply = await _refusal(incoming, call, is_translated=translator is not None)
+        elif translator:
+            reply = await _translated(incoming, call, translator)
+        else:
+            reply = await _relayed(incoming, call, hop)
+    except Cut as cut:
+        reply = Reply(Response.error(ApiError(502, str(cut))), incoming.status, fault=cut)
+    finally:
+        if reply is None or reply.events is None:
+            await incoming.aclose()
+    return reply
+
+
+async def _refusal(incoming: Incoming, call: Call, *, is_translated: bool) -> Reply:
+    status = incoming.status
+    try:
+        body = await incoming.read_all(call.idle_seconds, MAX_ERROR_BYTES)
+    except Cut as cut:
+        error = ApiError(status if status >= 400 else 502, f"status {status}, and then {cut}")
+    else:
+        if not is_translated:
+            return Reply(Response(status, incoming.headers, body), status)
+        error = translate_error(status, body)
+    retry_after = [pair for pair in incoming.headers if pair[0] == b"retry-after"]
+    return Reply(Response(error.status, [JSON, *retry_after], error.body()), status)
+
+
+async def _relayed(incoming: Incoming, call: Call, hop: Hop) -> Reply:
+    status, headers = incoming.status, incoming.headers
+    asked = call.request.model
+    if _is_event_stream(headers):
+        tap = Tap(None if asked == hop.backend else asked)
+        events = Events(incoming, None, tap, call.idle_seconds)
+        return Reply(Response(status, headers, b""), status, events)
+    body = await incoming.read_all(call.idle_seconds, call.max_bytes)
+    response = Response(status, headers, body if asked == hop.backend else renamed(body, asked))
+    return Reply(response, status, whole_usage=usage_of(body, Usage()))
+
+
+def _is_event_stream(headers: Headers) -> bool:
+    """One that is compressed, though we asked for none, can only be passed on whole."""
+    is_plain = find(headers, b"content-encoding").lower() in (b"", b"identity")
+    return is_plain and find(headers, b"content-type").lower().startswith(EVENT_STREAM[1])
+
+
+async def _translated(incoming: Incoming, call: Call, translator: Translator) -> Reply:
+    events = Events(incoming, translator, Tap(None), call.idle_seconds)
+    if call.request.stream:
+        headers = [EVENT_STREAM, (b"cache-control", b"no-cache")]
+        return Reply(Response(200, headers, b""), incoming.status, events)
+    fold = Fold()
+    while (frames := await events.read()) is not None:
+        fold.feed(frames)
+        if fold.size + events.pending > call.max_bytes:
+            raise Oversized(call.max_bytes)
+    if fold.error is None:
+        response = Response(200, [JSON], fold.message())
+    else:
+        response = Response(400 if TOO_LONG.encode() in fold.error else 502, [JSON], fold.error)
+    return Reply(response, incoming.status, whole_usage=events.tap.usage)

@@ -1,0 +1,5 @@
+import sys
+
+from shunt_trio.cli import main
+
+sys.exit(main())

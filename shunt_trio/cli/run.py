@@ -1,0 +1,62 @@
+"""`shunt run`"""
+
+import os
+import socket
+from argparse import Namespace
+from pathlib import Path
+
+import trio
+from msgspec.structs import replace
+
+from shunt_trio import __version__
+from shunt_trio.cli import Failure
+from shunt_trio.config.address import Address, is_loopback
+from shunt_trio.config.load import Location
+from shunt_trio.server import process
+from shunt_trio.server.gateway import Gateway
+from shunt_trio.server.logs import log_to_stderr
+from shunt_trio.server.reload import Reloader
+from shunt_trio.server.systemd import Supervisor
+
+
+def main(arguments: Namespace) -> None:
+    supervisor = Supervisor(os.environ)
+    log_to_stderr(for_journal=supervisor.is_journal(2))
+    sockets = supervisor.inherited_sockets()
+    bind = _most_exposed(sockets) if sockets else arguments.bind
+    location = replace(Location.find(arguments.config, os.environ), bind=bind)
+    config = location.load()
+    sockets = sockets or [_listen(Address.parse(config.server.bind))]
+    gateway = Gateway(config, _most_exposed(sockets))
+    reloader = Reloader(gateway, location, supervisor)
+    process.tune()
+    trio.run(process.serve, gateway, sockets, reloader, supervisor, _greeting(gateway, location))
+
+
+def _listen(address: Address) -> socket.socket:
+    try:
+        return process.listen(address)
+    except OSError as error:
+        raise Failure(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from None
+
+
+def _most_exposed(sockets: list[socket.socket]) -> Address:
+    if any(each.family not in (socket.AF_INET, socket.AF_INET6) for each in sockets):
+        raise Failure("the socket unit must listen on a TCP address")
+    addresses = (Address(*each.getsockname()[:2]) for each in sockets)
+    return min(addresses, key=lambda address: is_loopback(address.host))
+
+
+def _greeting(gateway: Gateway, location: Location) -> list[str]:
+    url, path = gateway.listening.url, location.path
+    model = next(iter(gateway.runtime.dispatcher.routers), "MODEL")
+    lines = [
+        f"config: built in, until {path} exists" if location.is_built_in else f"config: {path}",
+        f"shunt {__version__} is listening on {url}",
+        "to use it, run `shunt claude`, or:"
+        f" ANTHROPIC_BASE_URL={url} CLAUDE_CODE_GATEWAY_HINT_HEADERS=1 claude --model {model}",
+    ]
+    nearby = Path("shunt.toml")
+    if os.access(nearby, os.F_OK) and nearby.resolve() != path.resolve():
+        lines.insert(1, "./shunt.toml is not in use; to use it, pass --config shunt.toml")
+    return lines

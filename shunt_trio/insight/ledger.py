@@ -1,0 +1,148 @@
+"""What each session spent, against what it would have spent on the capable model alone."""
+
+import itertools
+import time
+from collections import Counter, OrderedDict, deque
+
+from msgspec import Struct, field
+
+from shunt_trio.insight.prices import Dollars, PromptCache, modelled, plus, price
+from shunt_trio.insight.record import Record
+from shunt_trio.insight.text import printable
+from shunt_trio.routing.base import Outcome, Source, Tier
+from shunt_trio.routing.facts import Bookmarked, Judged, Staged
+from shunt_trio.routing.signals import Signals
+from shunt_trio.routing.store import Store
+from shunt_trio.upstream.facts import Answered
+
+MAX_SESSIONS = 200
+MAX_TURNS = 500
+MAX_UNPRICED = 20
+
+
+class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
+    """One turn of a timeline. It holds no text of the conversation."""
+
+    n: int  # counts the turns of all sessions
+    at: float  # Unix time
+    target: str
+    status: int
+    prompt: int
+    output: int
+    cost: Dollars
+    baseline: Dollars
+    tier: Tier | None = None
+    source: Source | None = None
+    agent: str | None = None  # a sub-agent's type, or the start of its id's digest
+    signals: Signals | None = None
+    judge: Outcome | None = None
+
+
+class Totals(Struct, kw_only=True):
+    turns: int = 0
+    spend: Dollars = 0.0
+    baseline: Dollars = 0.0
+    # The same over the turns whose prices are known, for when the sums above are not.
+    priced_spend: float = 0.0
+    priced_baseline: float = 0.0
+    judge_outcomes: dict[Outcome, int] = {}
+    bookmark_hits: int = 0
+    bookmark_misses: int = 0
+
+    def add(self, entry: Entry, bookmark_hit: bool | None = None) -> None:
+        self.turns += 1
+        self.spend = plus(self.spend, entry.cost)
+        self.baseline = plus(self.baseline, entry.baseline)
+        if entry.cost is not None and entry.baseline is not None:
+            self.priced_spend += entry.cost
+            self.priced_baseline += entry.baseline
+        if entry.judge:
+            self.judge_outcomes[entry.judge] = self.judge_outcomes.get(entry.judge, 0) + 1
+        self.bookmark_hits += bookmark_hit is True
+        self.bookmark_misses += bookmark_hit is False
+
+
+class Session(Struct):
+    id: str  # the start of its id's digest
+    model: str
+    totals: Totals = field(default_factory=Totals)
+    latest: Entry | None = None  # of the main conversation
+    timeline: deque[Entry] = field(default_factory=lambda: deque(maxlen=MAX_TURNS))
+
+
+def short_id(digest: bytes) -> str:
+    return digest[:4].hex()
+
+
+class Ledger:
+    """In memory, from the start of the process."""
+
+    def __init__(self) -> None:
+        self.started_at = time.time()
+        self.totals = Totals()
+        self.sessions: OrderedDict[bytes, Session] = OrderedDict()  # least recent first
+        self.unpriced: Counter[str] = Counter()
+        self._capable_caches: Store[PromptCache] = Store()
+        self._numbers = itertools.count(1)
+
+    def add(self, record: Record) -> Entry:
+        turn, hints, served = record.turn, record.turn.hints, record.served
+        cost: Dollars = 0.0
+        for answer in record.facts(Answered):
+            cost = plus(cost, self._price(answer, turn.cache_life))
+        entry = Entry(
+            n=next(self._numbers),
+            at=round(time.time(), 1),
+            target=printable(record.target),
+            status=record.status,
+            prompt=served.usage.prompt if served else 0,
+            output=served.usage.output if served else 0,
+            cost=cost,
+            baseline=self._baseline(record, served) if served else 0.0,
+            tier=record.tier,
+            source=record.decision.source if record.decision else None,
+            agent=(printable(hints.agent_type, 40) or short_id(hints.agent))
+            if hints.agent
+            else None,
+            signals=next((fact.signals for fact in record.facts(Staged)), None),
+            judge=next((fact.outcome for fact in record.facts(Judged)), None),
+        )
+        hit = next((fact.hit for fact in record.facts(Bookmarked)), None)
+        self.totals.add(entry, hit)
+        if hints.session:
+            session = self._session(hints.session, printable(turn.model))
+            session.totals.add(entry, hit)
+            session.timeline.append(entry)
+            if not hints.delegated and not turn.is_side:
+                session.model, session.latest = printable(turn.model), entry
+        return entry
+
+    def _session(self, digest: bytes, model: str) -> Session:
+        if digest not in self.sessions:
+            self.sessions[digest] = Session(short_id(digest), model)
+            if len(self.sessions) > MAX_SESSIONS:
+                self.sessions.popitem(last=False)
+        self.sessions.move_to_end(digest)
+        return self.sessions[digest]
+
+    def _price(self, answer: Answered, cache_life: int) -> Dollars:
+        cost = price(answer.hop.catalog, answer.usage, cache_life)
+        if cost is None:
+            name = printable(answer.hop.backend)
+            if name in self.unpriced or len(self.unpriced) < MAX_UNPRICED:
+                self.unpriced[name] += 1
+        return cost
+
+    def _baseline(self, record: Record, served: Answered) -> Dollars:
+        turn, usage = record.turn, served.usage
+        if record.tiers is None:
+            return price(served.hop.catalog, usage, turn.cache_life)
+        if turn.key and not turn.is_side and usage.prompt:
+            cache = self._capable_caches.touch(turn.key, PromptCache)
+            compacted = turn.hints.compacted or usage.prompt * 2 < cache.tokens
+            cached = cache.serve(usage.prompt, turn.now, turn.cache_life, compacted=compacted)
+            # What this backend really read from its cache, or was not asked to cache, would
+            # have been so on the capable one too. To ignore that would invent a saving.
+            uncached = usage.input if served.hop.is_claude else 0
+            usage = modelled(usage.prompt, max(cached, usage.cache_read), usage.output, uncached)
+        return price(record.config.chain(record.tiers.capable)[0].catalog, usage, turn.cache_life)

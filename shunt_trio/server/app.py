@@ -1,0 +1,109 @@
+"""The ASGI app: the table of endpoints, and what every request goes through."""
+
+import traceback
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import trio
+
+from shunt_trio import __version__
+from shunt_trio.insight.journal import log
+from shunt_trio.insight.text import printable
+from shunt_trio.server import directory, reports
+from shunt_trio.server.admission import identify, keep_out_web_pages, require_token
+from shunt_trio.server.exchange import ClientLeft, Exchange, Receive, Scope, Send
+from shunt_trio.server.gateway import Gateway
+from shunt_trio.server.turn import serve_turn
+from shunt_trio.upstream.call import COUNT_TOKENS, MESSAGES
+from shunt_trio.wire.errors import ApiError
+from shunt_trio.wire.response import Response
+
+
+class Endpoint(NamedTuple):
+    method: str
+    serve: Callable[[Gateway, Exchange], Awaitable[None]]
+    needs_token: bool = False  # a turn decides that for itself, by what it reaches
+    takes_slot: bool = True
+
+
+async def _banner(gateway: Gateway, exchange: Exchange) -> None:
+    text = f"shunt-trio {__version__}: {' '.join(ENDPOINTS)}\n"
+    await exchange.respond(Response(200, [(b"content-type", b"text/plain")], text.encode()))
+
+
+ENDPOINTS = {
+    MESSAGES: Endpoint("POST", serve_turn),
+    COUNT_TOKENS: Endpoint("POST", serve_turn),
+    "/v1/models": Endpoint("GET", directory.list_models, needs_token=True),
+    "/routes": Endpoint("GET", directory.list_routes),
+    "/status": Endpoint("GET", reports.status, needs_token=True),
+    "/metrics": Endpoint("GET", reports.prometheus, needs_token=True),
+    "/health": Endpoint("GET", reports.health, takes_slot=False),
+    "/": Endpoint("GET", _banner, takes_slot=False),
+}
+
+
+class App:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._running: set[trio.CancelScope] = set()
+
+    def abort(self) -> None:
+        """End every running request with an error that tells its client to try again."""
+        for scope in self._running:
+            scope.cancel()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+            return
+        exchange = Exchange(scope, receive, send)
+        with suppress(ClientLeft):
+            if error := await self._attempt(exchange):
+                await exchange.respond(Response.error(error))
+            await exchange.finish()
+
+    async def _attempt(self, exchange: Exchange) -> ApiError | None:
+        running = trio.CancelScope()
+        self._running.add(running)
+        try:
+            with running:
+                await self._dispatch(exchange)
+                return None
+            return ApiError(503, "the gateway is shutting down")
+        except ClientLeft:
+            raise
+        except Exception as error:
+            return _explain(error, exchange)
+        finally:
+            self._running.remove(running)
+
+    async def _dispatch(self, exchange: Exchange) -> None:
+        gateway, config = self._gateway, self._gateway.runtime.config
+        keep_out_web_pages(exchange.headers, gateway.listening)
+        endpoint = ENDPOINTS.get(exchange.path)
+        if endpoint is None:
+            raise ApiError(404, "there is no such endpoint; GET / lists them")
+        if endpoint.method != ("GET" if exchange.method == "HEAD" else exchange.method):
+            raise ApiError(405, f"this endpoint takes {endpoint.method}")
+        with gateway.slots.share(gateway.started_with.max_concurrent_requests) as take:
+            if endpoint.takes_slot:
+                take(1)
+            if endpoint.needs_token:
+                require_token(config, identify(config, exchange.headers))
+            await endpoint.serve(gateway, exchange)
+
+
+def _explain(error: Exception, exchange: Exchange) -> ApiError:
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if not isinstance(error, ApiError):
+        # The exception's own text may quote a prompt or a key, so only its place is logged.
+        places = "".join(traceback.format_tb(error.__traceback__))
+        log.error("a fault in the gateway: %s\n%s", type(error).__name__, places.rstrip())
+        return ApiError(500, "a fault in the gateway; its log says where")
+    if exchange.path in ENDPOINTS:
+        why = printable(error.message, 300)
+        log.warning("%s refused: status=%d %s", exchange.path, error.status, why)
+    return error

@@ -1,0 +1,144 @@
+"""One request and its response, over ASGI: the body, pings, and a client that leaves."""
+
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import trio
+
+from shunt_trio.wire import sse
+from shunt_trio.wire.errors import ApiError
+from shunt_trio.wire.headers import EVENT_STREAM, Headers, find
+from shunt_trio.wire.rawjson import view
+from shunt_trio.wire.response import Response
+
+Scope = dict[str, Any]
+Receive = Callable[[], Awaitable[dict[str, Any]]]
+Send = Callable[[dict[str, Any]], Awaitable[None]]
+
+BODY_IDLE_SECONDS = 60
+# A client may not read a refusal until it has sent its whole body, so some of that is drained.
+DRAIN_SECONDS = 5
+DRAIN_BYTES = 64 << 20
+
+
+class ClientLeft(Exception):
+    pass
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.query: str = scope["query_string"].decode("latin-1")
+        self.headers: Headers = scope["headers"]
+        self.arrived = trio.current_time()
+        self.status: int | None = None  # once the response has begun
+        self._receive = receive
+        self._send = send
+        self._has_body_to_read = True
+        self._is_event_stream = False
+        self._keepalive = math.inf
+        self._ping_at = math.inf
+        self._watch = trio.CancelScope()
+
+    async def read_body(self, max_bytes: int, reserve: Callable[[int], None]) -> bytes:
+        """`reserve` is told of each piece before it is kept, and may refuse it."""
+        too_large = ApiError(413, f"the request body is larger than {max_bytes} bytes")
+        if int(find(self.headers, b"content-length") or 0) > max_bytes:
+            raise too_large
+        pieces, size = [], 0
+        with trio.move_on_after(BODY_IDLE_SECONDS) as stall:
+            while self._has_body_to_read:
+                piece = await self._read_piece()
+                size += len(piece)
+                if size > max_bytes:
+                    raise too_large
+                reserve(len(piece))
+                pieces.append(piece)
+                stall.relative_deadline = BODY_IDLE_SECONDS
+            return b"".join(pieces)
+        raise ApiError(408, f"nothing more of the request body came for {BODY_IDLE_SECONDS} s")
+
+    async def _read_piece(self) -> bytes:
+        message = await self._receive()
+        self._has_body_to_read = message.get("more_body", False)
+        if message["type"] == "http.disconnect":
+            raise ClientLeft
+        piece: bytes = message["body"]
+        return piece
+
+    @asynccontextmanager
+    async def attended(self, keepalive_seconds: float) -> AsyncIterator[None]:
+        """The block is cancelled if the client leaves. Meanwhile a quiet stream gets pings."""
+        self._keepalive = keepalive_seconds or math.inf
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._attend, nursery.cancel_scope)
+            yield
+            nursery.cancel_scope.cancel()
+
+    async def _attend(self, work: trio.CancelScope) -> None:
+        while True:
+            with trio.move_on_at(self._next_look()) as self._watch:
+                if (await self._receive())["type"] == "http.disconnect":
+                    work.cancel()
+                    return
+            if trio.current_time() >= self._ping_at:
+                await self.begin_events(200, [EVENT_STREAM])
+                await self.write(sse.PING)
+
+    def _next_look(self) -> float:
+        # Writes move the time of the next ping, but do not pay for moving a deadline.
+        return min(self._ping_at, trio.current_time() + self._keepalive)
+
+    def begin_events_at(self, deadline: float) -> None:
+        """If there is no response by then, promise a stream, so that the client keeps waiting."""
+        self._ping_at = deadline
+        self._watch.deadline = self._next_look()
+
+    async def begin(self, status: int, headers: Headers) -> None:
+        self.status, self._ping_at = status, math.inf
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def begin_events(self, status: int, headers: Headers) -> None:
+        if self.status is None:
+            self._is_event_stream = True
+            await self.begin(status, headers)
+            self._ping_at = trio.current_time() + self._keepalive
+
+    async def write(self, data: bytes) -> None:
+        self._ping_at = math.inf
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        if self._is_event_stream:
+            self._ping_at = trio.current_time() + self._keepalive
+
+    async def respond(self, response: Response) -> None:
+        """On a stream that has begun, anything but more events becomes an `error` event."""
+        if self.status is None:
+            length = (b"content-length", b"%d" % len(response.body))
+            is_bodiless = response.status in (204, 304)
+            await self.begin(response.status, response.headers + ([] if is_bodiless else [length]))
+            await self.write(response.body)
+        elif self._is_event_stream:
+            await self.write(_as_frames(response))
+
+    async def finish(self) -> None:
+        """Not within `attended`: the server reports a disconnect when a response is complete."""
+        if self.status is None:
+            return
+        drained = 0
+        with trio.move_on_after(DRAIN_SECONDS):
+            while self._has_body_to_read and drained < DRAIN_BYTES:
+                drained += len(await self._read_piece())
+        await self._send({"type": "http.response.body", "body": b"", "more_body": False})
+
+
+def _as_frames(response: Response) -> bytes:
+    if response.status < 300 and find(response.headers, b"content-type").startswith(
+        EVENT_STREAM[1]
+    ):
+        return response.body
+    if "error" in (view(response.body, dict[str, Any]) or {}):
+        return sse.frame("error", b" ".join(response.body.splitlines()))
+    return ApiError(502, f"the upstream answered {response.status} without a stream").frame()

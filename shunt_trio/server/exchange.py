@@ -43,6 +43,10 @@ class Exchange:
         self._ping_at = math.inf
         self._watch = trio.CancelScope()
 
+    @property
+    def target(self) -> str:
+        return f"{self.path}?{self.query}" if self.query else self.path
+
     async def read_body(self, max_bytes: int, reserve: Callable[[int], None]) -> bytes:
         """`reserve` is told of each piece before it is kept, and may refuse it."""
         too_large = ApiError(413, f"the request body is larger than {max_bytes} bytes")

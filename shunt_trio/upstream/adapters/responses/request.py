@@ -68,16 +68,18 @@ def _tools(toolbox: Toolbox, *, web_search: bool) -> dict[str, object]:
             else {"type": "function", **toolbox.function(tool), "strict": False}
             for tool in offered
         ],
-        "tool_choice": _choice(toolbox, toolbox.choice(offered)),
+        "tool_choice": _choice(toolbox, offered),
         "parallel_tool_calls": toolbox.parallel_calls,
     }
 
 
-def _choice(toolbox: Toolbox, choice: Tool | str) -> object:
+def _choice(toolbox: Toolbox, offered: list[Tool]) -> object:
+    choice = toolbox.choice(offered)
     if isinstance(choice, str):
         return choice
     if choice.is_web_search:
-        return {"type": "web_search"}
+        only = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "web_search"}]}
+        return only if len(offered) > 1 else "required"
     return {"type": "function", "name": toolbox.names[choice.name]}
 
 

@@ -1,0 +1,136 @@
+import pytest
+
+from tests.support.openai_streams import data, event, item
+from tests.support.openai_turns import RESPONSES, call, text
+
+X = '{"x":1}'
+READ = {"type": "function_call", "id": "fc_a", "call_id": "a", "name": "Read"}
+MESSAGE = {"type": "message", "content": [{"type": "output_text", "text": "hi"}]}
+COMPLETED = event("completed", response={"status": "completed"})
+ADDED, FINISHED = item("added", **READ), item("done", **READ, arguments=X)
+
+
+def arguments(delta, **place):
+    return event("function_call_arguments.delta", delta=delta, **place)
+
+
+def arguments_done(arguments):
+    return event("function_call_arguments.done", output_index=0, arguments=arguments)
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        pytest.param([ADDED, arguments(X, item_id="fc_a"), arguments_done(X), FINISHED], id="all"),
+        pytest.param([ADDED, arguments_done(X)], id="arguments.done"),
+        pytest.param([ADDED, arguments_done(""), FINISHED], id="empty arguments.done"),
+        pytest.param([ADDED, arguments(X)], id="deltas"),
+        pytest.param([FINISHED, FINISHED], id="item.done, twice"),
+        pytest.param(
+            [ADDED, arguments(X, item_id="2", output_index=0), item("done", **READ | {"id": "3"})],
+            id="item ids that change",
+        ),
+        pytest.param(
+            [event("completed", response={"output": [READ | {"arguments": X}]})],
+            id="only the response",
+        ),
+    ],
+)
+def test_arguments_reach_the_client_once_wherever_they_are_stated(events):
+    heard = RESPONSES.hear(*events, COMPLETED)
+    assert (heard.content, heard.message["stop_reason"]) == ([call("a", x=1)], "tool_use")
+    assert heard.frames.count(b"input_json_delta") == 1
+
+
+def test_interleaved_calls_leave_one_after_the_other():
+    second = READ | {"id": "fc_b", "call_id": "b"}
+    heard = RESPONSES.hear(
+        ADDED,
+        item("added", 1, **second),
+        arguments('{"x"', item_id="fc_a"),
+        arguments('{"y":2}', item_id="fc_b"),
+        item("done", 1, **second),
+        arguments(":1}", item_id="fc_a"),
+        FINISHED,
+        COMPLETED,
+    )
+    assert heard.content == [call("a", x=1), call("b", y=2)]
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [event("refusal.delta", delta="hi"), event("done")],
+        [item("done", **MESSAGE), COMPLETED],
+        [
+            event("output_text.delta", delta="hi"),
+            event("completed", response={"output": [MESSAGE]}),
+        ],
+        [
+            event("novel", delta={"a": 1}, item=3),
+            event("novel"),
+            item("done", **MESSAGE),
+            COMPLETED,
+        ],
+    ],
+)
+def test_text_reaches_the_client_once_wherever_it_is_stated(events):
+    assert RESPONSES.hear(*events).content == [text("hi")]
+
+
+def test_each_text_part_is_a_block():
+    part = event("output_text.delta", delta="hi"), event("content_part.done")
+    assert RESPONSES.hear(*part, *part, COMPLETED).content == [text("hi")] * 2
+
+
+def test_a_web_search_and_its_citations_take_anthropics_form():
+    action, found = {"type": "search", "query": "q"}, {"url": "https://example.com", "title": "T"}
+    cite = event("output_text.annotation.added", annotation={"type": "url_citation", **found})
+    message = RESPONSES.hear(
+        item("done", type="web_search_call", id="ws_1", action=action, results=[found]),
+        cite,
+        event("output_text.delta", delta="hi"),
+        cite,
+        COMPLETED,
+    ).message
+    citation = {
+        "type": "web_search_result_location",
+        **found,
+        "cited_text": "",
+        "encrypted_index": "",
+    }
+    assert message["stop_reason"] == "end_turn"
+    assert message["content"] == [
+        {"type": "server_tool_use", "id": "srvtoolu_ws_1", "name": "web_search", "input": action},
+        {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_ws_1", "content": [found]},
+        text("hi") | {"citations": [citation] * 2},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("why", "reason"), [("max_output_tokens", "max_tokens"), ("content_filter", "refusal")]
+)
+def test_an_incomplete_response_says_why(why, reason):
+    incomplete = event("incomplete", response={"incomplete_details": {"reason": why}})
+    assert RESPONSES.hear(ADDED, incomplete).message["stop_reason"] == reason
+
+
+@pytest.mark.parametrize(
+    ("frame", "complaint"),
+    [
+        (event("failed", response={"error": {"message": "boom"}}), "boom"),
+        (event("completed", response={"error": {"message": "boom"}}), "boom"),
+        (data({"type": "error", "message": "boom"}), "boom"),
+        (
+            event("failed", response={"error": {"code": "context_length_exceeded"}}),
+            "prompt is too long",
+        ),
+        (event("done", response={"status": "cancelled"}), "cancelled"),
+        (event("incomplete", response={"incomplete_details": {"reason": "outage"}}), "outage"),
+        (item("added", type="function_call", call_id="a"), "without a name"),
+        (arguments(X, item_id="fc_z"), "had not begun"),
+        (event("output_text.delta", delta=7), "cannot be read"),
+    ],
+)
+def test_a_bad_ending_is_an_error(frame, complaint):
+    assert complaint in RESPONSES.hear(frame, COMPLETED).error["message"]

@@ -38,6 +38,8 @@ ENDPOINTS = {
     "/v1/models": Endpoint("GET", directory.list_models, needs_token=True),
     "/routes": Endpoint("GET", directory.list_routes),
     "/status": Endpoint("GET", reports.status, needs_token=True),
+    "/statusline": Endpoint("POST", reports.statusline, needs_token=True),
+    "/ui": Endpoint("GET", reports.page),
     "/metrics": Endpoint("GET", reports.prometheus, needs_token=True),
     "/health": Endpoint("GET", reports.health, takes_slot=False),
     "/": Endpoint("GET", _banner, takes_slot=False),

@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+
+import hypothesis
+import pytest
+import trio
+
+from tests.support import claude_code, isolation
+from tests.support.process import run_shunt, scratch_env
+from tests.support.upstream import Upstream
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def serve(nursery):
+    """`await serve(handler)` gives an `Upstream` that listens on loopback."""
+    return lambda handler, tls=None: nursery.start(Upstream(handler).serve, tls)
+
+
+@pytest.fixture
+def launch(nursery, tmp_path_factory):
+    """`await launch(config)` gives a running `Shunt`. The options are those of `run_shunt`."""
+
+    async def keep(config, options, task_status):
+        async with run_shunt(tmp_path_factory.mktemp("home"), config, **options) as shunt:
+            task_status.started(shunt)
+            try:
+                await trio.sleep_forever()
+            finally:
+                print(*shunt.log[-100:], sep="\n")
+
+    return lambda config, **options: nursery.start(keep, config, options)
+
+
+@pytest.fixture
+def claude(tmp_path_factory):
+    """The real client. A test that asks for it runs in a network namespace of its own."""
+    if not isolation.is_isolated() and (reason := claude_code.obstacle()):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+    return claude_code.ClaudeCode(tmp_path_factory.mktemp("claude"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """The mock, the gateway and the client must share the namespace, so the whole test moves."""
+    if "claude" not in pyfuncitem.fixturenames or isolation.is_isolated():
+        return None
+    home = pyfuncitem.funcargs["claude"].home
+    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={home / 'run'}"]
+    inner = subprocess.run(
+        isolation.isolated(sys.executable, "-m", "pytest", *options, pyfuncitem.nodeid),
+        capture_output=True,
+        text=True,
+        cwd=pyfuncitem.config.rootpath,
+        env=scratch_env(home, PATH=claude_code.search_path()),
+    )
+    if inner.returncode:
+        pytest.fail(inner.stdout + inner.stderr, pytrace=False)
+    return True

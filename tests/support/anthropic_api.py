@@ -1,0 +1,41 @@
+"""The mock upstream's handler for the Messages API: strict about requests, and it keeps a bill."""
+
+import inspect
+
+from tests.support import anthropic_rules
+from tests.support.anthropic_billing import Billing, count_tokens
+from tests.support.anthropic_streams import blocks_of, error, reply
+from tests.support.upstream import CUT, Answer, json_answer
+
+
+class Anthropic:
+    """`script(seen)`, async or not, plays the model for each valid turn.
+
+    It gives content (a string, a block or a list), which is billed and sent as a message, or else
+    an `Answer` or `CUT`, which is sent as it is.
+    """
+
+    def __init__(self, script=lambda seen: "ok", *, bookmarks=True):
+        self.script = script
+        self.billing = Billing(bookmarks)
+        self.refusals = []
+
+    async def __call__(self, seen):
+        if not seen.path.endswith(("/v1/messages", "/v1/messages/count_tokens")):
+            return error(404, "Not found")
+        if complaint := next(anthropic_rules.complaints(seen.json), None):
+            self.refusals.append(complaint)
+            return error(400, complaint)
+        if seen.path.endswith("/count_tokens"):
+            return json_answer({"input_tokens": count_tokens(seen.json)})
+        played = self.script(seen)
+        played = await played if inspect.isawaitable(played) else played
+        if isinstance(played, Answer) or played is CUT:
+            return played
+        return reply(seen, played, self.billing.charge(seen.json, blocks_of(played)).usage)
+
+
+def in_order(*plays):
+    """A script that gives these one by one, and then the last for ever."""
+    remaining = list(plays)
+    return lambda seen: remaining.pop(0) if len(remaining) > 1 else remaining[0]

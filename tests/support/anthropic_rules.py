@@ -1,0 +1,106 @@
+"""What Anthropic's API refuses with a 400. Written apart from the gateway's own catalog."""
+
+import itertools
+import re
+from dataclasses import dataclass
+
+from tests.support.anthropic_streams import blocks_of, signature_of
+
+MAX_MARKERS = 4
+_ID = re.compile(r"[A-Za-z0-9_-]+")
+
+
+@dataclass(frozen=True)
+class Abilities:
+    system_messages: bool = True
+    thinking: str = "adaptive enabled disabled"
+    efforts: str = "low medium high xhigh max"
+    max_tokens: int = 128_000
+
+
+# A model that is not listed can do everything.
+MODELS = {
+    "claude-haiku-4-5": Abilities(False, "enabled disabled", "", 64_000),
+    "claude-sonnet-4-5": Abilities(False, "enabled disabled", "", 64_000),
+    "claude-sonnet-4-6": Abilities(False, efforts="low medium high max"),
+    "claude-opus-4-8": Abilities(thinking="adaptive disabled"),
+    "claude-sonnet-5-5": Abilities(thinking="adaptive"),
+    "claude-opus-5-5": Abilities(thinking="adaptive"),
+}
+
+
+def complaints(body):
+    yield from _parameters(body, MODELS.get(body["model"], Abilities()))
+    yield from _blocks(body["messages"])
+    yield from _pairing(body["messages"])
+    if (found := len(markers(body))) > MAX_MARKERS:
+        yield f"At most {MAX_MARKERS} blocks may have cache_control. Found {found}."
+
+
+def markers(body):
+    contents = [body.get("system", []), *(message["content"] for message in body["messages"])]
+    blocks = [block for content in contents for block in blocks_of(content)]
+    inner = [each for block in blocks for each in blocks_of(block.get("content", []))]
+    holders = [*body.get("tools", ()), *blocks, *inner, body]
+    return [holder["cache_control"] for holder in holders if holder.get("cache_control")]
+
+
+def _parameters(body, model):
+    thinking, effort = body.get("thinking", {}), body.get("output_config", {}).get("effort")
+    max_tokens = body.get("max_tokens", model.max_tokens)
+    edits = body.get("context_management", {}).get("edits", ())
+    if not body["messages"]:
+        yield "messages: at least one message is required"
+    if not model.system_messages and any(m["role"] == "system" for m in body["messages"]):
+        yield 'messages: Unexpected role "system"'
+    if thinking and thinking["type"] not in model.thinking.split():
+        yield f"{thinking['type']} thinking is not supported on this model"
+    if thinking.get("type") == "enabled" and not 1024 <= thinking["budget_tokens"] < max_tokens:
+        yield "thinking.budget_tokens must be at least 1024 and less than max_tokens"
+    if not thinking and any(edit["type"].startswith("clear_thinking") for edit in edits):
+        yield "context_management: clearing thinking requires thinking to be enabled"
+    if effort and effort not in model.efforts.split():
+        yield f"This model does not support the effort parameter with the value {effort}"
+    if not 1 <= max_tokens <= model.max_tokens:
+        yield f"max_tokens: {max_tokens} is outside 1 to {model.max_tokens}"
+
+
+def _blocks(messages):
+    ids = set()
+    for at, message in enumerate(messages):
+        if not message["content"]:
+            yield f"messages.{at}: all messages must have non-empty content"
+        for block in blocks_of(message["content"]):
+            match block:
+                case {"type": "text", "text": text} if not text.strip():
+                    yield f"messages.{at}: text content blocks must contain non-whitespace text"
+                case {"type": "thinking", "cache_control": _}:
+                    yield f"messages.{at}: cache_control cannot be set on a thinking block"
+                case {"type": "thinking", "thinking": thought}:
+                    if block.get("signature") != signature_of(thought):
+                        yield f"messages.{at}: Invalid `signature` in `thinking` block"
+                case {"type": "tool_use", "id": id}:
+                    if not _ID.fullmatch(id):
+                        yield f"messages.{at}: tool_use.id should match pattern '^{_ID.pattern}$'"
+                    if id in ids:
+                        yield f"messages.{at}: `tool_use` ids must be unique"
+                    ids.add(id)
+
+
+def _pairing(messages):
+    """Neighbours of one role count as one message. Results open the one after their calls."""
+    waiting = []
+    for _, group in itertools.groupby(messages, key=lambda message: message["role"]):
+        blocks = [block for message in group for block in blocks_of(message["content"])]
+        for at, block in enumerate(blocks):
+            if block["type"] != "tool_result":
+                continue
+            if block["tool_use_id"] not in waiting:
+                yield f"unexpected `tool_use_id` found in `tool_result`: {block['tool_use_id']}"
+            elif at == 0 or blocks[at - 1]["type"] == "tool_result":
+                waiting.remove(block["tool_use_id"])
+        if waiting:
+            break
+        waiting = [block["id"] for block in blocks if block["type"] == "tool_use"]
+    if waiting:
+        yield f"`tool_use` ids were found without `tool_result` blocks immediately after: {waiting}"

@@ -7,7 +7,6 @@ from shunt_trio.insight.record import Record
 from shunt_trio.insight.text import dollars, printable
 from shunt_trio.routing.facts import Bookmarked, Judged
 from shunt_trio.upstream.facts import Attempted
-from shunt_trio.wire.tap import Ending
 
 log = logging.getLogger("shunt")
 
@@ -24,9 +23,10 @@ def log_turn(record: Record, entry: Entry) -> None:
         "model": model,
         "target": record.decision and entry.target,
         "source": entry.source,
+        "backend": entry.backend,
         "upstream": served and served.hop.upstream.name,
         "status": record.status,
-        "stream": served.ending if served and served.ending is not Ending.COMPLETED else None,
+        "stream": entry.ending,
         "judge": entry.judge,
         "bookmark": next(("hit" if f.hit else "miss" for f in record.facts(Bookmarked)), None),
         "in": usage and usage.prompt,

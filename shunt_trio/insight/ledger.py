@@ -14,6 +14,7 @@ from shunt_trio.routing.facts import Bookmarked, Judged, Staged
 from shunt_trio.routing.signals import Signals
 from shunt_trio.routing.store import Store
 from shunt_trio.upstream.facts import Answered
+from shunt_trio.wire.tap import Ending
 
 MAX_SESSIONS = 200
 MAX_TURNS = 500
@@ -31,6 +32,9 @@ class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
     output: int
     cost: Dollars
     baseline: Dollars
+    backend: str | None = None  # the model that answered, if that is not `target`
+    side: bool = False
+    ending: Ending | None = None  # of a stream that did not complete
     tier: Tier | None = None
     source: Source | None = None
     agent: str | None = None  # a sub-agent's type, or the start of its id's digest
@@ -87,6 +91,7 @@ class Ledger:
 
     def add(self, record: Record) -> Entry:
         turn, hints, served = record.turn, record.turn.hints, record.served
+        backend = served.hop.backend if served else record.target
         cost: Dollars = 0.0
         for answer in record.facts(Answered):
             cost = plus(cost, self._price(answer, turn.cache_life))
@@ -99,6 +104,9 @@ class Ledger:
             output=served.usage.output if served else 0,
             cost=cost,
             baseline=self._baseline(record, served) if served else 0.0,
+            backend=printable(backend) if backend != record.target else None,
+            side=turn.is_side,
+            ending=served.ending if served and served.ending is not Ending.COMPLETED else None,
             tier=record.tier,
             source=record.decision.source if record.decision else None,
             agent=(printable(hints.agent_type, 40) or short_id(hints.agent))

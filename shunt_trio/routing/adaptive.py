@@ -43,6 +43,6 @@ class AdaptiveRouter(PinningRouter):
         return not any(map(batch_failed, islice(turn.history.latest_batches(), count)))
 
     def _can_return(self, turn: Turn) -> bool:
-        trail = self._trails.get(turn.key) or Trail()
+        trail = self._trails.get(turn.conversation_key) or Trail()
         finds_its_cache = self._has_bookmarks and trail.bookmarks_work
         return finds_its_cache or not self._needs_bookmarks or trail.is_compacted(turn)

@@ -109,9 +109,10 @@ class AdvisorRouter:
         table, fields = self._table, turn.request.fields
         seen = Request({name: fields[name] for name in ("system", "messages") if name in fields})
         transcript = msgspec.json.format(seen.body, indent=-1).decode(errors="replace")
+        head = table.transcript_max_chars // 4
+        transcript = briefs.ends(transcript, head, table.transcript_max_chars - head)
         content = (
-            f"<transcript>\n{briefs.cut(transcript, table.transcript_max_chars, 1 / 4)}\n"
-            f"</transcript>\n\n"
+            f"<transcript>\n{transcript}\n</transcript>\n\n"
             f"<latest_answer>\n{_said(answer, '[thinking only] ')}\n</latest_answer>"
         )
         return Request.of(

@@ -110,6 +110,11 @@ class Turn:
         return self.hints.delegated and not self.hints.agent
 
     @property
+    def conversation_key(self) -> Key | None:
+        """As `key`, except that children without an id share one that is not their parent's."""
+        return self.key._replace(agent=b"?") if self.key and self.is_nameless_child else self.key
+
+    @property
     def session_key(self) -> Key | None:
         """Shared by a parent and its children."""
         return self.key and self.key._replace(agent=b"")

@@ -1,10 +1,11 @@
 """What a judge is shown of a conversation: little, as plain text, valid for any backend."""
 
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from shunt_trio.wire.history import History
-from shunt_trio.wire.message import Block, Message, blocks_in, string
+from shunt_trio.wire.message import REMINDER, Block, Message, blocks_in, string
 from shunt_trio.wire.request import Request
 
 MESSAGE_CHARS = 16_000
@@ -18,31 +19,35 @@ _SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", "$defs", 
 _VALUES = {"const", "enum", "default", "examples"}
 
 
-def cut(text: str, length: int, head_share: float = 2 / 3) -> str:
-    """At most `length` characters: the start and the end, around a marker."""
-    if len(text) <= length:
-        return text
+def ends(text: str, head: int, tail: int) -> str:
+    """The start and the end, around a marker if that leaves anything out."""
+    return text if len(text) <= head + tail else text[:head] + _MARKER + text[-tail:]
+
+
+def cut(text: str, length: int) -> str:
+    """At most `length` characters, the marker included."""
     room = length - len(_MARKER)
-    head = int(room * head_share)
-    return text[:head] + _MARKER + text[len(text) - (room - head) :]
+    return text if len(text) <= length else ends(text, room - room // 3, room // 3)
 
 
-def words(blocks: list[Block], separator: str = "\n") -> str:
-    return separator.join(filter(None, (_words(block, separator) for block in blocks)))
+def words(blocks: list[Block], *, labelled: bool = True) -> Iterator[str]:
+    """A piece of text for each block that a judge may see. Results are `labelled` as such."""
+    return filter(None, (_words(block, labelled) for block in blocks))
 
 
-def _words(block: Block, separator: str) -> str:
+def _words(block: Block, labelled: bool) -> str:
     match block.type:
-        case "text" if not block.is_reminder:
-            return string(block.text).strip()
+        case "text":
+            text = string(block.text).strip()
+            return "" if text.startswith(REMINDER) else text
         case "image" | "document":
             return f"[{block.type}]"
         case "tool_use":
             return f"tool_call {block.name}({bytes(block.input).decode(errors='replace')})"
         case "tool_result":
             inner = [b for b in blocks_in(block.content) if b.type != "tool_result"]
-            label = "tool_error" if block.failed else "tool_result"
-            return f"{label}: {words(inner, separator)}"
+            label = "tool_error: " if block.failed else "tool_result: "
+            return (label if labelled else "") + " ".join(words(inner))
     return ""
 
 
@@ -56,9 +61,13 @@ def task_messages(history: History, window: int | None) -> list[dict[str, str]]:
     else:
         shown = [*reversed(later[:window]), Message("user", _ANSWER_NOW)]
     return [
-        {"role": message.role, "content": cut(words(message.blocks), MESSAGE_CHARS) or "[no text]"}
+        {"role": message.role, "content": _text(message)}
         for message in (Message("user", first.content), *shown)
     ]
+
+
+def _text(message: Message) -> str:
+    return cut("\n".join(words(message.blocks)), MESSAGE_CHARS) or "[no text]"
 
 
 def _after(first: Message, history: History) -> list[Message]:

@@ -61,7 +61,7 @@ class CompositeRouter:
         if hold := self._holds.get(turn.key):
             self._holds.put(turn.key, hold - 1)
             return Tier.CAPABLE, Source.CAPABLE_HOLD
-        new = estimate(signals, stage.confidence_threshold)
+        new = estimate(signals, stage.confidence_threshold, compacted=turn.hints.compacted)
         if new.demands_capable:
             self._holds.put(turn.key, stage.capable_hold_turns)
         return (new.tier, new.source) if new.source.is_evidence else None

@@ -84,7 +84,7 @@ class Dispatcher:
         """It follows the work, whose prompt cache is warm."""
         entry = self._config.models[turn.model]
         offered = [t for table in (entry.router, entry.subagents) if table for t in table.answerers]
-        trail = self._trails.get(turn.key)
+        trail = self._trails.get(turn.conversation_key)
         if trail and trail.last in offered and (router or turn.hints.agent):
             return Plan.fixed(Decision(trail.last, Source.SIDE_REQUEST))
         probe = Turn(turn.model, turn.hints, turn.request, turn.now, is_probe=True)
@@ -92,7 +92,7 @@ class Dispatcher:
         return Plan.fixed(Decision(target, Source.SIDE_REQUEST)) if target else None
 
     def _skipping_overflow(self, turn: Turn, plan: Plan) -> Plan:
-        trail = self._trails.get(turn.key)
+        trail = self._trails.get(turn.conversation_key)
         if not trail or not trail.too_long or turn.is_probe:
             return plan
         target, size = trail.too_long
@@ -119,11 +119,12 @@ class Dispatcher:
 
     def overflowed(self, turn: Turn, target: ModelId) -> None:
         if not turn.is_side:
-            self._trails.touch(turn.key, Trail).too_long = (target, len(turn.request.body))
+            trail = self._trails.touch(turn.conversation_key, Trail)
+            trail.too_long = (target, len(turn.request.body))
 
     def bookmark(self, turn: Turn, target: ModelId) -> Visit | None:
         """Where `target` left off, if a marker there would let it find its prompt cache."""
-        trail = self._trails.get(turn.key)
+        trail = self._trails.get(turn.conversation_key)
         if not trail or turn.is_side or not self._config.server.cache_bookmarks:
             return None
         visit = trail.return_to(target, turn)
@@ -142,7 +143,7 @@ class Dispatcher:
         self, turn: Turn, target: ModelId, bookmark: Visit | None = None
     ) -> Callable[[Usage], None]:
         """Note that `target` answered with a 2xx. Call the result with the answer's usage."""
-        trail = Trail() if turn.is_side else self._trails.touch(turn.key, Trail)
+        trail = Trail() if turn.is_side else self._trails.touch(turn.conversation_key, Trail)
         if trail.too_long and len(turn.request.body) < trail.too_long[1]:
             trail.too_long = None
         visit = trail.arrive(target, turn)

@@ -102,8 +102,9 @@ class EscalationRouter:
 
 
 def _line(label: str, blocks: list[Block], length: int) -> str:
+    text = briefs.cut(" ".join(briefs.words(blocks, labelled=False)), length)
     # On one line, so that no tool result can pose as another message.
-    return " ".join(f"[{label}] {briefs.cut(briefs.words(blocks, ' '), length)}".splitlines())
+    return " ".join(f"[{label}] {text}".splitlines())
 
 
 def _read(reply: str) -> bool | None:

@@ -43,12 +43,11 @@ class Judge:
 
     def budget(self, turn: Turn) -> Budget:
         """Without a session it is new each time, and so limits only this request."""
-        key = turn.key._replace(agent=b"?") if turn.key and turn.is_nameless_child else turn.key
-        budget = self._budgets.get(key)
+        budget = self._budgets.get(turn.conversation_key)
         if budget is None or budget.fingerprint != self._table or self._has_lapsed(budget, turn):
             budget = Budget(self._table, turn.now)
         budget.last_turn = turn.now
-        return self._budgets.put(key, budget)
+        return self._budgets.put(turn.conversation_key, budget)
 
     def _has_lapsed(self, budget: Budget, turn: Turn) -> bool:
         return self._forget_after is not None and turn.now - budget.last_turn > self._forget_after

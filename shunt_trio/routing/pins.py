@@ -1,6 +1,7 @@
 """The tier that each session is on. Pins outlive a reload, but not an edit to their router."""
 
 import itertools
+import math
 from collections import OrderedDict
 
 from msgspec import Struct
@@ -26,6 +27,7 @@ class Pins(Store[Pin]):
     def __init__(self) -> None:
         super().__init__()
         self.next_sequence = itertools.count().__next__
+        self._none_expires_before = math.inf  # spares a full store a sweep at each insert
 
     def live(self, key: Key | None, fingerprint: Routing, now: float) -> Pin | None:
         pin = self.get(key)
@@ -38,13 +40,22 @@ class Pins(Store[Pin]):
             live.compacted = pin.compacted = live.compacted or pin.compacted
         if stored and stored.sequence > pin.sequence:
             return None
+        self._none_expires_before = min(self._none_expires_before, pin.expires)
         self.put(key, pin)
         return live
 
+    def _promote(self, entries: OrderedDict[Key, Pin], key: Key) -> None:
+        """Keeps the order of deciding, although a turn that waited for a judge writes late."""
+        entries.move_to_end(key)
+        sequence = entries[key].sequence
+        newer = itertools.takewhile(lambda k: entries[k].sequence >= sequence, reversed(entries))
+        for overtaker in reversed(list(newer)[1:]):
+            entries.move_to_end(overtaker)
+
     def _make_room(self, entries: OrderedDict[Key, Pin], newest: Pin) -> None:
-        now, pins = newest.last_seen, dict.values(entries)  # far quicker than the ordered view
-        if any(pin.expires < now for pin in pins):
+        now = newest.last_seen
+        if now > self._none_expires_before:
             self.keep_only(lambda key, pin: now <= pin.expires)
+            self._none_expires_before = min(pin.expires for pin in self.values())
         if len(entries) > CAPACITY:
-            lowest = min([pin.sequence for pin in pins])
-            del entries[next(key for key, pin in entries.items() if pin.sequence == lowest)]
+            super()._make_room(entries, newest)

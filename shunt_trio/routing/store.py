@@ -25,6 +25,9 @@ class Store(Generic[V]):
     def __len__(self) -> int:
         return len(self._parents) + len(self._children)
 
+    def values(self) -> list[V]:
+        return [*self._parents.values(), *self._children.values()]
+
     def get(self, key: Key | None) -> V | None:
         return self._class_of(key).get(key) if key else None
 
@@ -32,7 +35,7 @@ class Store(Generic[V]):
         if key:
             entries = self._class_of(key)
             entries[key] = value
-            entries.move_to_end(key)
+            self._promote(entries, key)
             if len(entries) > CAPACITY:
                 self._make_room(entries, value)
         return value
@@ -49,6 +52,9 @@ class Store(Generic[V]):
 
     def _class_of(self, key: Key) -> OrderedDict[Key, V]:
         return self._children if key.agent else self._parents
+
+    def _promote(self, entries: OrderedDict[Key, V], key: Key) -> None:
+        entries.move_to_end(key)
 
     def _make_room(self, entries: OrderedDict[Key, V], newest: V) -> None:
         entries.popitem(last=False)

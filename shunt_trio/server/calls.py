@@ -3,7 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 
 import trio
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from shunt_trio.config.routers import ModelId, public_id
@@ -30,7 +30,7 @@ MAX_SILENT_HOLD_SECONDS = 240
 class _Whole(Struct):
     """What makes a JSON body a message."""
 
-    content: list[object]
+    content: list[Raw]
     stop_reason: str | None = None
 
 

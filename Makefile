@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint client bench clean
+.PHONY: run test lint client bench soak clean
 
 run: .venv/.has-base
 	$(BIN)/shunt run $(ARGS)
@@ -20,8 +20,28 @@ client:
 	-@test -x .tools/node_modules/.bin/claude || \
 		npm install --silent --prefix .tools @anthropic-ai/claude-code@2.1.358
 
+# A real llama.cpp server and a small model, fetched once unless these two name your own.
+.PHONY: test-local
+LLAMA_SERVER ?= .tools/llama/bin/llama-server
+LOCAL_MODEL ?= .tools/smollm2.gguf
+test-local: .venv/.has-dev $(LLAMA_SERVER) $(LOCAL_MODEL)
+	LLAMA_SERVER=$(LLAMA_SERVER) LOCAL_MODEL=$(LOCAL_MODEL) \
+		$(BIN)/pytest tests/e2e/test_local_server.py $(ARGS)
+
+.tools/llama/bin/llama-server:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/llama -c conda-forge 'llama.cpp=*=cpu*'
+
+.tools/smollm2.gguf:
+	$(PYTHON) -m venv .tools/gguf
+	.tools/gguf/bin/pip install --quiet gguf huggingface_hub safetensors
+	.tools/gguf/bin/python -P tests/support/openai_local_model.py $@.part
+	mv $@.part $@
+
 bench: .venv/.has-dev .venv/.has-bench
 	$(BIN)/python -m tests.bench $(ARGS)
+
+soak: .venv/.has-dev
+	$(BIN)/python -m tests.soak $(ARGS)
 
 clean:
 	rm -rf .venv .tools build dist

@@ -4,17 +4,19 @@ import math
 from typing import Self
 
 import trio
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from shunt_trio.config.resolved import Hop
 from shunt_trio.upstream.adapters.base import Translator
 from shunt_trio.upstream.adapters.failures import overflow, translate_error
 from shunt_trio.upstream.call import Call
+from shunt_trio.upstream.facts import Caller
 from shunt_trio.upstream.link import Cut, Incoming, Oversized
 from shunt_trio.wire import sse
 from shunt_trio.wire.errors import TOO_LONG, ApiError
 from shunt_trio.wire.fold import Fold
 from shunt_trio.wire.headers import EVENT_STREAM, JSON, Headers, find
+from shunt_trio.wire.rawjson import mend_surrogates, view
 from shunt_trio.wire.response import Response
 from shunt_trio.wire.tap import Tap, renamed, usage_of
 from shunt_trio.wire.usage import Usage
@@ -126,19 +128,29 @@ async def _refusal(incoming: Incoming, call: Call, *, is_translated: bool) -> Re
 async def _relayed(incoming: Incoming, call: Call, hop: Hop) -> Reply:
     status, headers = incoming.status, incoming.headers
     asked = call.request.model
-    if _is_event_stream(headers):
+    if _is_plain(headers, EVENT_STREAM):
         tap = Tap(None if asked == hop.backend else asked)
         events = Events(incoming, None, tap, call.idle_seconds)
         return Reply(Response(status, headers, b""), status, events)
     body = await incoming.read_all(call.idle_seconds, call.max_bytes)
+    if call.caller is Caller.CLIENT and _is_plain(headers, JSON):
+        body = _whole_json(body)
     response = Response(status, headers, body if asked == hop.backend else renamed(body, asked))
     return Reply(response, status, whole_usage=usage_of(body, Usage()))
 
 
-def _is_event_stream(headers: Headers) -> bool:
-    """One that is compressed, though we asked for none, can only be passed on whole."""
-    is_plain = find(headers, b"content-encoding").lower() in (b"", b"identity")
-    return is_plain and find(headers, b"content-type").lower().startswith(EVENT_STREAM[1])
+def _is_plain(headers: Headers, content_type: tuple[bytes, bytes]) -> bool:
+    """A body that is compressed, though we asked for none, can only be passed on whole."""
+    name, wanted = content_type
+    is_encoded = find(headers, b"content-encoding").lower() not in (b"", b"identity")
+    return not is_encoded and find(headers, name).lower().startswith(wanted)
+
+
+def _whole_json(body: bytes) -> bytes:
+    """Where the end of a body is only the connection closing, nothing else shows a cut."""
+    if view(body, Raw) is None and view(body := mend_surrogates(body), Raw) is None:
+        raise Cut("the upstream's answer is not complete JSON")
+    return body
 
 
 async def _translated(incoming: Incoming, call: Call, translator: Translator) -> Reply:

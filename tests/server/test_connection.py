@@ -1,0 +1,171 @@
+"""Whatever one client does on its socket, the stream beside it goes on."""
+
+import json
+import socket
+from contextlib import suppress
+from functools import partial
+
+import pytest
+import trio
+import trio.testing
+
+from shunt_trio.server.connection import IDLE_SECONDS, STALLED_SECONDS, Connections
+from shunt_trio.server.exchange import BODY_IDLE_SECONDS
+from tests.support import configs
+from tests.support.anthropic_streams import frames, message
+from tests.support.inprocess import InProcess
+from tests.support.upstream import Upstream, sse_answer
+
+LIMIT = 1 << 20
+CONFIG = configs.table(
+    "[server]",
+    sse_keepalive_seconds=0,
+    limits={"max_request_bytes": LIMIT},
+    timeouts={"upstream_idle_ms": 0},
+) + configs.router("noop", "claude-noop")
+NOOP = b'{"model":"claude-noop"}'
+
+
+def head(*lines, start=b"POST /v1/messages HTTP/1.1"):
+    return b"\r\n".join([start, b"host: localhost", *lines, b"", b""])
+
+
+def post(body, *lines):
+    return head(b"content-length: %d" % len(body), *lines) + body
+
+
+async def read_until(stream, end=None):
+    """To the end of the connection, if `end` is not seen before."""
+    data = b""
+    with suppress(trio.BrokenResourceError):
+        while (end is None or end not in data) and (more := await stream.receive_some()):
+            data += more
+    return data
+
+
+class Site:
+    def __init__(self):
+        self.release = trio.Event()
+        self.upstream = Upstream(self._answer)
+        self.shunt = InProcess(CONFIG, self.upstream)
+
+    async def _answer(self, seen):
+        first, *rest = frames(message())
+        if seen.model == "endless":
+            return sse_answer(iter(lambda: b": %b\n\n" % bytes(60_000).replace(b"\0", b"x"), None))
+        return sse_answer([first, self.release, *rest])
+
+    async def send(self, data):
+        stream = await trio.testing.open_stream_to_socket_listener(self.listener)
+        self.streams.append(stream)
+        with suppress(trio.BrokenResourceError):
+            await stream.send_all(data)
+        return stream
+
+
+@pytest.fixture
+async def site(nursery):
+    """A stream runs beside the test, and must finish whole after it."""
+    site = Site()
+    serve = partial(trio.serve_tcp, Connections(site.shunt.app).serve, 0, host="127.0.0.1")
+    [site.listener], site.streams = await nursery.start(serve), []
+    bystander = await site.send(post(b'{"model":"m","stream":true}'))
+    await read_until(bystander, b"message_start")
+    yield site
+    site.release.set()
+    assert b"message_stop" in await read_until(bystander, b"\r\n0\r\n\r\n")
+    for stream in site.streams:
+        await stream.aclose()
+    await trio.testing.wait_all_tasks_blocked()
+    assert (site.shunt.gateway.slots.in_use, site.shunt.gateway.buffers.in_use) == (0, 0)
+
+
+UPGRADE = (b"connection: upgrade", b"upgrade: websocket", b"sec-websocket-version: 13")
+ODD = {
+    "too large by its length": (head(b"content-length: 99999999999"), b" 413 "),
+    "too large, and all sent first": (post(bytes(20 * LIMIT)), b" 413 "),
+    "too deep": (post(b'{"model":"m","x":' + b"[" * 100_000), b"nested too deeply"),
+    "not HTTP": (b"\x16\x03\x01 hello\r\n\r\n", b" 400 "),
+    "endless headers": (head(*[b"x-a: " + b"a" * 1000] * 600)[:-2], b" 431 "),
+    "a bad chunk": (head(b"transfer-encoding: chunked") + b"zz\r\n", b" 400 "),
+    "a host that is not UTF-8": (post(NOOP).replace(b"localhost", b"\xff\xfe"), b" 403 "),
+    "hints that are not UTF-8": (
+        post(NOOP, b"x-claude-code-session-id: \xff", b"x-claude-code-agent-type: \xfe"),
+        b"msg_noop_",
+    ),
+    "an offer of HTTP/2": (head(b"upgrade: h2c", start=b"GET /health HTTP/1.1"), b'"ok"'),
+    "HTTP/2 outright": (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"HTTP/1.1 4"),
+    "a WebSocket": (
+        head(*UPGRADE, b"sec-websocket-key: dGhlIHNhbXBsZSBub25jZQ==", start=b"GET / HTTP/1.1"),
+        b" 403 ",
+    ),
+    "a wait for 100 Continue": (post(NOOP, b"expect: 100-continue")[: -len(NOOP)], b" 100 "),
+    "HTTP/1.0": (post(NOOP).replace(b"HTTP/1.1", b"HTTP/1.0"), b"msg_noop_"),
+}
+
+
+@pytest.mark.parametrize(("sent", "expected"), ODD.values(), ids=ODD)
+async def test_an_odd_request_gets_its_own_answer(site, sent, expected):
+    assert expected in await read_until(await site.send(sent), expected)
+
+
+async def test_a_websocket_upgrade_with_a_stray_byte_ends_only_its_connection(site):
+    stream = await site.send(ODD["a WebSocket"][0] + b"x")
+    assert b" 101 " not in await read_until(stream)
+
+
+async def test_an_endless_body_is_refused_and_then_cut_off(site):
+    stream = await site.send(head(b"transfer-encoding: chunked"))
+    async with trio.open_nursery() as nursery:
+
+        async def pour():
+            with pytest.raises(trio.BrokenResourceError):
+                for _ in range(4000):
+                    await stream.send_all(b"10000\r\n%b\r\n" % bytes(0x10000))
+
+        nursery.start_soon(pour)
+        assert b"request_too_large" in await read_until(stream, b"}}")
+
+
+async def test_pipelined_requests_are_answered_in_order(site):
+    stream = await site.send(post(NOOP) + post(b"{") + post(NOOP, b"connection: close"))
+    answers = (await read_until(stream)).split(b"HTTP/1.1 ")[1:]
+    assert [answer[:3] for answer in answers] == [b"200", b"400", b"200"]
+
+
+async def test_headers_that_never_end_lose_their_connection(site, mock_clock):
+    stream = await site.send(b"POST /v1/messages HTTP/1.1\r\n")
+    for _ in range(2):
+        await trio.testing.wait_all_tasks_blocked()
+        await stream.send_all(b"x-a: b\r\n")
+        await trio.testing.wait_all_tasks_blocked()
+        mock_clock.jump(IDLE_SECONDS / 2 + 1)
+    assert await read_until(stream) == b""
+
+
+async def test_a_body_that_stalls_gets_408(site, mock_clock):
+    stream = await site.send(post(NOOP)[:-1])
+    await trio.testing.wait_all_tasks_blocked()
+    mock_clock.jump(BODY_IDLE_SECONDS + 1)
+    answer = await read_until(stream, b"}}")
+    assert json.loads(answer.partition(b"\r\n\r\n")[2])["error"]["type"] == "timeout_error"
+
+
+async def test_a_client_that_stops_reading_is_dropped_with_its_upstream_call(site, mock_clock):
+    await site.send(post(b'{"model":"endless","stream":true}'))
+    seen = await site.upstream.request(1)
+    await trio.testing.wait_all_tasks_blocked(0.1)
+    assert not seen.closed.is_set()
+    mock_clock.jump(STALLED_SECONDS + 1)
+    await seen.closed.wait()
+
+
+@pytest.mark.parametrize("linger", [b"\1\0\0\0\0\0\0\0", bytes(8)], ids=["reset", "closed"])
+@pytest.mark.parametrize("model", [b"m", b"endless"])
+async def test_a_client_that_leaves_closes_its_upstream_call(site, linger, model):
+    stream = await site.send(post(b'{"model":"%b","stream":true}' % model))
+    seen = await site.upstream.request(1)
+    await trio.testing.wait_all_tasks_blocked()
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+    await stream.aclose()
+    await seen.closed.wait()

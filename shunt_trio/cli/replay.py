@@ -1,0 +1,206 @@
+"""`shunt replay`"""
+
+import os
+import sys
+import time
+from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+from msgspec.structs import asdict
+
+from shunt_trio.cli import Failure
+from shunt_trio.config.load import Location
+from shunt_trio.config.resolved import Config
+from shunt_trio.config.routers import ModelId, public_id
+from shunt_trio.insight import replay_report as report
+from shunt_trio.insight.page import standalone_page
+from shunt_trio.insight.replay import Run, replay_session, why_not_replayable
+from shunt_trio.insight.text import printable
+from shunt_trio.insight.transcripts import SessionReader
+from shunt_trio.insight.transcripts_files import Recording, default_folder, find_recordings
+from shunt_trio.routing.dispatch import Dispatcher
+from shunt_trio.routing.memory import Memory
+from shunt_trio.wire.rawjson import encode
+
+_DAY = 86_400
+_ERRORS_SHOWN = 5
+
+
+def main(arguments: Namespace) -> None:
+    config = Location.find(arguments.config, os.environ).load()
+    replay = _Replay(config, _models(config, arguments.model), arguments)
+    paths = [Path(path) for path in arguments.paths] or [default_folder(os.environ)]
+    places = printable(", ".join(map(str, paths[:10])) + ", ..." * (len(paths) > 10), 2000)
+    recordings = _recordings(paths, replay.unreadable)
+    if arguments.html:
+        _check_page_path(Path(arguments.html), recordings)
+    if recordings and arguments.session is not None:
+        recordings = [_one_session(recordings, arguments.session, places)]
+    trio.run(replay.read, recordings)
+
+    for error in replay.unreadable[:_ERRORS_SHOWN]:
+        _note(f"cannot read {error.filename}: {error.strerror}")
+    if len(replay.unreadable) > _ERRORS_SHOWN:
+        _note(f"cannot read {len(replay.unreadable) - _ERRORS_SHOWN} more")
+    if not replay.tallies[0].sessions:
+        recent = "" if arguments.since is None else f" of the last {arguments.since:g} days"
+        skipped = f" (skipped lines: {replay.skipped_lines})" * bool(replay.skipped_lines)
+        raise Failure(f"found no transcripts{recent} with turns in {places}{skipped}")
+    if replay.timelines:
+        _write_page(Path(arguments.html), replay.timelines, replay.tallies)
+    with suppress(BrokenPipeError):
+        print(replay.as_json() if arguments.json else replay.as_text(), flush=True)
+
+
+class _Replay:
+    def __init__(self, config: Config, models: list[ModelId], arguments: Namespace) -> None:
+        self.tallies = [report.Tally(model) for model in models]
+        self.timelines = report.Timelines() if arguments.html else None
+        self.unreadable: list[OSError] = []
+        self.skipped_lines = 0
+        self._config, self._models = config, models
+        self._shows_turns = arguments.session is not None
+        self._shown: list[Run] = []
+        days = float("inf") if arguments.since is None else arguments.since
+        if not days >= 0:
+            raise Failure("--since: expected a number of days, 0 or more")
+        self._cutoff = time.time() - days * _DAY
+
+    async def read(self, recordings: list[Recording]) -> None:
+        recordings = [
+            recording
+            for recording in recordings
+            if any(file.modified >= self._cutoff for file in recording.transcripts)
+        ]
+        progress = _Progress(sum(file.size for r in recordings for file in r.transcripts))
+        try:
+            for recording in recordings:
+                await self._read_session(recording, progress)
+        finally:
+            progress.erase()
+
+    async def _read_session(self, recording: Recording, progress: "_Progress") -> None:
+        reader = SessionReader(recording, self.unreadable)
+        runs = await replay_session(
+            self._config,
+            Dispatcher(self._config, Memory()),
+            self._models,
+            reader.steps(progress.advance),
+            keep_rows=self._shows_turns or self.timelines is not None,
+        )
+        if runs[0].totals.turns and runs[0].last_at < self._cutoff:
+            return
+        self.skipped_lines += reader.skipped_lines
+        if runs[0].totals.turns:
+            for tally, run in zip(self.tallies, runs, strict=True):
+                tally.add(run)
+            if self.timelines:
+                self.timelines.add(recording.id, self.tallies, runs)
+            self._shown = runs if self._shows_turns else []
+
+    def as_json(self) -> str:
+        routers = [tally.as_json() for tally in self.tallies]
+        for router, run in zip(routers, self._shown, strict=False):
+            router["timeline"] = [asdict(row.entry) | {"calls": row.calls} for row in run.rows]
+        return encode({"routers": routers, "skipped_lines": self.skipped_lines}).decode()
+
+    def as_text(self) -> str:
+        lines = []
+        for model, run in zip(self._models, self._shown, strict=False):
+            lines += [printable(model), *report.turn_table(run.rows), ""]
+        lines += report.summary_table(self.tallies)
+        if self.skipped_lines:
+            lines.append(f"Skipped lines, damaged or of no transcript: {self.skipped_lines:,}.")
+        return "\n".join([*lines, report.CAVEAT])
+
+
+class _Progress:
+    def __init__(self, total: int) -> None:
+        self._total, self._done = total, 0
+        self._shown = ""
+        self._is_on = sys.stderr.isatty()
+
+    def advance(self, size: int) -> None:
+        self._done += size
+        line = f"reading {self._total / 1e6:,.0f} MB: {self._done / (self._total or 1):.0%}"
+        if self._is_on and line != self._shown:
+            self._shown = line
+            print(f"\r{line}", end="", file=sys.stderr, flush=True)
+
+    def erase(self) -> None:
+        if self._shown:
+            print(f"\r{' ' * len(self._shown)}\r", end="", file=sys.stderr, flush=True)
+
+
+def _note(text: str) -> None:
+    print(f"shunt: {printable(text, 1000)}", file=sys.stderr)
+
+
+def _models(config: Config, asked: list[str] | None) -> list[ModelId]:
+    routers = [model.id for model in config.models.values() if model.router]
+    models = []
+    for name in dict.fromkeys(map(public_id, asked or routers)):
+        if name not in routers:
+            known = ", ".join(routers) or "none"
+            raise Failure(
+                printable(f"--model: {name} is not a router; the config has {known}", 999)
+            )
+        reason = why_not_replayable(config.models[name])
+        if reason and asked:
+            raise Failure(f"--model: cannot replay {printable(name)}, as {reason}")
+        if reason:
+            _note(f"{name} is left out, as {reason}")
+        else:
+            models.append(name)
+    if not models:
+        raise Failure("the config has no router with two tiers and no judge")
+    return models
+
+
+def _recordings(paths: list[Path], unreadable: list[OSError]) -> list[Recording]:
+    for path in paths:
+        try:
+            path.stat()
+        except OSError as error:
+            problem = f"cannot read transcripts in {path}: {error.strerror}"
+            raise Failure(printable(problem, 1000)) from None
+    return find_recordings(paths, unreadable)
+
+
+def _one_session(recordings: list[Recording], wanted: str, places: str) -> Recording:
+    start = wanted.strip().lower()
+    matches = [r for r in recordings if start in (r.id.lower(), report.shown_id(r.id))]
+    matches = matches or [r for r in recordings if r.id.lower().startswith(start)]
+    if len(matches) != 1:
+        problem = f"{len(matches)} sessions match" if matches else "no session matches"
+        raise Failure(f"--session: {problem} `{printable(wanted)}` in {places}")
+    return matches[0]
+
+
+def _check_page_path(path: Path, recordings: list[Recording]) -> None:
+    files = (file.path for recording in recordings for file in recording.transcripts)
+    try:
+        is_input = path.exists() and any(map(path.samefile, files))
+        path.absolute().parent.stat()
+    except OSError as error:
+        raise _cannot_write(path, error.strerror) from None
+    if is_input or os.path.realpath(path).endswith((".jsonl", ".meta.json")):
+        raise _cannot_write(path, "that would overwrite a transcript, or pass for one")
+
+
+def _write_page(path: Path, timelines: report.Timelines, tallies: list[report.Tally]) -> None:
+    try:
+        path.write_text(standalone_page(timelines.report(tallies)), encoding="utf-8")
+    except OSError as error:
+        raise _cannot_write(path, error.strerror) from None
+    if timelines.left_out:
+        _note(
+            f"{path} has every session in its totals, but no timeline for the oldest"
+            f" {timelines.left_out:,}"
+        )
+
+
+def _cannot_write(path: Path, reason: str | None) -> Failure:
+    return Failure(f"--html: cannot write {printable(str(path), 1000)}: {reason}")

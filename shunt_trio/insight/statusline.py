@@ -7,6 +7,7 @@ from shunt_trio.insight.record import CLIENT_LEFT
 from shunt_trio.insight.status import ConfigStatus
 from shunt_trio.insight.text import dollars, printable, saving
 from shunt_trio.routing.base import Tier
+from shunt_trio.wire.tap import Ending
 
 _ARROWS = {Tier.CAPABLE: "↑", Tier.EFFICIENT: "↓", None: "→"}
 
@@ -22,10 +23,12 @@ def status_line(session: Session | None, config: ConfigStatus) -> str:
 
 
 def _turn(entry: Entry) -> Iterator[str]:
-    model = printable(entry.target.removeprefix("claude-"), 40)
+    model = printable((entry.backend or entry.target).removeprefix("claude-"), 40)
     yield f"{model} {_ARROWS[entry.tier]} {entry.source}" if entry.source else model
     if entry.status >= 400 and entry.status != CLIENT_LEFT:
         yield f"error {entry.status}"
+    elif entry.ending in (Ending.ERROR_EVENT, Ending.UPSTREAM_CUT):
+        yield "stream failed"
 
 
 def _money(totals: Totals, latest: Entry) -> Iterator[str]:

@@ -17,7 +17,7 @@ from shunt_trio.server.gateway import Gateway
 from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.headers import JSON
 from shunt_trio.wire.hints import digest
-from shunt_trio.wire.rawjson import view
+from shunt_trio.wire.rawjson import mend_surrogates, view
 from shunt_trio.wire.response import Response
 
 MAX_STATUSLINE_BYTES = 64 << 10
@@ -78,7 +78,7 @@ async def statusline(gateway: Gateway, exchange: Exchange) -> None:
 
 async def _read_session(exchange: Exchange) -> bytes:
     body = await exchange.read_body(MAX_STATUSLINE_BYTES, reserve=lambda size: None)
-    given = view(body.removeprefix(codecs.BOM_UTF8), _StatusLineInput)
+    given = view(mend_surrogates(body.removeprefix(codecs.BOM_UTF8)), _StatusLineInput)
     if given is None:
         raise ApiError(400, "the input must be a JSON object with a session_id")
     return digest(given.session_id.encode().strip())

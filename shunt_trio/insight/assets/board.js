@@ -88,8 +88,8 @@ function notes(report) {
         " and ",
         element("code", "output_price"),
         " under ",
-        element("code", '[catalog."ID"]'),
-        " in the config.",
+        element("code", `[catalog.${JSON.stringify(report.unpriced_models?.[0] ?? "ID")}]`),
+        " in the config, and later turns will be priced.",
       ),
   ];
 }

@@ -80,7 +80,7 @@ function askForToken() {
   return new Promise((resolve) => {
     form.onsubmit = (event) => {
       event.preventDefault();
-      sessionStorage.setItem("token", input.value.trim());
+      sessionStorage.setItem("token", printable(input.value).trim());
       form.reset();
       form.hidden = true;
       resolve();

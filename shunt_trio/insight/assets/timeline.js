@@ -8,8 +8,8 @@ const WIDEST_STEP = 9;
 /** The class and the path of one turn's mark. */
 function mark(turn, x, width) {
   const middle = x + width / 2;
-  if (failure(turn)) return ["error", `M${middle - 3} ${turn.agent ? LINE + 4 : LINE - 8}l6 6m0 -6l-6 6`];
-  if (isSide(turn)) return ["side", `M${middle} ${LINE - 2.5}h0`];
+  if (failure(turn)) return ["error", `M${middle - 3} ${turn.agent ? LINE + 9 : LINE - 19}l6 6m0 -6l-6 6`];
+  if (turn.side) return ["side", `M${middle} ${LINE - 13}h0`];
   const tier = turn.tier ?? "untiered";
   const [y, height] = turn.agent ? [LINE + 2, Math.round(HEIGHTS[tier] * 0.6)] : [LINE, -HEIGHTS[tier]];
   return [tier, `M${x} ${y}h${width}v${height}h${-width}z`];
@@ -29,23 +29,25 @@ function marks(turns, step) {
 }
 
 function legend() {
-  const key = (label, viewBox, ...turns) =>
-    element("li", fill(svg("svg", { viewBox, "aria-hidden": true }), marks(turns, 9)), label);
-  const above = "-3 3 14 24";
+  const key = (label, top, turn) => {
+    const icon = svg("svg", { viewBox: `-3 ${top} 14 24`, "aria-hidden": true });
+    const line = turn.agent && svg("path", { class: "line", d: `M-3 ${LINE - 1}h14` });
+    return element("li", fill(icon, line, marks([turn], WIDEST_STEP)), label);
+  };
   return element(
     "ul.legend",
-    key("capable", above, { tier: "capable" }),
-    key("efficient", above, { tier: "efficient" }),
-    key("no tier", above, {}),
-    element("li", "sub-agents below the line"),
-    key("side request", "-3 11 14 24", { side: true }),
-    key("error", "-3 9 14 24", { status: 500 }),
+    key("capable", 3, { tier: "capable" }),
+    key("efficient", 6, { tier: "efficient" }),
+    key("no tier", 6, {}),
+    key("sub-agent", 18, { agent: "any" }),
+    key("side request", 1, { side: true }),
+    key("error", -2, { status: 500 }),
   );
 }
 
 function describe(turn, number) {
   const fact = (name, ...value) => [element("dt", name), element("dd", value)];
-  const who = turn.agent ? `sub-agent ${turn.agent}` : isSide(turn) && "side request";
+  const who = turn.agent ? `sub-agent ${turn.agent}` : turn.side && "side request";
   return [
     element("p.quiet", [`Turn ${count(number)}`, clock(turn.at), who].filter(Boolean).join(" · ")),
     element("p.model", tierArrow(turn), answerer(turn)),
@@ -138,7 +140,7 @@ class Timeline {
   #nextChange(way) {
     const turns = this.#turns;
     let index = this.#index;
-    while (turns[index] && turns[index].target === turns[this.#index].target) index += way;
+    while (turns[index] && answerer(turns[index]) === answerer(turns[this.#index])) index += way;
     return index;
   }
 

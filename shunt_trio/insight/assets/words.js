@@ -2,10 +2,10 @@
 
 /** For each source: a few words for a row, and a sentence for the tip. */
 const SOURCES = {
-  override: ["trouble", "Failures in a row, a failed sub-agent or a compaction called for the capable model."],
+  override: ["tools failing", "Tool calls failed twice in a row, or a sub-agent did, which calls for the capable model."],
   dimensions: ["tool signals", "The recent tool calls pointed clearly to this tier."],
   no_signal: ["no tool calls yet", "There were no tool results to go by, so the default tier answered."],
-  fall_open: ["nothing amiss", "The tool calls pointed neither way, so the default tier answered."],
+  fall_open: ["no clear signal", "The tool calls pointed neither way, so the default tier answered."],
   sticky: ["staying put", "The session kept its tier: there was not yet reason enough to move."],
   capable_hold: ["held after trouble", "The capable model is kept for a few turns after it was called in."],
   settled: ["failures stopped", "Tool calls had stopped failing, so the session came back down."],
@@ -34,6 +34,7 @@ const SOURCES = {
   side_request: ["side request", "A title, suggestion or summary. It follows the work, whose cache is warm."],
   context_window: ["long prompt", "The prompt was too long for the efficient model."],
 };
+const COMPACTED = ["after compaction", "The history had been compacted, which calls for the capable model."];
 const UNROUTED = ["as requested", "The client named this model, so no router was involved."];
 
 const OUTCOMES = {
@@ -51,10 +52,10 @@ const ARROWS = { capable: "↑", efficient: "↓" };
 const CLIENT_LEFT = 499;
 
 const answerer = (turn) => turn.backend ?? turn.target;
-const isSide = (turn) => turn.side || turn.source === "side_request";
 
 function reason(turn) {
-  const [brief, sentence] = turn.source ? (SOURCES[turn.source] ?? [turn.source, ""]) : UNROUTED;
+  const isCompaction = turn.source === "override" && !(turn.signals?.severity >= 1);
+  const [brief, sentence] = isCompaction ? COMPACTED : (SOURCES[turn.source] ?? UNROUTED);
   return { brief, sentence };
 }
 
@@ -62,7 +63,7 @@ function reason(turn) {
 function failure(turn) {
   if (turn.status === CLIENT_LEFT || turn.ending === "client_disconnect") return null;
   if (turn.status >= 400) return `error ${turn.status}`;
-  return turn.ending ? `stream: ${turn.ending.replaceAll("_", " ")}` : null;
+  return turn.ending ? "stream failed" : null;
 }
 
 function signalWords({ severity, spinning, exploring, production }) {

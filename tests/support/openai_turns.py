@@ -28,7 +28,7 @@ _LETTERS = {
     "message_stop": "Z",
     "error": "!",
 }
-_GRAMMAR = re.compile(r"!|Sp(<d*>)*(DZ|(<d*)?!)")
+_GRAMMAR = re.compile(r"!|Sp?(<d*>)*(DZ|(<d*)?!)")
 
 
 def user(*content):

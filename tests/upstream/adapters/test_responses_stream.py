@@ -134,3 +134,9 @@ def test_an_incomplete_response_says_why(why, reason):
 )
 def test_a_bad_ending_is_an_error(frame, complaint):
     assert complaint in RESPONSES.hear(frame, COMPLETED).error["message"]
+
+
+@pytest.mark.parametrize(("output", "reason"), [(99, "end_turn"), (100, "max_tokens")])
+def test_an_answer_that_fills_its_limit_was_cut_whatever_the_server_calls_it(output, reason):
+    completed = event("completed", response={"usage": {"output_tokens": output}})
+    assert RESPONSES.hear(completed, max_tokens=100).message["stop_reason"] == reason

@@ -25,7 +25,6 @@ def responses_request(
     xai = options.flavor_of(backend) is Flavor.XAI
     reasons = backend.effort != options.EFFORT_OFF
     system = options.system_texts(request)
-    max_tokens = request.get("max_tokens", int)
     output = options.output_schema(request)
     text = present(
         format=output and {"type": "json_schema", **output},
@@ -36,7 +35,7 @@ def responses_request(
         instructions=joined(system) if system else None,
         input=input_items(request, backend.upstream, toolbox, ids),
         **_tools(toolbox, web_search=not xai),
-        max_output_tokens=None if max_tokens is None else max(max_tokens, _MIN_OUTPUT_TOKENS),
+        max_output_tokens=output_limit(request),
         reasoning=_reasoning(request, backend, xai=xai) if reasons else None,
         include=["reasoning.encrypted_content"] if reasons and options.thinks(request) else None,
         text=text or None,
@@ -45,6 +44,11 @@ def responses_request(
         store=False,
         stream=True,
     )
+
+
+def output_limit(request: Request) -> int | None:
+    max_tokens = request.get("max_tokens", int)
+    return None if max_tokens is None else max(max_tokens, _MIN_OUTPUT_TOKENS)
 
 
 def _reasoning(request: Request, backend: Backend, *, xai: bool) -> dict[str, str] | None:

@@ -84,8 +84,9 @@ def _said(parts: list[_Part] | None, separator: str) -> str:
 
 
 class ResponsesReader(Reader):
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: Answer, output_limit: int | None) -> None:
         super().__init__(answer)
+        self._output_limit = output_limit
         self._streams_text = False
         self._streams_thinking = False
         self._summary_index: int | None = None
@@ -207,6 +208,8 @@ class ResponsesReader(Reader):
         if not answer.events.blocks:
             for index, item in enumerate(view(response.output, list[_Item]) or ()):
                 self._item_done(_Event(item=item, output_index=index))
+        if not why and answer.usage.output == self._output_limit:
+            why = "max_output_tokens"  # llama.cpp calls such an answer completed
         answer.finish(_STOP_REASONS.get(why or ""))
 
 

@@ -57,9 +57,6 @@ class App:
             scope.cancel()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await send({"type": "websocket.close"})
-            return
         exchange = Exchange(scope, receive, send)
         with suppress(ClientLeft):
             if error := await self._attempt(exchange):

@@ -39,8 +39,20 @@ class _Settings(Config):
 
 
 class _Http1(H11Protocol):
+    """Declines HTTP/2 and WebSocket, by answering as if they had not been offered."""
+
     async def _check_protocol(self, event: h11.Request) -> None:
-        """Decline HTTP/2, by answering as if it had not been offered."""
+        pass
+
+    async def _create_stream(self, request: h11.Request) -> None:
+        if request.method.upper() == b"GET":
+            request = h11.Request(
+                method=request.method,
+                target=request.target,
+                headers=[pair for pair in request.headers if pair[0] != b"upgrade"],
+                http_version=request.http_version,
+            )
+        await super()._create_stream(request)
 
 
 class Connections:

@@ -47,22 +47,26 @@ class Exchange:
     def target(self) -> str:
         return f"{self.path}?{self.query}" if self.query else self.path
 
-    async def read_body(self, max_bytes: int, reserve: Callable[[int], None]) -> bytes:
-        """`reserve` is told of each piece before it is kept, and may refuse it."""
-        too_large = ApiError(413, f"the request body is larger than {max_bytes} bytes")
-        if int(find(self.headers, b"content-length") or 0) > max_bytes:
-            raise too_large
-        pieces, size = [], 0
+    async def read_body(self, max_bytes: int, reserve: Callable[[int], None]) -> bytearray:
+        """`reserve` is told of the bytes before they are kept, and may refuse them."""
+        body, room = bytearray(), 0
+
+        def make_room(size: int) -> None:
+            nonlocal room
+            if size > max_bytes:
+                raise ApiError(413, f"the request body is larger than {max_bytes} bytes")
+            reserve(size - room)
+            room = size
+
+        make_room(int(find(self.headers, b"content-length") or 0))
         with trio.move_on_after(BODY_IDLE_SECONDS) as stall:
             while self._has_body_to_read:
                 piece = await self._read_piece()
-                size += len(piece)
-                if size > max_bytes:
-                    raise too_large
-                reserve(len(piece))
-                pieces.append(piece)
+                if len(body) + len(piece) > room:
+                    make_room(len(body) + len(piece))
+                body += piece
                 stall.relative_deadline = BODY_IDLE_SECONDS
-            return b"".join(pieces)
+            return body
         raise ApiError(408, f"nothing more of the request body came for {BODY_IDLE_SECONDS} s")
 
     async def _read_piece(self) -> bytes:

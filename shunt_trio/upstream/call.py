@@ -53,7 +53,7 @@ class Call(Struct, frozen=True):
 class Outbound(Struct, frozen=True):
     path: str
     headers: Headers
-    body: bytes
+    body: list[memoryview]
     translator: Translator | None = None
 
 
@@ -63,7 +63,7 @@ def prepare(call: Call, chain: Chain, hop: Hop) -> Outbound:
         request = with_schema_as_prose(request)
     if upstream.kind == "anthropic":
         request, headers = fit(request, forwarded(call.headers, call.config, chain, hop), hop)
-        return Outbound(call.path, headers, request.body)
+        return Outbound(call.path, headers, request.parts())
     backend = Backend(upstream.name, upstream.host, hop.backend, hop.effort, hop.service_tier)
     sent = _ADAPTERS[upstream.kind](capped(request, hop), backend)
-    return Outbound(sent.path, [JSON, *sent.headers], sent.body, sent.translator)
+    return Outbound(sent.path, [JSON, *sent.headers], [memoryview(sent.body)], sent.translator)

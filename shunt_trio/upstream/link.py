@@ -1,16 +1,18 @@
 """One HTTP call through whichever transport reaches an upstream."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import lru_cache
 
 import httpx
 import trio
 
 from shunt_trio.config.upstreams import Network, Upstream
-from shunt_trio.upstream.transport import CONNECT_SECONDS
+from shunt_trio.upstream.transport import CONNECT_SECONDS, JOINED_BYTES
 from shunt_trio.wire.headers import HOP_BY_HOP, Headers
 
 OpenTransport = Callable[[Network], httpx.AsyncBaseTransport]
+
+_SLICE_BYTES = 1 << 20  # TLS encrypts a whole write before it lets another task run
 
 _url = lru_cache(maxsize=256)(httpx.URL)
 
@@ -22,6 +24,25 @@ class Cut(Exception):
 class Oversized(Cut):
     def __init__(self, max_bytes: int) -> None:
         super().__init__(f"the upstream's answer is larger than {max_bytes} bytes")
+
+
+class _Outgoing(httpx.AsyncByteStream):
+    """Small parts are joined into one write. Large ones go in slices, without a copy."""
+
+    def __init__(self, parts: Sequence[memoryview]) -> None:
+        self._parts = parts
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        small: list[memoryview] = []
+        for part in self._parts:
+            if len(part) <= JOINED_BYTES:
+                small.append(part)
+                continue
+            yield b"".join(small)
+            small = []
+            for at in range(0, len(part), _SLICE_BYTES):
+                yield part[at : at + _SLICE_BYTES]  # type: ignore[misc]
+        yield b"".join(small)
 
 
 class Incoming:
@@ -64,17 +85,19 @@ class Links:
         self._open_transport = open_transport
         self._transports: dict[Network, httpx.AsyncBaseTransport] = {}
 
-    async def call(self, upstream: Upstream, path: str, headers: Headers, body: bytes) -> Incoming:
+    async def call(
+        self, upstream: Upstream, path: str, headers: Headers, body: Sequence[memoryview] = ()
+    ) -> Incoming:
         """POST, or GET if there is no body. Raises `httpx.TransportError`."""
         if upstream.network not in self._transports:
             self._transports[upstream.network] = self._open_transport(upstream.network)
         url = _url(upstream.base_url + path)
-        length = [(b"content-length", b"%d" % len(body))] if body else []
+        length = [(b"content-length", b"%d" % sum(map(len, body)))] if body else []
         request = httpx.Request(
             "POST" if body else "GET",
             url,
             headers=[(b"host", url.netloc), *headers, *length],
-            stream=httpx.ByteStream(body),
+            stream=_Outgoing(body),
             extensions={"timeout": {"connect": CONNECT_SECONDS}},
         )
         return Incoming(await self._transports[upstream.network].handle_async_request(request))

@@ -43,7 +43,7 @@ async def provider_models(
     with trio.move_on_after(SECONDS):
         for _ in range(MAX_PAGES):
             try:
-                incoming = await links.call(upstream, f"/v1/models?limit=1000{after}", sent, b"")
+                incoming = await links.call(upstream, f"/v1/models?limit=1000{after}", sent)
                 try:
                     page = view(await incoming.read_all(math.inf, MAX_PAGE_BYTES), _Page)
                 finally:

@@ -84,9 +84,7 @@ class Reply(Struct):
 
     @property
     def is_overflow(self) -> bool:
-        body = self.response.body
-        is_refusal = self.response.status in (400, 413)
-        return is_refusal and (TOO_LONG.encode() in body or overflow(body) is not None)
+        return self.response.status in (400, 413) and overflow(self.response.body) is not None
 
     @property
     def usage(self) -> Usage:

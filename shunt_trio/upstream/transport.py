@@ -17,9 +17,9 @@ from shunt_trio.config.upstreams import Network
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 60
 MAX_IDLE_CONNECTIONS = 64
+JOINED_BYTES = 256 << 10  # to copy this much is cheaper than one more write
 
 _READ_BYTES = 64 << 10
-_JOINED_BYTES = 256 << 10  # copying a body up to this size is cheaper than a second write
 _BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 _Origin = tuple[bytes, bytes, int | None]
@@ -62,14 +62,17 @@ class _Connection:
     def close(self) -> None:
         self._socket.close()
 
-    async def exchange(self, request: h11.Request, body: bytes) -> h11.Response:
+    async def exchange(self, request: h11.Request, body: list[bytes]) -> h11.Response:
         self.has_answered = False
-        head = self.http.send(request)
-        self.http.send_with_data_passthrough(h11.Data(body))
-        self.http.send(h11.EndOfMessage())
+        writes = [self.http.send(request)]
+        for piece in body:
+            writes += self.http.send_with_data_passthrough(h11.Data(piece)) or ()
+        writes += self.http.send_with_data_passthrough(h11.EndOfMessage()) or ()
+        if len(writes) > 1 and len(writes[1]) <= 2 * JOINED_BYTES:
+            writes[:2] = [writes[0] + writes[1]]
         try:
-            for part in (head + body,) if len(body) <= _JOINED_BYTES else (head, body):
-                await self._stream.send_all(part)
+            for data in writes:
+                await self._stream.send_all(data)
         except _BROKEN:
             pass  # a server may refuse, and say why, before it has read everything
         while not isinstance(event := self.next_event(), h11.Response):
@@ -136,7 +139,8 @@ class H11Transport(httpx.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url = request.url
         head = h11.Request(method=request.method, target=url.raw_path, headers=request.headers.raw)
-        body = await request.aread()
+        assert isinstance(request.stream, httpx.AsyncByteStream)
+        body = [piece async for piece in request.stream]
         origin = (url.raw_scheme, url.raw_host, url.port)
         if connection := self._take_idle(origin):
             try:
@@ -151,7 +155,7 @@ class H11Transport(httpx.AsyncBaseTransport):
             self._idle.pop().close()
 
     async def _exchange(
-        self, connection: _Connection, head: h11.Request, body: bytes
+        self, connection: _Connection, head: h11.Request, body: list[bytes]
     ) -> httpx.Response:
         try:
             response = await connection.exchange(head, body)

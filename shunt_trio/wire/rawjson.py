@@ -73,7 +73,7 @@ def edit(data: Json, /, **changes: object) -> Raw:
     return raw(updated(members(data), changes))
 
 
-def mend_surrogates(data: bytes) -> bytes:
+def mend_surrogates(data: bytes | bytearray) -> bytes:
     """Turn each lone surrogate escape, which providers refuse, into U+FFFD."""
     mended = bytearray(data)
     # With escaped backslashes masked, every backslash that is left starts an escape.

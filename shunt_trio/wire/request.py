@@ -17,17 +17,18 @@ from shunt_trio.wire.message import (
 )
 
 T = TypeVar("T")
+Buffer = bytes | bytearray
 
 
 class Request:
     """Immutable. An edit gives a new request, and `body` is the client's own until then."""
 
-    def __init__(self, fields: dict[str, Raw], body: bytes | None = None) -> None:
+    def __init__(self, fields: dict[str, Raw], body: Buffer | None = None) -> None:
         self.fields = fields
         self._body = body
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: Buffer) -> Self:
         """Raises `ApiError` for anything but a JSON object with a string `model`."""
         try:
             fields = rawjson.members(body)
@@ -44,8 +45,18 @@ class Request:
         return cls(rawjson.updated({}, fields))
 
     @property
-    def body(self) -> bytes:
+    def body(self) -> Buffer:
         return self._body or rawjson.encode(self.fields)
+
+    def parts(self) -> list[memoryview]:
+        """The body in pieces, which spares an edited request a copy of all its history."""
+        if self._body:
+            return [memoryview(self._body)]
+        parts: list[memoryview] = []
+        for name, value in self.fields.items():
+            opening = b"%b%b:" % (b"," if parts else b"{", rawjson.encode(name))
+            parts += (memoryview(opening), memoryview(value))
+        return [*parts, memoryview(b"}")]
 
     def raw(self, name: str) -> Raw:
         return self.fields.get(name, rawjson.ABSENT)

@@ -97,7 +97,7 @@ ODD = {
     "HTTP/2 outright": (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"HTTP/1.1 4"),
     "a WebSocket": (
         head(*UPGRADE, b"sec-websocket-key: dGhlIHNhbXBsZSBub25jZQ==", start=b"GET / HTTP/1.1"),
-        b" 403 ",
+        b" 200 ",
     ),
     "a wait for 100 Continue": (post(NOOP, b"expect: 100-continue")[: -len(NOOP)], b" 100 "),
     "HTTP/1.0": (post(NOOP).replace(b"HTTP/1.1", b"HTTP/1.0"), b"msg_noop_"),
@@ -111,6 +111,7 @@ async def test_an_odd_request_gets_its_own_answer(site, sent, expected):
 
 async def test_a_websocket_upgrade_with_a_stray_byte_ends_only_its_connection(site):
     stream = await site.send(ODD["a WebSocket"][0] + b"x")
+    await stream.send_eof()
     assert b" 101 " not in await read_until(stream)
 
 

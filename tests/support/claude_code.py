@@ -8,7 +8,7 @@ from pathlib import Path
 import trio
 
 from tests.support import isolation
-from tests.support.anthropic_streams import blocks_of
+from tests.support.anthropic_streams import blocks_of, tool_use
 from tests.support.process import scratch_env
 
 CLIENT = Path(__file__).parents[2] / ".tools/node_modules/.bin/claude"
@@ -81,3 +81,15 @@ def playing(plays):
         return "This is not in the play."
 
     return script
+
+
+def turns(upstream):
+    return [seen for seen in upstream.seen if is_turn(seen)]
+
+
+def bash(command):
+    return tool_use("Bash", command=command)
+
+
+def failing():
+    return bash("ls no-such-file")

@@ -1,0 +1,157 @@
+"""shunt beside Switchyard 0.3.0, against a mock on loopback. Prints Markdown tables.
+
+Delay is the median time from a request's first byte to its answer's first event, less the same
+straight to the mock. CPU is the gateway's mean for a whole turn, on all its threads. An answer has
+200 events: the opening ones, a pause of 2 ms, and the rest in one burst.
+"""
+
+import argparse
+import gc
+import multiprocessing
+import os
+import platform
+import resource
+import socket
+from functools import partial
+from statistics import median
+
+from tests.bench import measure, mock
+from tests.bench.gateways import running, shunt, shunt_with_judge, switchyard
+from tests.bench.sessions import KB, MB, sessions
+
+SIZES = {"1k": KB, "120k": 120 * KB, "500k": 500 * KB, "2m": 2 * MB}
+# name: (label, sizes, shunt's setup, Switchyard's, the workload's options)
+BESIDE_SWITCHYARD = {
+    "stage": ("Stage router", "1k 120k 500k 2m", shunt, switchyard, {}),
+    "first": ("Stage router, first sight", "120k 2m", shunt, switchyard, {"first_sight": True}),
+    "fit": ("Stage router, fitted", "120k 2m", shunt, switchyard, {"has_system_messages": True}),
+    "adaptive": ("Adaptive", "120k 500k 2m", partial(shunt, router="adaptive"), switchyard, {}),
+} | {
+    name: (label, "120k 500k 2m", partial(shunt, kind=kind), partial(switchyard, kind=kind), {})
+    for name, label, kind in [
+        ("chat", "To Chat Completions", "openai_chat"),
+        ("responses", "To Responses", "responses"),
+    ]
+}
+# name: (label, trigger, source)
+JUDGED = {
+    "retained": ("Retained verdict", "user_turn", "classifier_retained"),
+    "judged": ("Judged", "every_request", "llm-classifier"),
+}
+
+
+class Bench:
+    def __init__(self, port, arguments):
+        self._port, self._url = port, f"http://127.0.0.1:{port}"
+        self._wanted, self._is_quick = set(arguments.rows), arguments.quick
+        self._seconds = arguments.seconds or (1 if arguments.quick else 6)
+
+    def _wants(self, name, size=None):
+        return not self._wanted or self._wanted & {name, size, f"{name}-{size}"}
+
+    def beside_switchyard(self):
+        yield (
+            "Turn | Request | shunt delay, ms | Switchyard delay, ms | Times lower"
+            " | shunt CPU, ms | Switchyard CPU, ms | Turns timed"
+        )
+        for name, (label, sizes, *setups, options) in BESIDE_SWITCHYARD.items():
+            for size in filter(partial(self._wants, name), sizes.split()):
+                ours, theirs = self._turns([setup(self._url) for setup in setups], size, **options)
+                yield (
+                    f"{label} | {_label(size)} | {ours.delay_ms:.2f} | {theirs.delay_ms:.2f}"
+                    f" | {theirs.delay_ms / ours.delay_ms:.1f}"
+                    f" | {ours.cpu_ms:.2f} | {theirs.cpu_ms:.2f} | {ours.turns}"
+                )
+
+    def judged(self):
+        yield (
+            "Turn | Request | Delay, ms | Stage router's delay, ms | More, ms | More, %"
+            " | CPU, ms | Stage router's CPU, ms | Turns timed"
+        )
+        for name, (label, *rule) in JUDGED.items():
+            for size in filter(partial(self._wants, name), ["120k", "2m"]):
+                setups = [shunt_with_judge(self._url, *rule), shunt(self._url)]
+                ours, stage = self._turns(setups, size)
+                more = ours.delay_ms - stage.delay_ms
+                yield (
+                    f"{label} | {_label(size)} | {ours.delay_ms:.2f} | {stage.delay_ms:.2f}"
+                    f" | {more:+.2f} | {100 * more / stage.delay_ms:+.0f}"
+                    f" | {ours.cpu_ms:.2f} | {stage.cpu_ms:.2f} | {ours.turns}"
+                )
+
+    def _turns(self, setups, size, **options):
+        return measure.turns(self._port, setups, sessions(SIZES[size], **options), self._seconds)
+
+    def streams(self):
+        pace = measure.Pace(streams=500, events=15 if self._is_quick else 60, milliseconds=100)
+        yield (
+            f"{pace.streams} streams, an event every {pace.milliseconds} ms on each"
+            " | Median event delay, ms | 99th percentile, ms | CPU an event, µs"
+        )
+        if not self._wants("streams"):
+            return
+        middle, tail, _ = measure.paced(self._port, pace, prefix=pace.prefix)
+        yield f"No gateway | {middle:.2f} | {tail:.2f} | "
+        for setup in (shunt, switchyard):
+            with running(setup(self._url + pace.prefix)) as gateway:
+                middle, tail, cpu = measure.paced(gateway.port, pace, gateway.cpu_ms)
+            yield f"{gateway.setup.name} | {middle:.2f} | {tail:.2f} | {cpu:.0f}"
+
+    def start(self):
+        yield "Gateway | Start to first answer, s | Idle memory, MB"
+        if not self._wants("start"):
+            return
+        setups = [shunt(self._url), switchyard(self._url)]
+        rounds = [[*map(measure.start, setups)] for _ in range(1 if self._is_quick else 5)]
+        for setup, starts in zip(setups, zip(*rounds, strict=True), strict=True):
+            seconds, megabytes = map(median, zip(*starts, strict=True))
+            yield f"{setup.name} | {seconds:.2f} | {megabytes:.0f}"
+
+
+def _label(size):
+    return f"{size[:-1]} {size[-1].upper()}B"
+
+
+def _print_table(lines):
+    head = next(lines)
+    for number, row in enumerate(lines):
+        if number == 0:
+            print(f"\n| {head} |\n|---|{'---:|' * head.count('|')}")
+        print(f"| {row} |", flush=True)
+
+
+def _arguments():
+    names = [*BESIDE_SWITCHYARD, *JUDGED, "streams", "start"]
+    known = {*names, *SIZES, *(f"{name}-{size}" for name in names for size in SIZES)}
+    parser = argparse.ArgumentParser("python -m tests.bench", description=__doc__)
+    parser.add_argument(
+        "rows",
+        nargs="*",
+        help=f"any of {', '.join(names)}; a size ({', '.join(SIZES)}); or both, as in stage-2m",
+    )
+    parser.add_argument("--quick", action="store_true", help="fewer samples, more noise")
+    parser.add_argument("--seconds", type=float, help="how long to time each row of turns")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.rows) - known:
+        parser.error(f"no such row: {', '.join(sorted(unknown))}")
+    return arguments
+
+
+def main():
+    arguments = _arguments()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    gc.disable()  # a collection in the client or the mock would be charged to a gateway
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        multiprocessing.Process(target=mock.serve, args=[listener], daemon=True).start()
+        bench = Bench(listener.getsockname()[1], arguments)
+    print(
+        f"Python {platform.python_version()} on {platform.machine()}, {os.cpu_count()} cores,"
+        f" load {os.getloadavg()[0]:.1f} at the start."
+    )
+    for table in (bench.beside_switchyard, bench.judged, bench.streams, bench.start):
+        _print_table(table())
+
+
+if __name__ == "__main__":
+    main()

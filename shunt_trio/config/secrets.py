@@ -11,7 +11,11 @@ MAX_FILE_BYTES = 4 << 20
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
-_ASSIGNMENT = re.compile(rf"""(?:export\s+)?({_NAME})\s*=\s*(?:"(.*)"|'(.*)'|(.*))""")
+_ASSIGNMENT = re.compile(rf"(?:export\s+)?({_NAME})\s*=(.*)")
+_QUOTED = re.compile(r"""\s*(["'])(.*?)\1(?:\s+#.*)?""")
+_UNDECODED = re.compile("[\udc80-\udcff]")  # how Python keeps a variable's stray bytes
+_COMMENT = re.compile(r"\s#")
+_SHORTEST_SECRET = 8  # to hide anything shorter would garble the words around it
 
 
 class Secret(str):
@@ -36,31 +40,51 @@ def read_text(path: Path, where: str = "") -> str:
     return text
 
 
-def read_variables(path: Path) -> dict[str, str]:
+def read_variables(path: Path, *, skip_bad_lines: bool = False) -> dict[str, str]:
     """The `NAME=value` lines of a file that need not exist."""
     found = {}
     lines = read_text(path, path.name).split("\n") if path.exists() else []
     for number, line in enumerate(map(str.strip, lines), 1):
         if match := _ASSIGNMENT.fullmatch(line):
-            found[match[1]] = match[2] or match[3] or match[4] or ""
-        elif line and not line.startswith("#"):
+            quoted = _QUOTED.fullmatch(match[2])
+            found[match[1]] = quoted[2] if quoted else _COMMENT.split(match[2])[0].strip()
+        elif line and not line.startswith("#") and not skip_bad_lines:
             raise ConfigError(f"{path.name}, line {number}", "expected NAME=value")
     return found
 
 
 def shown(variable: str) -> str:
     """A variable's name for a message, unless it looks like a key put there by mistake."""
-    return variable if variable.isupper() else "the variable"
+    return variable if variable.isupper() or variable.replace("_", "").isalpha() else "the variable"
 
 
-def expand(value: Any, environ: Mapping[str, str], path: str = "") -> Any:
-    if isinstance(value, dict):
-        return {key: expand(v, environ, child(path, key)) for key, v in value.items()}
-    if isinstance(value, list):
-        return [expand(v, environ, item(path, at, v)) for at, v in enumerate(value)]
-    if isinstance(value, str):
-        return _REFERENCE.sub(lambda match: _resolve(match, environ, path), value)
-    return value
+class References:
+    """Expands a document, and can then take what it put there out of a message."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self._written_as: dict[str, str] = {}
+
+    def expand(self, value: Any, path: str = "") -> Any:
+        if isinstance(value, dict):
+            return {key: self.expand(v, child(path, key)) for key, v in value.items()}
+        if isinstance(value, list):
+            return [self.expand(v, item(path, at, v)) for at, v in enumerate(value)]
+        if isinstance(value, str):
+            return _REFERENCE.sub(lambda match: self._expand_one(match, path), value)
+        return value
+
+    def hide(self, message: str) -> str:
+        for value in sorted(self._written_as, key=len, reverse=True):
+            for spelling in (value, repr(value)[1:-1]):
+                message = message.replace(spelling, self._written_as[value])
+        return message
+
+    def _expand_one(self, match: re.Match[str], path: str) -> str:
+        value = _resolve(match, self._environ, path)
+        if len(value) >= _SHORTEST_SECRET:
+            self._written_as[value] = match[0]
+        return value
 
 
 def _resolve(match: re.Match[str], environ: Mapping[str, str], path: str) -> str:
@@ -78,4 +102,6 @@ def _resolve(match: re.Match[str], environ: Mapping[str, str], path: str) -> str
         raise ConfigError(path, "expected `${NAME}` or `${file:/path}`")
     if name not in environ:
         raise ConfigError(path, f"{shown(name)} is not set")
+    if _UNDECODED.search(environ[name]):
+        raise ConfigError(path, f"{shown(name)} is not UTF-8 text")
     return environ[name]

@@ -6,19 +6,19 @@ Driving the protocol ourselves takes hypercorn's internals; all use of them is i
 
 import math
 import os
+from collections import deque
 from typing import Any
 
 import h11
 import trio
-from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol.h11 import H11Protocol
-from hypercorn.trio.task_group import TaskGroup
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 
 from shunt_trio.insight.journal import log
+from shunt_trio.server.exchange import CORK, Scope, Send
 
 IDLE_SECONDS = 120  # from one request's end until the next one's headers are in
 STALLED_SECONDS = 60  # for a client that has stopped reading
@@ -26,6 +26,7 @@ LAST_CALL_SECONDS = 0.2  # at shutdown, for a request that is already on its way
 MAX_HEADER_BYTES = 64 << 10
 
 _READ_BYTES = 256 << 10
+_INBOX_SIZE = 8
 
 
 class _Settings(Config):
@@ -34,8 +35,6 @@ class _Settings(Config):
     include_server_header = False
     h11_max_incomplete_size = MAX_HEADER_BYTES
     keep_alive_max_requests = 1 << 62
-    # A full queue would block the news of a disconnect. The app reads as fast as it fills.
-    max_app_queue_size = math.inf  # type: ignore[assignment]
 
 
 class _Http1(H11Protocol):
@@ -55,9 +54,29 @@ class _Http1(H11Protocol):
         await super()._create_stream(request)
 
 
+class _Inbox:
+    """Unlike a channel it yields only to wait, which spares each turn several task switches."""
+
+    def __init__(self) -> None:
+        self._messages: deque[dict[str, Any]] = deque()
+        self._waiting = trio.lowlevel.ParkingLot()
+
+    async def put(self, message: dict[str, Any]) -> None:
+        while len(self._messages) >= _INBOX_SIZE and message["type"] != "http.disconnect":
+            await self._waiting.park()
+        self._messages.append(message)
+        self._waiting.unpark_all()
+
+    async def get(self) -> dict[str, Any]:
+        while not self._messages:
+            await self._waiting.park()
+        self._waiting.unpark_all()
+        return self._messages.popleft()
+
+
 class Connections:
     def __init__(self, app: Any) -> None:
-        self.app = ASGIWrapper(app)
+        self.app = app
         self.settings = _Settings()
         self.context = WorkerContext(None)
         self._open: set[_Connection] = set()
@@ -86,6 +105,7 @@ class _Connection:
         self._socket = stream.socket
         self._shared = shared
         self._alive = trio.CancelScope()
+        self._corked: bytes | None = None
         self._backlog = trio.StrictFIFOLock()
 
     def set_idle(self, is_idle: bool) -> None:
@@ -95,23 +115,29 @@ class _Connection:
 
     async def serve(self) -> None:
         shared, state = self._shared, ConnectionState({})
-        async with TaskGroup() as tasks:
-            protocol = _Http1(
-                shared.app,
-                shared.settings,
-                shared.context,
-                tasks,
-                state,
-                False,
-                None,
-                None,
-                self._act,
-            )
+        tasks: Any = self  # of hypercorn's task group, HTTP/1.1 needs only `spawn_app`
+        protocol = _Http1(
+            shared.app, shared.settings, shared.context, tasks, state, False, None, None, self._act
+        )
+        async with trio.open_nursery() as self._requests:
             self.set_idle(True)
             with self._alive:
                 while data := await self._read():
                     await protocol.handle(RawData(data))
             await protocol.handle(Closed())
+
+    async def spawn_app(self, app: Any, config: Config, scope: Scope, send: Any) -> Send:
+        async def run() -> None:
+            await app(scope, inbox.get, send)
+            await send(None)
+
+        inbox = _Inbox()
+        scope["extensions"][CORK] = self._cork
+        self._requests.start_soon(run)
+        return inbox.put
+
+    def _cork(self) -> None:
+        self._corked = b""
 
     async def _read(self) -> bytes:
         try:
@@ -121,7 +147,11 @@ class _Connection:
 
     async def _act(self, event: Event) -> None:
         if isinstance(event, RawData):
-            await self._write(event.data)
+            if self._corked == b"":
+                self._corked = event.data
+            else:
+                held, self._corked = self._corked or b"", None
+                await self._write(held + event.data)
         elif isinstance(event, Updated):
             self.set_idle(event.idle)
         else:

@@ -17,6 +17,9 @@ Scope = dict[str, Any]
 Receive = Callable[[], Awaitable[dict[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 
+# An ASGI extension of our own: call it, and the next write waits to go out with the one after.
+CORK = "shunt.cork"
+
 BODY_IDLE_SECONDS = 60
 # A client may not read a refusal until it has sent its whole body, so some of that is drained.
 DRAIN_SECONDS = 5
@@ -37,6 +40,7 @@ class Exchange:
         self.status: int | None = None  # once the response has begun
         self._receive = receive
         self._send = send
+        self._cork = scope["extensions"][CORK]
         self._has_body_to_read = True
         self._is_event_stream = False
         self._keepalive = math.inf
@@ -93,8 +97,7 @@ class Exchange:
                     work.cancel()
                     return
             if trio.current_time() >= self._ping_at:
-                await self.begin_events(200, [EVENT_STREAM])
-                await self.write(sse.PING)
+                await self.begin_events(200, [EVENT_STREAM], sse.PING)
 
     def _next_look(self) -> float:
         # Writes move the time of the next ping, but do not pay for moving a deadline.
@@ -105,15 +108,19 @@ class Exchange:
         self._ping_at = deadline
         self._watch.deadline = self._next_look()
 
-    async def begin(self, status: int, headers: Headers) -> None:
+    async def begin(self, status: int, headers: Headers, first: bytes = b"") -> None:
         self.status, self._ping_at = status, math.inf
+        if first:
+            self._cork()
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self.write(first)
 
-    async def begin_events(self, status: int, headers: Headers) -> None:
+    async def begin_events(self, status: int, headers: Headers, first: bytes = b"") -> None:
         if self.status is None:
             self._is_event_stream = True
-            await self.begin(status, headers)
-            self._ping_at = trio.current_time() + self._keepalive
+            await self.begin(status, headers, first)
+        else:
+            await self.write(first)
 
     async def write(self, data: bytes) -> None:
         self._ping_at = math.inf
@@ -126,8 +133,8 @@ class Exchange:
         if self.status is None:
             length = (b"content-length", b"%d" % len(response.body))
             is_bodiless = response.status in (204, 304)
-            await self.begin(response.status, response.headers + ([] if is_bodiless else [length]))
-            await self.write(response.body)
+            headers = response.headers if is_bodiless else [*response.headers, length]
+            await self.begin(response.status, headers, response.body)
         elif self._is_event_stream:
             await self.write(_as_frames(response))
 

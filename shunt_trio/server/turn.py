@@ -109,9 +109,10 @@ class _Delivery(Struct):
         if events is None:
             await exchange.respond(response)
             return
-        await exchange.begin_events(response.status, response.headers)
-        while (frames := await events.read()) is not None:
-            if frames:
+        frames = await events.read() if events.has_begun else b""
+        await exchange.begin_events(response.status, response.headers, frames or b"")
+        while frames is not None:
+            if frames and record.first_event_seconds is None:
+                record.first_event_seconds = trio.current_time() - exchange.arrived
+            if frames := await events.read():
                 await exchange.write(frames)
-                if record.first_event_seconds is None:
-                    record.first_event_seconds = trio.current_time() - exchange.arrived

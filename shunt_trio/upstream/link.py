@@ -7,7 +7,7 @@ import httpx
 import trio
 
 from shunt_trio.config.upstreams import Network, Upstream
-from shunt_trio.upstream.transport import CONNECT_SECONDS, JOINED_BYTES
+from shunt_trio.upstream.transport import CONNECT_SECONDS, HAS_BEGUN, JOINED_BYTES
 from shunt_trio.wire.headers import HOP_BY_HOP, Headers
 
 OpenTransport = Callable[[Network], httpx.AsyncBaseTransport]
@@ -51,6 +51,7 @@ class Incoming:
     def __init__(self, response: httpx.Response) -> None:
         assert isinstance(response.stream, httpx.AsyncByteStream)
         self.status = response.status_code
+        self.has_begun: bool = response.extensions.get(HAS_BEGUN, False)
         pairs = ((name.lower(), value) for name, value in response.headers.raw)
         self.headers = [pair for pair in pairs if pair[0] not in HOP_BY_HOP]
         self._stream = response.stream

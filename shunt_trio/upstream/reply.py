@@ -31,6 +31,7 @@ class Events:
 
     def __init__(self, incoming: Incoming, translator: Translator | None, tap: Tap, idle: float):
         self.tap = tap
+        self.has_begun = incoming.has_begun
         self._incoming = incoming
         self._translator = translator
         self._idle = idle

@@ -19,6 +19,9 @@ IDLE_SECONDS = 60
 MAX_IDLE_CONNECTIONS = 64
 JOINED_BYTES = 256 << 10  # to copy this much is cheaper than one more write
 
+# A response extension: some of the body came with the headers, so one read will not wait.
+HAS_BEGUN = "has_begun"
+
 _READ_BYTES = 64 << 10
 _BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
 
@@ -99,31 +102,38 @@ class _Body(httpx.AsyncByteStream):
     def __init__(self, connection: _Connection, keep: Callable[[_Connection], None]) -> None:
         self._connection: _Connection | None = connection
         self._keep = keep
+        self._pieces: list[bytes] = []
+        self._fault: Exception | None = None
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self
 
     async def __anext__(self) -> bytes:
-        pieces: list[bytes] = []
+        while not self._pieces and not self.gather():
+            if self._fault:
+                raise self._fault
+            if self._connection is None:
+                raise StopAsyncIteration
+            await self._connection.read()
+        pieces, self._pieces = self._pieces, []
+        return b"".join(pieces)
+
+    def gather(self) -> bool:
+        """Take in all that has been read. True if there is something to hand over."""
         while connection := self._connection:
             try:
                 event = connection.next_event()
-            except httpx.RemoteProtocolError:
-                if not pieces:
-                    raise
-                break  # what came before the fault is good, and h11 will raise again
+            except httpx.RemoteProtocolError as fault:
+                self._fault = fault  # what came before it is good, and goes first
+                break
             if type(event) is h11.Data:
-                pieces.append(event.data)
-            elif event is not h11.NEED_DATA:
-                self._connection = None
-                self._keep(connection)
-            elif pieces:
+                self._pieces.append(event.data)
+            elif event is h11.NEED_DATA:
                 break
             else:
-                await connection.read()
-        if not pieces:
-            raise StopAsyncIteration
-        return b"".join(pieces)
+                self._connection = None
+                self._keep(connection)
+        return bool(self._pieces)
 
     async def aclose(self) -> None:
         if self._connection:
@@ -163,7 +173,12 @@ class H11Transport(httpx.AsyncBaseTransport):
             connection.close()
             raise
         stream = _Body(connection, self._keep)
-        return httpx.Response(response.status_code, headers=list(response.headers), stream=stream)
+        return httpx.Response(
+            response.status_code,
+            headers=response.headers.raw_items(),
+            stream=stream,
+            extensions={HAS_BEGUN: stream.gather()},
+        )
 
     async def _connect(self, origin: _Origin) -> _Connection:
         scheme, host, port = origin

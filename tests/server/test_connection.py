@@ -14,7 +14,7 @@ from shunt_trio.server.exchange import BODY_IDLE_SECONDS
 from tests.support import configs
 from tests.support.anthropic_streams import frames, message
 from tests.support.inprocess import InProcess
-from tests.support.upstream import Upstream, sse_answer
+from tests.support.upstream import HANG, Upstream, sse_answer
 
 LIMIT = 1 << 20
 CONFIG = configs.table(
@@ -51,6 +51,8 @@ class Site:
 
     async def _answer(self, seen):
         first, *rest = frames(message())
+        if seen.method == "GET":
+            return sse_answer([HANG])
         if seen.model == "endless":
             return sse_answer(iter(lambda: b": %b\n\n" % bytes(60_000).replace(b"\0", b"x"), None))
         return sse_answer([first, self.release, *rest])
@@ -126,6 +128,23 @@ async def test_an_endless_body_is_refused_and_then_cut_off(site):
 
         nursery.start_soon(pour)
         assert b"request_too_large" in await read_until(stream, b"}}")
+
+
+async def test_a_body_that_nobody_reads_does_not_pile_up(site, mock_clock):
+    lines = (b"transfer-encoding: chunked", b"x-api-key: dummy")
+    stream = await site.send(head(*lines, start=b"GET /v1/models HTTP/1.1"))
+    poured = []
+
+    async def pour():
+        for _ in range(100):
+            poured.append(await stream.send_all(b"100000\r\n%b\r\n" % bytes(0x100000)))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(pour)
+        await trio.testing.wait_all_tasks_blocked(0.1)
+        nursery.cancel_scope.cancel()
+    assert len(poured) < 100
+    mock_clock.jump(3)
 
 
 async def test_pipelined_requests_are_answered_in_order(site):

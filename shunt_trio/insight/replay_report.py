@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from shunt_trio.insight.ledger import MAX_SESSIONS, Session, Totals, short_id
 from shunt_trio.insight.prices import plus
 from shunt_trio.insight.replay import Row, Run
-from shunt_trio.insight.status import _session
+from shunt_trio.insight.status import session_json
 from shunt_trio.insight.text import dollars, printable, saving
 from shunt_trio.wire.hints import digest
 
@@ -102,7 +102,7 @@ class Timelines:
                 **asdict(tally.totals),
                 "unpriced_models": sorted(tally.unpriced),
                 "sessions_left_out": self.left_out,
-                "sessions": [_session(s[at], 0, s[at].totals.turns) for s in newest_first],
+                "sessions": [session_json(s[at], 0, s[at].totals.turns) for s in newest_first],
             }
             for at, tally in enumerate(tallies)
         ]

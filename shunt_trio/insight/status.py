@@ -45,11 +45,11 @@ def status_json(
     until, sessions = ledger.totals.turns, list(reversed(ledger.sessions.values()))
     yield encode(head)[:-1] + b',"sessions":['
     for index, session in enumerate(sessions):
-        yield (b"," if index else b"") + encode(_session(session, since, until))
+        yield (b"," if index else b"") + encode(session_json(session, since, until))
     yield b"]}"
 
 
-def _session(session: Session, since: int, until: int) -> dict[str, object]:
+def session_json(session: Session, since: int, until: int) -> dict[str, object]:
     fresh = list(takewhile(lambda entry: entry.n > since, reversed(session.timeline)))
     return {
         "id": session.id,

@@ -1,5 +1,6 @@
 """Rules that span entries. Each breach is a load error."""
 
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -80,28 +81,31 @@ def _check_targets(config: Config, where: str, table: Routing) -> None:
     for judge in table.judges:
         for hop in config.chain(judge):
             if hop.is_passthrough:
-                raise ConfigError(where, _judge_remedy(config.file, judge, hop.backend))
+                raise ConfigError(where, _judge_remedy(config, judge, hop.backend))
 
 
-def _judge_remedy(file: File, judge: str, backend: str) -> str:
-    if file.upstreams:
-        upstream = """[[upstreams]]
-name = "judge"
+def _judge_remedy(config: Config, judge: str, backend: str) -> str:
+    taken = {*config.upstreams, *config.models, *config.routes}
+    names = (f"judge-{number}" if number > 1 else "judge" for number in itertools.count(1))
+    name = next(name for name in names if name not in taken)
+    if config.file.upstreams:
+        upstream = f"""[[upstreams]]
+name = "{name}"
 provider = "anthropic"
-auth = { mode = "api_key", env = "JUDGE_KEY" }"""
+auth = {{ mode = "api_key", env = "JUDGE_KEY" }}"""
     else:
-        upstream = """[providers.judge]
+        upstream = f"""[providers.{name}]
 kind = "anthropic"
 base_url = "https://api.anthropic.com"
 auth = "api_key"
 api_key_env = "JUDGE_KEY"
 api_key_header = "x_api_key\""""
     return f"""the judge {judge!r} is behind a passthrough upstream, but a judge never gets the \
-caller's credential. Put a key in JUDGE_KEY, write "judge" in place of {json.dumps(judge)}, and add:
+caller's credential. Put a key in JUDGE_KEY, name the judge "{name}", and add:
 
 {upstream}
 
 [[routes]]
-model = "judge"
-provider = "judge"
-upstream_model = {json.dumps(backend)}"""
+model = "{name}"
+provider = "{name}"
+upstream_model = {json.dumps(backend, ensure_ascii=False)}"""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 import tomli
@@ -16,7 +16,7 @@ from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import public_id
 from shunt_trio.config.schema import File, InboundAuth, Model, Route
-from shunt_trio.config.secrets import Secret, expand, read_text, read_variables, shown
+from shunt_trio.config.secrets import References, Secret, read_text, read_variables, shown
 from shunt_trio.config.upstreams import resolve_upstreams, set_aside_unsupported
 from shunt_trio.wire.headers import is_value
 
@@ -40,7 +40,7 @@ class Location(Struct, frozen=True):
 
     @property
     def env_path(self) -> Path:
-        return self.path.with_name("shunt.env")
+        return self.path.parent / "shunt.env"
 
     @property
     def is_built_in(self) -> bool:
@@ -74,8 +74,22 @@ def parse(
         raise ConfigError("", f"not valid TOML: {error}") from None
     if not document and not may_be_empty:
         raise ConfigError("", "the file is empty")
-    unsupported = set_aside_unsupported(document)
-    document = expand(document, environ)
+    references = References(environ)
+    try:
+        unsupported = set_aside_unsupported(document)
+        return _build(references.expand(document), unsupported, environ, bind)
+    except ConfigError as error:
+        raise ConfigError("", references.hide(str(error))) from None
+    except RecursionError:
+        raise ConfigError("", "its tables are nested too deeply") from None
+
+
+def _build(
+    document: dict[str, Any],
+    unsupported: dict[str, str],
+    environ: Mapping[str, str],
+    bind: Address | None,
+) -> Config:
     file = tables.read(document, File)
     if bind:
         server = msgspec.structs.replace(file.server, bind=str(bind))

@@ -342,7 +342,7 @@ class Advisor(Bounded, kw_only=True):
             raise ConfigError("gate_trigger_pattern", problem)
         try:
             re.compile(pattern or "")
-        except (re.error, OverflowError):
+        except (re.error, OverflowError, RecursionError):
             raise ConfigError("gate_trigger_pattern", "expected a regular expression") from None
 
     @property
@@ -382,8 +382,6 @@ class Random(Routing, kw_only=True):
             raise ConfigError("targets", "expected one or more model ids")
         if len(self.shares) != len(self.targets) or not 0 < sum(self.shares) < math.inf:
             raise ConfigError("weights", "expected one for each target, with a finite sum above 0")
-        if (self.seed or 0) >> 64:
-            raise ConfigError("seed", "expected an integer below 2^64")
 
     @property
     def shares(self) -> tuple[float, ...]:

@@ -1,6 +1,7 @@
 """TOML tables into frozen structs, one key at a time so that each error has its path."""
 
 import math
+from contextlib import suppress
 from functools import cache
 from types import NoneType, UnionType
 from typing import (
@@ -128,11 +129,12 @@ def _convert(value: object, shape: Any, path: str) -> object:
             _convert(key, name, f"{path}, key {key!r}"): _convert(v, each, child(path, key))
             for key, v in value.items()
         }
-    try:
-        if not isinstance(value, float) or math.isfinite(value):
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ConfigError(path, f"too large; expected {describe(shape)}")
+    is_scalar = any(get_origin(option) not in (tuple, dict) for option in options)
+    if is_scalar and (not isinstance(value, float) or math.isfinite(value)):
+        with suppress(msgspec.ValidationError):
             return msgspec.convert(value, shape)
-    except msgspec.ValidationError:
-        pass
     advice = nearest(value, get_args(first)) if get_origin(first) is Literal else ""
     raise ConfigError(path, f"expected {describe(shape)}{advice}")
 

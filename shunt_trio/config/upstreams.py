@@ -1,6 +1,7 @@
 """Upstreams as the gateway uses them: presets applied, keys read, both spellings made one."""
 
 from collections.abc import Mapping
+from ipaddress import IPv4Address
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
@@ -83,6 +84,8 @@ def set_aside_unsupported(document: dict[str, Any]) -> dict[str, str]:
         if isinstance(table, dict) and (why := refusal(table, table.get("provider"))):
             refused[str(table.get("name"))] = why
             document["upstreams"].remove(table)
+            if not upstreams:  # or the built-in providers would come back
+                raise ConfigError("upstreams", f"none can be used: {why}")
     return refused
 
 
@@ -121,7 +124,7 @@ def _resolve(table: UpstreamTable, environ: Mapping[str, str]) -> Upstream:
     preset = _preset(table)
     base_url = (preset.base_url if table.base_url is None else table.base_url).strip().rstrip("/")
     url = _split(base_url)
-    if not url or url.username or url.password or url.query or url.fragment:
+    if not url or url.username or url.password or "?" in base_url or "#" in base_url:
         problem = "expected an http or https URL in ASCII, without a user name or a query"
         raise ConfigError("base_url", problem)
     host = url.hostname or ""
@@ -162,11 +165,14 @@ def _preset(table: UpstreamTable) -> Preset:
 def _split(text: str) -> SplitResult | None:
     try:
         url = urlsplit(text)
-        (url.hostname or "").encode("idna")
+        host = url.hostname or ""
+        if host.replace(".", "").isdecimal():
+            IPv4Address(host)
+        host.encode("idna").decode("idna")
         is_plain = is_value(text) and " " not in text and "\t" not in text and url.port != 0
     except ValueError:
         return None
-    return url if is_plain and url.scheme in ("http", "https") and url.hostname else None
+    return url if is_plain and url.scheme in ("http", "https") and host else None
 
 
 def _accounts(auth: AuthTable, preset: Preset, environ: Mapping[str, str]) -> tuple[Account, ...]:

@@ -31,8 +31,9 @@ def fit(request: Request, headers: Headers, hop: Hop) -> tuple[Request, Headers]
         request = _without_claude_features(request)
         betas.append(b"dangerous-tool-use-")
     if entry:
+        had_effort = bool(_effort(request))
         request = _fit_effort(_fit_thinking(request, entry), entry)
-        if _levels(entry) == []:
+        if _levels(entry) == [] or (had_effort and not _effort(request)):
             betas.append(b"effort-")
         if not entry.system_messages:
             request = system_messages_as_reminders(request)
@@ -154,8 +155,12 @@ def _levels(entry: CatalogEntry) -> list[str] | None:
     return entry.effort.split() if isinstance(entry.effort, str) else list(entry.effort)
 
 
+def _effort(request: Request) -> str:
+    return string(_member(request.raw("output_config"), "effort"))
+
+
 def _fit_effort(request: Request, entry: CatalogEntry) -> Request:
-    wanted, levels = string(_member(request.raw("output_config"), "effort")), _levels(entry)
+    wanted, levels = _effort(request), _levels(entry)
     if not wanted or levels is None or wanted in levels:
         return request
     lower = EFFORTS[: EFFORTS.index(wanted)] if wanted in EFFORTS else ()

@@ -1,62 +1,58 @@
 """`role: "system"` messages, for a backend that takes them only as text on the user's side."""
 
-from collections import defaultdict
-
 from msgspec import Raw
 
-from shunt_trio.wire.message import REMINDER, Message, content_of, with_blocks
-from shunt_trio.wire.rawjson import is_string, raw
+from shunt_trio.wire.message import REMINDER, Block, Message, content_of, with_blocks
+from shunt_trio.wire.rawjson import edit, is_string, raw
 from shunt_trio.wire.request import Request
 
 _OPEN, _CLOSE = f'"{REMINDER}\\n'.encode(), b'\\n</system-reminder>"'
 
 
 def system_messages_as_reminders(request: Request) -> Request:
-    messages = request.messages
-    notes = {at: _reminders(m) for at, m in enumerate(messages) if m.role == "system"}
-    if not notes:
+    if all(message.role != "system" for message in request.messages):
         return request
-    rebuilt: dict[int, Raw] = dict(enumerate(request.raw_messages()))
-    leading: defaultdict[int, list[Raw]] = defaultdict(list)
-    trailing: defaultdict[int, list[Raw]] = defaultdict(list)
-    for first, last in _runs(notes):
-        blocks = [block for at in range(first, last + 1) for block in notes[at]]
-        before = messages[first - 1] if first else Message()
-        after = messages[last + 1] if last + 1 < len(messages) else Message()
-        for at in range(first + 1, last + 1):
-            del rebuilt[at]
-        if before.role == "user" and not after.results:
-            trailing[first - 1] += blocks
-        elif after.role == "user":
-            leading[last + 1] += blocks
-        elif blocks:
-            rebuilt[first] = raw({"role": "user", "content": blocks})
+    rebuilt: list[Raw] = []
+    notes: list[Block] = []
+    previous, awaits_results = Message(), False
+    for message, original in zip(request.messages, request.raw_messages(), strict=True):
+        if message.role == "system":
+            notes += message.blocks
             continue
-        del rebuilt[first]
-    for at in leading.keys() | trailing.keys():
-        content = content_of(rebuilt[at])
-        # Results must come first in their message, straight after their calls.
-        results = [n for n, block in enumerate(messages[at].blocks) if block.type == "tool_result"]
-        cut = results[-1] + 1 if results else 0
-        content[cut:cut] = leading[at]
-        rebuilt[at] = with_blocks(rebuilt[at], content + trailing[at])
-    return request.replace(messages=list(rebuilt.values()))
+        if notes and message.role == "user" and (message.results or previous.role != "user"):
+            original, notes = _after_results(message, original, notes), []
+        elif notes and not awaits_results:
+            _append(rebuilt, previous, notes)
+            notes = []
+        rebuilt.append(original)
+        previous = message
+        awaits_results = message.role == "assistant" and (awaits_results or bool(message.calls))
+    if notes:
+        _append(rebuilt, previous, notes)
+    return request.replace(messages=rebuilt)
 
 
-def _runs(indexes: dict[int, list[Raw]]) -> list[tuple[int, int]]:
-    """The first and the last of each run of neighbours."""
-    firsts = [at for at in indexes if at - 1 not in indexes]
-    return list(zip(firsts, [at for at in indexes if at + 1 not in indexes], strict=True))
+def _after_results(message: Message, original: Raw, notes: list[Block]) -> Raw:
+    """Results must come first in their message, straight after their calls."""
+    results = (at for at, block in enumerate(message.blocks, 1) if block.type == "tool_result")
+    cut, content = max(results, default=0), content_of(original)
+    return with_blocks(original, _with_reminders(content[:cut], notes) + content[cut:])
 
 
-def _reminders(message: Message) -> list[Raw]:
-    """Only text has a form on the user's side. A marker on anything else moves to the text."""
-    blocks: list[dict[str, object]] = []
-    for block in message.blocks:
-        if block.type == "text" and is_string(block.text):
-            text = bytes(block.text)
+def _append(rebuilt: list[Raw], last: Message, notes: list[Block]) -> None:
+    if last.role == "user":
+        rebuilt[-1] = with_blocks(rebuilt[-1], _with_reminders(content_of(rebuilt[-1]), notes))
+    elif content := _with_reminders([], notes):
+        rebuilt.append(raw({"role": "user", "content": content}))
+
+
+def _with_reminders(content: list[Raw], notes: list[Block]) -> list[Raw]:
+    """Only text has a form on the user's side. A marker on anything else moves back a block."""
+    for note in notes:
+        if note.type == "text" and is_string(note.text):
+            text = bytes(note.text)
             text = text if text.startswith(_OPEN[:-2]) else _OPEN + text[1:-1] + _CLOSE
-            blocks.append({"type": "text", "text": Raw(text)})
-        if block.marked and blocks:
-            blocks[-1]["cache_control"] = block.cache_control
-    return [raw(block) for block in blocks]
+            content.append(raw({"type": "text", "text": Raw(text)}))
+        if note.marked and content and bytes(content[-1]).startswith(b"{"):
+            content[-1] = edit(content[-1], cache_control=note.cache_control)
+    return content

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 
-from shunt_trio.config.routers import Auto, Noop, Pinning, RouterTable, Stage
+from msgspec.structs import asdict
+
+from shunt_trio.config.routers import Auto, Noop, Pinning, RouterTable, Stage, public_id
 from shunt_trio.config.schema import Model
 from shunt_trio.routing.base import Tier
 from shunt_trio.server.exchange import Exchange
@@ -20,7 +22,6 @@ _LISTED_FIELDS = (
     "max_tokens",
     "capabilities",
 )
-_ROUTE_FIELDS = ("model", "provider", "upstream_model", "effort", "service_tier")
 
 
 def _known(fields: Iterable[tuple[str, object]]) -> _Object:
@@ -64,7 +65,9 @@ def _default_answer(runtime: Runtime, model: str) -> _Object:
 async def list_routes(gateway: Gateway, exchange: Exchange) -> None:
     runtime = gateway.runtime
     file = runtime.config.file
-    routes = [_known((name, getattr(r, name)) for name in _ROUTE_FIELDS) for r in file.routes]
+    routes = [
+        _known((asdict(route) | {"model": public_id(route.model)}).items()) for route in file.routes
+    ]
     routers = [_describe_router(runtime, m.id, m.router) for m in file.models if m.router]
     await exchange.respond(Response.json(_known([("data", routes), ("routers", routers or None)])))
 

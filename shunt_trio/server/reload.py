@@ -7,7 +7,7 @@ from shunt_trio.config.checks import check_exposure
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
-from shunt_trio.config.schema import File
+from shunt_trio.config.schema import File, Server
 from shunt_trio.insight.journal import log
 from shunt_trio.insight.text import printable
 from shunt_trio.server.gateway import Gateway
@@ -39,7 +39,7 @@ class Reloader:
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._watch)
+            nursery.start_soon(watch, [self._location.path, self._location.env_path], self._changed)
             while True:
                 with self._wait:
                     await trio.sleep_forever()
@@ -49,12 +49,6 @@ class Reloader:
 
     def _changed(self) -> None:
         self._wait.deadline = trio.current_time() + QUIET_SECONDS
-
-    async def _watch(self) -> None:
-        try:
-            await watch([self._location.path, self._location.env_path], self._changed)
-        except (OSError, RuntimeError) as error:
-            log.warning("the config cannot be watched (%s); send SIGHUP to reload it", error)
 
     async def _reload(self, *, is_demanded: bool) -> None:
         gateway, status = self._gateway, self._gateway.config_status
@@ -84,6 +78,13 @@ class Reloader:
         if not gateway.config_status.built_in:
             location = replace(location, required=True)
         is_built_in = location.is_built_in
-        config = location.load(may_be_empty=gateway.runtime.config.file == File())
+        blank = File(server=Server(bind=str(location.bind))) if location.bind else File()
+        try:
+            config = location.load(may_be_empty=gateway.runtime.config.file == blank)
+        except ConfigError:
+            raise
+        except Exception as error:  # running turns must outlive it, and its text may hold a key
+            problem = f"a fault in the gateway ({type(error).__name__}) while reading it"
+            raise ConfigError(str(location.path), problem) from None
         check_exposure(config, gateway.listening)
         return config, is_built_in

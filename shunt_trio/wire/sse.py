@@ -75,4 +75,5 @@ class Framer:
     def end(self) -> bytes:
         """The frame, if any, that the end of the stream shows to be whole."""
         pending, self._pending = self._pending, bytearray()
-        return bytes(pending[: _last_boundary(pending, 0, len(pending))])
+        spare_blank_lines = len(pending) - len(pending.lstrip(b"\r\n"))
+        return bytes(pending[: max(spare_blank_lines, _last_boundary(pending, 0, len(pending)))])

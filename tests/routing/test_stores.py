@@ -1,0 +1,116 @@
+"""Bounds on what routers remember. These need thousands of turns, so they skip the server."""
+
+import gc
+import json
+
+import pytest
+
+from shunt_trio.routing.base import Held
+from shunt_trio.routing.dispatch import Dispatcher
+from shunt_trio.routing.memory import Memory
+from shunt_trio.routing.pins import Pins
+from shunt_trio.routing.store import CAPACITY, Store
+from shunt_trio.wire.message import Message
+from shunt_trio.wire.response import Response
+from tests.routing.rig import (
+    EASY,
+    EVERY_ROUTER,
+    FAILING,
+    QUIET,
+    bare_turn,
+    capability,
+    parsed,
+    with_fallback,
+)
+from tests.support.configs import tiers
+from tests.support.conversation import history
+
+
+def body(notation):
+    return json.dumps({"model": "claude-auto", "messages": history(notation)}).encode()
+
+
+UP, CALM = body(FAILING), body(QUIET)
+
+
+class Sessions:
+    """A dispatcher, and models that answer at once."""
+
+    def __init__(self, config):
+        self.memory, self.now = Memory(), 0
+        self.dispatcher = Dispatcher(parsed(config), self.memory)
+        self.meanwhile = None
+
+    async def ask(self, judge, request, limits):
+        if meanwhile := self.meanwhile:
+            self.meanwhile = None
+            await meanwhile()
+        return EASY
+
+    async def hold(self, target, limits):
+        return Held(Response(200, [], b""), Message("assistant", "Done."))
+
+    async def source(self, body, session, agent=None):
+        kind = "subagent" if agent else "main"
+        turn = bare_turn(body, self.now, session, agent, request_class=kind)
+        decision = await self.dispatcher.plan(turn).settle(self)
+        self.dispatcher.served(turn, decision.target)
+        return decision.source
+
+    async def crowd(self, count, agent=None, body=UP):
+        for number in range(count):
+            await self.source(body, f"crowd-{number}", agent)
+
+
+async def test_a_full_store_evicts_the_pin_that_was_decided_first():
+    sessions = Sessions(tiers())
+    for session in ("renewed", "oldest", "renewed"):
+        await sessions.source(UP, session)
+    await sessions.crowd(CAPACITY - 1)
+    assert await sessions.source(CALM, "renewed") == "sticky"
+    assert await sessions.source(CALM, "oldest") == "fall_open"
+
+
+async def test_a_pin_that_was_written_late_is_evicted_in_the_order_of_deciding():
+    sessions = Sessions(with_fallback(picker="capable_first"))
+    sessions.meanwhile = lambda: sessions.source(UP, "overtaker")
+    await sessions.source(CALM, "slow")
+    await sessions.crowd(CAPACITY - 1)
+    assert await sessions.source(body(""), "slow") == "no_signal"
+
+
+async def test_expired_pins_of_any_router_go_before_a_live_one():
+    sessions = Sessions(tiers() + tiers(id="claude-brief", session_ttl_seconds=10))
+    await sessions.source(UP, "oldest")
+    await sessions.crowd(CAPACITY - 1, body=UP.replace(b"claude-auto", b"claude-brief"))
+    sessions.now = 11
+    await sessions.source(UP, "newest")
+    assert len(sessions.memory.pins) == 2
+    assert await sessions.source(CALM, "oldest") == "sticky"
+
+
+async def test_children_never_evict_a_parent():
+    sessions = Sessions(tiers())
+    await sessions.source(UP, "session")
+    await sessions.source(UP, "session", "first child")
+    await sessions.crowd(CAPACITY, "child")
+    assert await sessions.source(CALM, "session") == "sticky"
+    assert await sessions.source(CALM, "session", "first child") == "fall_open"
+
+
+async def test_a_retained_target_that_is_in_use_outlasts_one_that_is_not():
+    sessions = Sessions(capability(classify_trigger="new_session"))
+    for session in ("used", "idle", "used"):
+        await sessions.source(CALM, session)
+    await sessions.crowd(CAPACITY - 1)
+    assert await sessions.source(CALM, "used") == "classifier_retained"
+    assert await sessions.source(CALM, "idle") == "llm-classifier"
+
+
+@pytest.mark.parametrize("config", EVERY_ROUTER.values(), ids=EVERY_ROUTER)
+async def test_ten_thousand_sessions_stay_within_every_store_s_bound(config):
+    sessions, editing = Sessions(config), body("Edit")
+    await sessions.crowd(5000, body=editing)
+    await sessions.crowd(5000, "child", editing)
+    sizes = [len(each) for each in gc.get_objects() if type(each) in (Store, Pins)]
+    assert max(sizes) == 2 * CAPACITY

@@ -12,6 +12,7 @@ from shunt_trio.server.calls import Calls
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.upstream.call import COUNT_TOKENS, Call
+from shunt_trio.upstream.offload import by_size
 from shunt_trio.upstream.reply import Events, Reply
 from shunt_trio.wire.headers import legal
 from shunt_trio.wire.hints import Hints
@@ -23,7 +24,8 @@ async def serve_turn(gateway: Gateway, exchange: Exchange) -> None:
     config, dispatcher = gateway.runtime.config, gateway.runtime.dispatcher
     limits, headers = config.server.limits, exchange.headers
     with gateway.buffers.share(limits.max_buffered_bytes) as reserve:
-        request = Request.parse(await exchange.read_body(limits.max_request_bytes, reserve))
+        body = await exchange.read_body(limits.max_request_bytes, reserve)
+        request = await by_size(len(body), lambda: Request.parse(body))
         model, hints = public_id(request.model), Hints.read(headers)
         is_probe = exchange.path == COUNT_TOKENS
         turn = Turn(model, hints, request, trio.current_time(), is_probe=is_probe)

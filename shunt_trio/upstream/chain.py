@@ -15,6 +15,7 @@ from shunt_trio.upstream.credentials import signed
 from shunt_trio.upstream.facts import Answered, Attempted, Failover, Retried, Rotated, Walked
 from shunt_trio.upstream.keys import KeyPools, Rotation, cooldown, rotation_for
 from shunt_trio.upstream.link import Incoming, Links, OpenTransport
+from shunt_trio.upstream.offload import by_size
 from shunt_trio.upstream.reply import Reply, receive
 from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.headers import find, legal
@@ -76,11 +77,13 @@ class Upstreams:
             reply = await self._try_element(call, (hop,), hop) or _all_failed(1)
             if reply.raw_status not in (404, 501):
                 return hop, reply
-        return hop, Reply(Response.json({"input_tokens": estimate_tokens(call.request)}), 200)
+        count = await by_size(call.request.size, lambda: estimate_tokens(call.request))
+        return hop, Reply(Response.json({"input_tokens": count}), 200)
 
     async def _try_element(self, call: Call, chain: Chain, hop: Hop) -> Reply | None:
         """None for a failure of the transport."""
-        upstream, outbound = hop.upstream, prepare(call, chain, hop)
+        upstream = hop.upstream
+        outbound = await by_size(call.request.size, lambda: prepare(call, chain, hop))
         try:
             if upstream.is_pool:
                 return await self._try_pool(call, hop, outbound)

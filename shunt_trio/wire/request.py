@@ -38,6 +38,7 @@ class Request:
         request = cls(fields, body)
         if request.get("model", str) is None:
             raise ApiError(400, "model: a string is required")
+        request.messages = read_messages(request.raw("messages"))  # every path looks at them
         return request
 
     @classmethod
@@ -47,6 +48,11 @@ class Request:
     @property
     def body(self) -> Buffer:
         return self._body or rawjson.encode(self.fields)
+
+    @property
+    def size(self) -> int:
+        """About that of `body`, without building it."""
+        return sum(map(len, self.fields.values()))
 
     def parts(self) -> list[memoryview]:
         """The body in pieces, which spares an edited request a copy of all its history."""

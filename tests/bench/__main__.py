@@ -15,7 +15,7 @@ import socket
 from functools import partial
 from statistics import median
 
-from tests.bench import measure, mock
+from tests.bench import large, measure, mock
 from tests.bench.gateways import running, shunt, shunt_with_judge, switchyard
 from tests.bench.sessions import KB, MB, sessions
 
@@ -23,7 +23,6 @@ SIZES = {"1k": KB, "120k": 120 * KB, "500k": 500 * KB, "2m": 2 * MB}
 # name: (label, sizes, shunt's setup, Switchyard's, the workload's options)
 BESIDE_SWITCHYARD = {
     "stage": ("Stage router", "1k 120k 500k 2m", shunt, switchyard, {}),
-    "first": ("Stage router, first sight", "120k 2m", shunt, switchyard, {"first_sight": True}),
     "fit": ("Stage router, fitted", "120k 2m", shunt, switchyard, {"has_system_messages": True}),
     "adaptive": ("Adaptive", "120k 500k 2m", partial(shunt, router="adaptive"), switchyard, {}),
 } | {
@@ -97,6 +96,21 @@ class Bench:
                 middle, tail, cpu = measure.paced(gateway.port, pace, gateway.cpu_ms)
             yield f"{gateway.setup.name} | {middle:.2f} | {tail:.2f} | {cpu:.0f}"
 
+    def large(self):
+        yield "Request | Size, MB | Path | Delay, ms | Longest stall of another client, ms"
+        if self._wants("large"):
+            yield from large.requests(self._url, self._port)
+
+    def crowded(self):
+        yield "Gateway | Delay at 120 KB, ms | A plain gateway's, ms"
+        if self._wants("large"):
+            yield from large.crowded(self._url, self._port, self._seconds)
+
+    def burst(self):
+        yield "Requests of 30 MB at once | Served | Refused with 503 | Peak memory, MB"
+        if self._wants("large"):
+            yield large.burst(self._url)
+
     def start(self):
         yield "Gateway | Start to first answer, s | Idle memory, MB"
         if not self._wants("start"):
@@ -121,7 +135,7 @@ def _print_table(lines):
 
 
 def _arguments():
-    names = [*BESIDE_SWITCHYARD, *JUDGED, "streams", "start"]
+    names = [*BESIDE_SWITCHYARD, *JUDGED, "streams", "large", "start"]
     known = {*names, *SIZES, *(f"{name}-{size}" for name in names for size in SIZES)}
     parser = argparse.ArgumentParser("python -m tests.bench", description=__doc__)
     parser.add_argument(
@@ -149,8 +163,8 @@ def main():
         f"Python {platform.python_version()} on {platform.machine()}, {os.cpu_count()} cores,"
         f" load {os.getloadavg()[0]:.1f} at the start."
     )
-    for table in (bench.beside_switchyard, bench.judged, bench.streams, bench.start):
-        _print_table(table())
+    for table in "beside_switchyard judged streams large crowded burst start".split():
+        _print_table(getattr(bench, table)())
 
 
 if __name__ == "__main__":

@@ -104,9 +104,9 @@ class Running:
         """Of all threads, to the nanosecond. This is the id that clock_getcpuclockid(3) gives."""
         return time.clock_gettime_ns(~self.pid << 3 | 2) / 1e6
 
-    def resident_mb(self):
+    def resident_mb(self, field="VmRSS"):
         status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(re.search(r"VmRSS:\s+(\d+) kB", status)[1]) * 1024 / 1e6
+        return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024 / 1e6
 
 
 def _free_port():

@@ -119,21 +119,21 @@ class _Session:
         return Turn(self._id, self._ticket, self._head + messages + self._tail, is_timed)
 
 
-def sessions(size, *, first_sight=False, has_system_messages=False):
+def sessions(size, *, has_system_messages=False):
     """Endless lists of turns of about `size` bytes.
 
     A session's first turn brings the whole history at once and is not timed; each later one adds
-    an exchange. With `first_sight`, a session is just that first turn, timed.
+    an exchange.
     """
     is_small, margin = size < 50 * KB, min(size // 10, 30 * KB)
-    start = size if first_sight else size - margin - _SMALLEST_EXCHANGE
+    start = size - margin - _SMALLEST_EXCHANGE
     for seed in itertools.count():
         session = _Session(seed, is_small=is_small, has_system_messages=has_system_messages)
         session.grow()
         while session.size < start:
             session.grow()
-        turns = [session.turn(is_timed=first_sight)]
-        while not first_sight:
+        turns = [session.turn(is_timed=False)]
+        while True:
             session.grow()
             if session.size > size + margin:
                 break

@@ -20,14 +20,8 @@ async def test_each_turn_is_valid_and_extends_the_one_before(has_system_messages
     assert all(old.prompt == new.read < new.prompt for old, new in pairwise(charges))
 
 
-@pytest.mark.parametrize(
-    ("size", "first_sight"), [(KB, False), (120 * KB, False), (120 * KB, True), (500 * KB, False)]
-)
-def test_timed_turns_are_near_their_size(size, first_sight):
-    for turns in islice(sessions(size, first_sight=first_sight), 3):
+@pytest.mark.parametrize("size", [KB, 120 * KB, 500 * KB])
+def test_timed_turns_are_near_their_size(size):
+    for turns in islice(sessions(size), 3):
         sizes = [len(turn.body) for turn in turns if turn.is_timed]
         assert 0.9 * size < min(sizes) <= max(sizes) < 1.11 * size
-
-
-def test_first_sights_differ_from_their_first_message_on():
-    assert len({turn.body[:100] for [turn] in islice(sessions(120 * KB, first_sight=True), 5)}) == 5

@@ -1,0 +1,77 @@
+"""Each config in etc/ loads without a warning and does what it says. No host is contacted."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from shunt_trio.routing.base import Outcome, Source
+from shunt_trio.routing.dispatch import ROUTERS
+from tests.routing.rig import FAILING, HARD, escalate
+from tests.support.anthropic_api import Anthropic
+from tests.support.anthropic_streams import error
+from tests.support.conversation import headers, request
+from tests.support.inprocess import InProcess
+from tests.support.upstream import Upstream
+
+ROOT = Path(__file__).parents[1]
+KEYS = {
+    "JUDGE_KEY": "judge",
+    "ANTHROPIC_KEY_FIRST": "first",
+    "ANTHROPIC_KEY_SECOND": "second",
+    "OPENROUTER_API_KEY": "third",
+}
+OPUS, SONNET = "claude-opus-5-5", "claude-sonnet-5-5"
+
+# file -> a history, what every model says, and the route of a sub-agent's turn
+TURNS = {
+    "noop": ("", "ok", ("claude-noop", "noop")),
+    "adaptive": (FAILING, "ok", (OPUS, "override")),
+    "auto": (FAILING, "ok", (OPUS, "override")),
+    "stage_router": ("Read text", HARD, (OPUS, "llm-classifier")),
+    "capability": ("", HARD, (OPUS, "llm-classifier")),
+    "custom": ("", '{"kind": "routine"}', (SONNET, "llm-classifier")),
+    "escalation": ("", escalate(False), (SONNET, "escalation_weak")),
+    "composite": ("", HARD, (OPUS, "llm-classifier")),
+    "advisor": ("Read Edit Bash", "APPROVE", (SONNET, "advisor_approve")),
+    "plan_execute": ("Edit", "ok", (SONNET, "handoff")),
+    "random": ("", "ok", ("claude-sonnet-4-6", "random_session")),
+    "subagents": (FAILING, "ok", (SONNET, "subagent")),
+}
+
+
+def serving(name, script):
+    upstream = Upstream(Anthropic(script))
+    shunt = InProcess((ROOT / "etc" / f"{name}.toml").read_text(), upstream, KEYS)
+    assert shunt.gateway.config_status.warnings == []
+    return shunt, upstream
+
+
+@pytest.mark.parametrize("name", TURNS)
+async def test_an_example_routes_a_turn(name):
+    messages, said, route = TURNS[name]
+    shunt, _ = serving(name, lambda seen: said)
+    [model] = shunt.gateway.runtime.config.models
+    received = await shunt.turn(request(messages, model), headers("session-b", "child"))
+    assert (received.route, received.events[-1][0]) == (route, "message_stop")
+
+
+async def test_the_failover_example_tries_both_keys_and_then_the_other_provider():
+    shunt, upstream = serving("failover", lambda seen: "ok" if "/" in seen.model else error(429))
+    received = await shunt.turn(request(model="claude-sonnet-4-6"), headers())
+    assert (received.status, received.headers["x-gateway-upstream"]) == (200, "openrouter")
+    assert {seen.headers["x-api-key"] for seen in upstream.seen[:-1]} == {"first", "second"}
+
+
+def test_every_example_is_tested_and_every_router_has_one():
+    assert {path.stem for path in ROOT.glob("etc/*.toml")} == {*TURNS, "failover"}
+    configs = [serving(name, None)[0].gateway.runtime.config for name in TURNS]
+    models = [model for config in configs for model in config.models.values()]
+    shown = {type(table) for model in models for table in (model.router, model.subagents)}
+    assert [table.__name__ for table in ROUTERS if table not in shown] == ["JudgedOverlay"]
+
+
+def test_the_manual_names_every_example_source_and_outcome():
+    manual = (ROOT / "docs" / "routing.md").read_text()
+    assert set(re.findall(r"\.\./etc/(\w+)\.toml", manual)) == {*TURNS, "failover"}
+    assert [name for name in (*Source, *Outcome) if f"`{name}`" not in manual] == []

@@ -16,7 +16,7 @@ from tests.routing.rig import (
 from tests.support.anthropic_rules import markers
 from tests.support.anthropic_streams import blocks_of, error, thinking
 from tests.support.configs import CAPABLE, EFFICIENT, tiers
-from tests.support.conversation import MARKER, assistant, history, marked, request, user
+from tests.support.conversation import MARKER, assistant, history, marked, user
 
 HOUR = MARKER | {"ttl": "1h"}
 NO_BOOKMARKS = "[server]\ncache_bookmarks = false\n"

@@ -5,11 +5,12 @@ import json
 
 import pytest
 
-from shunt_trio.routing.base import Held
+from shunt_trio.config.routers import Noop
+from shunt_trio.routing.base import Held, Tier
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.memory import Memory
-from shunt_trio.routing.pins import Pins
-from shunt_trio.routing.store import CAPACITY, Store
+from shunt_trio.routing.pins import Pin, Pins
+from shunt_trio.routing.store import CAPACITY, Key, Store
 from shunt_trio.wire.message import Message
 from shunt_trio.wire.response import Response
 from tests.routing.rig import (
@@ -114,3 +115,13 @@ async def test_ten_thousand_sessions_stay_within_every_store_s_bound(config):
     await sessions.crowd(5000, "child", editing)
     sizes = [len(each) for each in gc.get_objects() if type(each) in (Store, Pins)]
     assert max(sizes) == 2 * CAPACITY
+
+
+@pytest.mark.parametrize("order", [(1, 2), (2, 1)], ids=["replaced", "discarded"])
+def test_the_compaction_latch_survives_a_race_whichever_write_comes_first(order):
+    pins, key, table = Pins(), Key("claude-auto", b"session"), Noop(type="noop")
+    for sequence in order:
+        state = {"compacted": sequence == 1, "last_seen": 0, "expires": 1, "sequence": sequence}
+        pins.write(key, Pin(Tier.CAPABLE, 1, 0, by_judge=False, fingerprint=table, **state))
+    survivor = pins.live(key, table, now=0)
+    assert (survivor.sequence, survivor.compacted) == (2, True)

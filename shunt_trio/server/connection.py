@@ -5,27 +5,29 @@ Driving the protocol ourselves takes hypercorn's internals; all use of them is i
 """
 
 import math
-import os
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import h11
 import trio
 from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData, Updated
-from hypercorn.protocol.h11 import H11Protocol
+from hypercorn.protocol.events import Request
+from hypercorn.protocol.h11 import STREAM_ID, H11Protocol
+from hypercorn.protocol.http_stream import HTTPStream
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 
 from shunt_trio.insight.journal import log
 from shunt_trio.server.exchange import CORK, Scope, Send
+from shunt_trio.upstream.eager import EagerStream
 
 IDLE_SECONDS = 120  # from one request's end until the next one's headers are in
 STALLED_SECONDS = 60  # for a client that has stopped reading
 LAST_CALL_SECONDS = 0.2  # at shutdown, for a request that is already on its way
 MAX_HEADER_BYTES = 64 << 10
 
-_READ_BYTES = 256 << 10
 _INBOX_SIZE = 8
 
 
@@ -34,7 +36,6 @@ class _Settings(Config):
     include_date_header = False
     include_server_header = False
     h11_max_incomplete_size = MAX_HEADER_BYTES
-    keep_alive_max_requests = 1 << 62
 
 
 class _Http1(H11Protocol):
@@ -44,14 +45,18 @@ class _Http1(H11Protocol):
         pass
 
     async def _create_stream(self, request: h11.Request) -> None:
-        if request.method.upper() == b"GET":
-            request = h11.Request(
-                method=request.method,
-                target=request.target,
-                headers=[pair for pair in request.headers if pair[0] != b"upgrade"],
-                http_version=request.http_version,
+        shared = (self.app, self.config, self.context, self.task_group)
+        self.stream = HTTPStream(*shared, False, None, None, self.stream_send, STREAM_ID)
+        await self.stream.handle(
+            Request(
+                stream_id=STREAM_ID,
+                headers=[(name.lower(), value) for name, value in request.headers.raw_items()],
+                http_version=request.http_version.decode(),
+                method=request.method.decode(),
+                raw_path=request.target,
+                state=self.connection_state,
             )
-        await super()._create_stream(request)
+        )
 
 
 class _Inbox:
@@ -102,7 +107,7 @@ class Connections:
 class _Connection:
     def __init__(self, stream: trio.SocketStream, shared: Connections) -> None:
         self.is_idle = True
-        self._socket = stream.socket
+        self._stream = EagerStream(stream)
         self._shared = shared
         self._alive = trio.CancelScope()
         self._corked: bytes | None = None
@@ -121,8 +126,8 @@ class _Connection:
         )
         async with trio.open_nursery() as self._requests:
             self.set_idle(True)
-            with self._alive:
-                while data := await self._read():
+            with self._alive, suppress(trio.BrokenResourceError):
+                while data := await self._stream.receive_some():
                     await protocol.handle(RawData(data))
             await protocol.handle(Closed())
 
@@ -139,12 +144,6 @@ class _Connection:
     def _cork(self) -> None:
         self._corked = b""
 
-    async def _read(self) -> bytes:
-        try:
-            return await self._socket.recv(_READ_BYTES)
-        except OSError:
-            return b""
-
     async def _act(self, event: Event) -> None:
         if isinstance(event, RawData):
             if self._corked == b"":
@@ -158,27 +157,19 @@ class _Connection:
             self._alive.cancel()
 
     async def _write(self, data: bytes) -> None:
-        """Nearly always the socket takes it all at once, and no other task need run first."""
-        rest = memoryview(data) if self._backlog.locked() else self._write_some(memoryview(data))
+        """Nearly always the socket takes it all at once. If not, writers queue."""
+        rest = memoryview(data)
         try:
+            if not self._backlog.locked() and not self._alive.cancel_called:
+                rest = self._stream.send_some(rest)
             if rest:
                 async with self._backlog:
                     while rest and not self._alive.cancel_called:
-                        with trio.move_on_after(STALLED_SECONDS) as stall:
-                            await self._socket.wait_writable()
-                        if stall.cancelled_caught:
-                            break
-                        rest = self._write_some(rest)
+                        with trio.fail_after(STALLED_SECONDS):
+                            await self._stream.wait_send_all_might_not_block()
+                        rest = self._stream.send_some(rest)
+        except (trio.BrokenResourceError, trio.TooSlowError):
+            pass
         finally:
             if rest:  # nothing can follow half a write
                 self._alive.cancel()
-
-    def _write_some(self, data: memoryview) -> memoryview:
-        try:
-            if data and not self._alive.cancel_called:
-                return data[os.write(self._socket.fileno(), data) :]
-        except BlockingIOError:
-            return data
-        except OSError:
-            self._alive.cancel()
-        return data[:0]

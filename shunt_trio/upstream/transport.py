@@ -6,6 +6,7 @@ that takes few `await`s, is why it stands in for httpx's own, which serves behin
 
 import ssl
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from functools import cache, partial
 
 import h11
@@ -13,6 +14,7 @@ import httpx
 import trio
 
 from shunt_trio.config.upstreams import Network
+from shunt_trio.upstream.eager import EagerStream
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 60
@@ -48,36 +50,50 @@ def _tls_context(ca_file: str | None) -> ssl.SSLContext:
         raise httpx.ConnectError(f"SSL_CERT_FILE cannot be used: {error}") from None
 
 
+def _head(request: httpx.Request) -> bytes:
+    """Each header was checked as it came in, from the client or the config.
+
+    h11 would check them all again, and that is a tenth of a turn's delay.
+    """
+    start = b"%b %b HTTP/1.1" % (request.method.encode(), request.url.raw_path)
+    lines = [start, *map(b": ".join, request.headers.raw), b"", b""]
+    head = b"\r\n".join(lines)
+    if not head.count(b"\r") == head.count(b"\n") == len(lines) - 1:
+        raise httpx.LocalProtocolError("a header holds a line break")
+    return head
+
+
+@cache
+def _stand_in(method: str) -> h11.Request:
+    return h11.Request(method=method, target="/", headers=[("host", "")])
+
+
 class _Connection:
-    def __init__(self, origin: _Origin, tcp: trio.SocketStream, stream: trio.abc.Stream) -> None:
+    def __init__(self, origin: _Origin, tcp: EagerStream, stream: trio.abc.Stream) -> None:
         self.origin = origin
         self.http = h11.Connection(h11.CLIENT)
         self.has_answered = False
         self.expires = 0.0
-        self._socket = tcp.socket
+        self._tcp = tcp
         self._stream = stream
 
     @property
     def is_stale(self) -> bool:
         """An idle connection has nothing to read unless the server has closed it."""
-        return self._socket.is_readable()
+        return self._tcp.socket.is_readable()
 
     def close(self) -> None:
-        self._socket.close()
+        self._tcp.close()
 
-    async def exchange(self, request: h11.Request, body: list[bytes]) -> h11.Response:
+    async def exchange(self, method: str, writes: list[bytes]) -> h11.Response:
         self.has_answered = False
-        writes = [self.http.send(request)]
-        for piece in body:
-            writes += self.http.send_with_data_passthrough(h11.Data(piece)) or ()
-        writes += self.http.send_with_data_passthrough(h11.EndOfMessage()) or ()
-        if len(writes) > 1 and len(writes[1]) <= 2 * JOINED_BYTES:
-            writes[:2] = [writes[0] + writes[1]]
-        try:
+        # A server may refuse, and say why, before it has read everything.
+        with suppress(*_BROKEN):
             for data in writes:
                 await self._stream.send_all(data)
-        except _BROKEN:
-            pass  # a server may refuse, and say why, before it has read everything
+        # While the server reads, tell h11 all that it needs to frame the response.
+        self.http.send(_stand_in(method))
+        self.http.send(h11.EndOfMessage())
         while not isinstance(event := self.next_event(), h11.Response):
             if event is h11.NEED_DATA:
                 await self.read()
@@ -148,27 +164,28 @@ class H11Transport(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url = request.url
-        head = h11.Request(method=request.method, target=url.raw_path, headers=request.headers.raw)
         assert isinstance(request.stream, httpx.AsyncByteStream)
-        body = [piece async for piece in request.stream]
+        writes = [_head(request), *[piece async for piece in request.stream]]
+        if len(writes) > 1 and len(writes[1]) <= 2 * JOINED_BYTES:
+            writes[:2] = [writes[0] + writes[1]]
         origin = (url.raw_scheme, url.raw_host, url.port)
         if connection := self._take_idle(origin):
             try:
-                return await self._exchange(connection, head, body)
+                return await self._exchange(connection, request.method, writes)
             except httpx.TransportError:
                 if connection.has_answered:
                     raise  # otherwise the server had closed it, unseen, and a new one takes over
-        return await self._exchange(await self._connect(origin), head, body)
+        return await self._exchange(await self._connect(origin), request.method, writes)
 
     async def aclose(self) -> None:
         while self._idle:
             self._idle.pop().close()
 
     async def _exchange(
-        self, connection: _Connection, head: h11.Request, body: list[bytes]
+        self, connection: _Connection, method: str, writes: list[bytes]
     ) -> httpx.Response:
         try:
-            response = await connection.exchange(head, body)
+            response = await connection.exchange(method, writes)
         except BaseException:
             connection.close()
             raise
@@ -185,7 +202,8 @@ class H11Transport(httpx.AsyncBaseTransport):
         is_tls = scheme == b"https"
         try:
             with trio.fail_after(CONNECT_SECONDS):
-                tcp = await trio.open_tcp_stream(host, port or (443 if is_tls else 80))
+                port = port or (443 if is_tls else 80)
+                tcp = EagerStream(await trio.open_tcp_stream(host, port))
                 return _Connection(origin, tcp, await self._secure(tcp, host) if is_tls else tcp)
         except trio.TooSlowError:
             raise httpx.ConnectTimeout(f"no connection in {CONNECT_SECONDS} s") from None
@@ -194,13 +212,13 @@ class H11Transport(httpx.AsyncBaseTransport):
         except trio.BrokenResourceError as error:
             raise httpx.ConnectError(f"TLS failed: {error.__cause__}") from None
 
-    async def _secure(self, tcp: trio.SocketStream, host: bytes) -> trio.abc.Stream:
+    async def _secure(self, tcp: EagerStream, host: bytes) -> trio.abc.Stream:
         try:
             context = self._tls_context()
             tls = trio.SSLStream(tcp, context, server_hostname=host, https_compatible=True)
             await tls.do_handshake()
         except BaseException:
-            tcp.socket.close()
+            tcp.close()
             raise
         return tls
 

@@ -26,6 +26,7 @@ class Request:
     def __init__(self, fields: dict[str, Raw], body: Buffer | None = None) -> None:
         self.fields = fields
         self._body = body
+        self.model = self.get("model", str) or ""
 
     @classmethod
     def parse(cls, body: Buffer) -> Self:
@@ -36,7 +37,7 @@ class Request:
             body = rawjson.mend_surrogates(body)
             fields = rawjson.members(body)
         request = cls(fields, body)
-        if request.get("model", str) is None:
+        if not request.model and request.get("model", str) is None:
             raise ApiError(400, "model: a string is required")
         request.messages = read_messages(request.raw("messages"))  # every path looks at them
         return request
@@ -70,10 +71,6 @@ class Request:
     def get(self, name: str, shape: type[T]) -> T | None:
         """A field's value, or None if it is missing or of another shape."""
         return rawjson.view(self.raw(name), shape)
-
-    @property
-    def model(self) -> str:
-        return self.get("model", str) or ""
 
     @property
     def stream(self) -> bool:

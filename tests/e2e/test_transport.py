@@ -161,6 +161,13 @@ async def test_a_refusal_that_comes_before_the_body_is_read_is_heard(nursery):
         assert (await post(transport, url, bytes(20 << 20))).status_code == 413
 
 
+async def test_a_header_cannot_smuggle_another(nursery):
+    request = httpx.Request("POST", await scripted(nursery, [OK]), headers={"a": "b\nc: d"})
+    async with open_transport(Network()) as transport:
+        with pytest.raises(httpx.LocalProtocolError):
+            await transport.handle_async_request(request)
+
+
 async def test_an_idle_connection_is_dropped_after_a_minute(serve, mock_clock):
     async def handler(seen):
         return Answer(b"ok")

@@ -6,7 +6,8 @@ from shunt_trio import __version__
 from shunt_trio.config.address import Address
 
 _CONFIG = "the config file (default: $SHUNT_CONFIG, else ~/.config/shunt/shunt.toml)"
-_BIND = "listen here, whatever the config says"
+_BIND = "the gateway's address, whatever the config says"
+_SHARED_OPTIONS = ("--config", "--bind")
 
 
 def _address(text: str) -> Address:
@@ -21,6 +22,7 @@ def build_parser() -> ArgumentParser:
         prog="shunt",
         description="A personal LLM gateway for Claude Code, which picks a capable or an"
         " efficient model for each turn.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"shunt {__version__}")
     parser.add_argument("--config", metavar="PATH", help=_CONFIG)
@@ -28,15 +30,65 @@ def build_parser() -> ArgumentParser:
     parser.add_argument("--check", action="store_true", help="the same as `shunt check`")
     verbs = parser.add_subparsers(dest="verb", metavar="COMMAND")
 
-    def verb(name: str, summary: str) -> ArgumentParser:
-        added = verbs.add_parser(name, help=summary, description=summary)
+    def verb(name: str, summary: str, more: str = "", *, binds: bool = False) -> ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}. {more}".strip()
+        added = verbs.add_parser(name, help=summary, description=description, allow_abbrev=False)
         added.add_argument("--config", metavar="PATH", default=SUPPRESS, help=_CONFIG)
+        if binds:
+            added.add_argument(
+                "--bind", metavar="ADDR", type=_address, default=SUPPRESS, help=_BIND
+            )
         return added
 
-    run = verb("run", "serve until stopped (the default)")
-    run.add_argument("--bind", metavar="ADDR", type=_address, default=SUPPRESS, help=_BIND)
-
+    verb("run", "serve until stopped (the default)", binds=True)
     verb("check", "test the config, offline, and show where each id goes")
+
+    init = verb("init", "write a commented config to start from")
+    init.add_argument(
+        "--upstream",
+        metavar="PRESET",
+        action="append",
+        default=[],
+        help="also route to this provider, such as openai or ollama; repeatable. If it takes a"
+        " key, shunt.env gets a line for that key and a token that guards it",
+    )
+    init.add_argument(
+        "--force", action="store_true", help="replace the config; shunt.env is only added to"
+    )
+
+    env = verb("env", "print the variables that point Claude Code at the gateway", binds=True)
+    env.add_argument(
+        "--shell",
+        choices=("sh", "fish", "json"),
+        default="sh",
+        help="the syntax (default: sh); json is for Claude Code's settings.json, and has the"
+        " status line too",
+    )
+
+    claude = verb(
+        "claude",
+        "start Claude Code through the gateway",
+        "The model is the config's first router, the effort that of its capable model, and the"
+        " status line the gateway's, unless you have chosen your own.",
+        binds=True,
+    )
+    claude.add_argument("args", metavar="ARG", nargs="*", help="passed to claude as it is")
+
+    status = verb("status", "show what the running gateway has done and saved", binds=True)
+    status.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+    service = verb(
+        "service",
+        "write or remove the systemd user units",
+        "It prints the systemctl commands to run next.",
+        binds=True,
+    )
+    service.add_argument("action", choices=("install", "uninstall"), help="which of the two")
+    service.add_argument(
+        "--force",
+        action="store_true",
+        help="replace units that exist, or remove ones that shunt did not write",
+    )
 
     replay = verb("replay", "estimate what each router would have cost on your past sessions")
     replay.add_argument(
@@ -56,7 +108,25 @@ def build_parser() -> ArgumentParser:
     return parser
 
 
+def _split(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Our arguments, and those of `claude`, which argparse would try to read as ours."""
+
+    def past_shared_options(at: int) -> int:
+        while at < len(argv) and argv[at].partition("=")[0] in _SHARED_OPTIONS:
+            at += 1 if "=" in argv[at] else 2
+        return at
+
+    verb = past_shared_options(0)
+    end = past_shared_options(verb + 1)
+    ours, theirs = argv[:end], argv[end:]
+    if argv[verb : verb + 1] != ["claude"] or theirs in (["-h"], ["--help"]):
+        return argv, []
+    return ours, theirs[1:] if theirs[:1] == ["--"] else theirs
+
+
 def parse(argv: list[str]) -> Namespace:
-    arguments = build_parser().parse_args(argv)
+    ours, theirs = _split(argv)
+    arguments = build_parser().parse_args(ours)
     arguments.verb = "check" if arguments.check else arguments.verb or "run"
+    arguments.args = theirs
     return arguments

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -11,7 +12,10 @@ from msgspec.structs import replace
 from shunt_trio import __version__
 from shunt_trio.cli import Failure
 from shunt_trio.config.address import Address, is_loopback
+from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location
+from shunt_trio.insight.journal import log
+from shunt_trio.insight.text import printable
 from shunt_trio.server import process
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.logs import log_to_stderr
@@ -21,7 +25,19 @@ from shunt_trio.server.systemd import Supervisor
 
 def main(arguments: Namespace) -> None:
     supervisor = Supervisor(os.environ)
-    log_to_stderr(for_journal=supervisor.is_journal(2))
+    for_journal = supervisor.is_journal(2)
+    log_to_stderr(for_journal=for_journal)
+    try:
+        _run(arguments, supervisor)
+    except (Failure, ConfigError) as error:
+        supervisor.notify(f"STATUS=cannot start: {printable(str(error).splitlines()[0], 2000)}")
+        if not for_journal:
+            raise
+        log.error("cannot start: %s", error)
+        sys.exit(1)
+
+
+def _run(arguments: Namespace, supervisor: Supervisor) -> None:
     sockets = supervisor.inherited_sockets()
     bind = _most_exposed(sockets) if sockets else arguments.bind
     location = replace(Location.find(arguments.config, os.environ), bind=bind)

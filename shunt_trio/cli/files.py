@@ -1,0 +1,36 @@
+"""Writing the user's files: all of them whole, or none."""
+
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from shunt_trio.cli import Failure
+
+
+def refuse_existing(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if os.path.lexists(path):
+            raise Failure(f"{path} exists, so nothing was written; --force goes ahead")
+
+
+def write_all(texts: dict[Path, str]) -> None:
+    """With mode 0600, and through links, so that a file kept among dotfiles stays there."""
+    drafts: dict[Path, Path] = {}
+    try:
+        for path, text in texts.items():
+            target = Path(os.path.realpath(path))
+            if target.exists() and not target.is_file():
+                raise Failure(f"cannot write {path}: it is not a regular file")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=".shunt-")
+            drafts[target] = Path(name)
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(text.encode())
+        for path, draft in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        raise Failure(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,115 @@
+"""`shunt init`"""
+
+import os
+import secrets
+import shlex
+from argparse import Namespace
+from pathlib import Path
+
+from shunt_trio.cli import Failure
+from shunt_trio.cli.files import refuse_existing, write_all
+from shunt_trio.config.errors import nearest
+from shunt_trio.config.load import BUILT_IN, Location
+from shunt_trio.config.presets import PRESETS
+from shunt_trio.config.schema import InboundAuth
+from shunt_trio.config.secrets import read_text, read_variables
+
+# Something to start from. Providers rename their models, so the file tells its owner to check.
+_FIRST_MODELS = {
+    "openai": "gpt-5-mini",
+    "xai": "grok-code-fast-1",
+    "kimi": "kimi-k2.5",
+    "zhipu": "glm-4.6",
+    "minimax-cn": "MiniMax-M2",
+    "openrouter": "qwen/qwen3-coder",
+    "deepseek": "deepseek-chat",
+    "ollama": "qwen3-coder",
+    "opencode": "claude-sonnet-4-6",
+}
+_TOKENS = InboundAuth().tokens_env
+
+_AUTH = """
+# Only a caller with the token in shunt.env may spend your keys. `shunt claude` sends it.
+[server.auth]
+"""
+_ANTHROPIC = """
+# Where requests can go. A model that names several upstreams tries them in this order.
+[[upstreams]]
+name = "anthropic"
+provider = "anthropic"
+"""
+_UPSTREAM = """
+[[upstreams]]
+name = "{name}"
+provider = "{name}"
+
+# Every turn to {name}. Put in the id of a model that it offers you.
+[[models]]
+id = "claude-via-{name}"
+display_name = "{name} (shunt)"
+upstream_model = {{ {name} = "{model}" }}
+
+# Like claude-auto, with that model as the efficient one.
+[[models]]
+id = "claude-auto-{name}"
+display_name = "Auto with {name} (shunt)"
+
+[models.router]
+type = "adaptive"
+capable_target = "claude-opus-5-5"
+efficient_target = "claude-via-{name}"
+
+# To see its costs, give its prices, in US dollars a million tokens.
+# [catalog."{model}"]
+# context_window = 128000
+# input_price = 0.0
+# output_price = 0.0
+"""
+_VARIABLES = "# NAME=value. Save this file and the next turn uses it. The environment beats it.\n"
+
+
+def main(arguments: Namespace) -> None:
+    location = Location.find(arguments.config, os.environ)
+    if location.path.suffix.lower() in (".yaml", ".yml") or location.path.name in ("", "shunt.env"):
+        raise Failure(f"{location.path} cannot be the config; give it a name such as shunt.toml")
+    names = _presets(arguments.upstream)
+    keys = [key for name in names if (key := PRESETS[name].env)]
+    if not arguments.force:
+        refuse_existing([location.path, location.env_path] if keys else [location.path])
+    # The token goes first, or a running gateway would refuse the config for the lack of it.
+    texts = {location.env_path: _variables(location.env_path, keys)} if keys else {}
+    texts[location.path] = _config(names, has_keys=bool(keys))
+    write_all(texts)
+
+    shunt = f"shunt --config {shlex.quote(str(location.path))}" if arguments.config else "shunt"
+    print(*(f"wrote {path}" for path in reversed(texts)), sep="\n")
+    print("\nNext:")
+    if keys:
+        print(f"  fill in {' and '.join(keys)} in shunt.env")
+    print(f"  {shunt} run  (or, under systemd: {shunt} service install)")
+    print(f"  {shunt} claude" + (f" --model claude-auto-{names[0]}" if names else ""))
+
+
+def _presets(given: list[str]) -> list[str]:
+    """Less Anthropic, which every config has."""
+    for name in given:
+        if name not in PRESETS:
+            raise Failure(f"--upstream takes one of {', '.join(PRESETS)}{nearest(name, PRESETS)}")
+    return [name for name in dict.fromkeys(given) if name != "anthropic"]
+
+
+def _config(names: list[str], *, has_keys: bool) -> str:
+    parts = [read_text(BUILT_IN), _AUTH * has_keys, _ANTHROPIC * bool(names)]
+    parts += [_UPSTREAM.format(name=name, model=_FIRST_MODELS[name]) for name in names]
+    return "".join(parts)
+
+
+def _variables(path: Path, keys: list[str]) -> str:
+    """A file that is there keeps every line: its keys may be the only copies."""
+    exists = os.access(path, os.F_OK)
+    text, known = (read_text(path, path.name), read_variables(path)) if exists else (_VARIABLES, {})
+    lines = text.splitlines()
+    if not known.get(_TOKENS):
+        lines.append(f"{_TOKENS}=local:{secrets.token_urlsafe(32)}")
+    lines += [f"{key}=" for key in keys if key not in known]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,121 @@
+"""`shunt service install` and `shunt service uninstall`"""
+
+import os
+import re
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from shunt_trio.cli import Failure, complain
+from shunt_trio.cli.files import refuse_existing, write_all
+from shunt_trio.config.address import Address
+from shunt_trio.config.errors import ConfigError
+from shunt_trio.config.load import Location, config_home
+from shunt_trio.config.resolved import Config
+from shunt_trio.config.secrets import read_text, shown
+
+UNITS = {"shunt.socket": "sockets.target", "shunt.service": "default.target"}  # and who wants them
+STOP_MARGIN_SECONDS = 10
+
+_TEMPLATES = Path(__file__).with_name("units")
+_OUR_MARK = "Documentation=man:shunt(1)"
+
+
+def main(arguments: Namespace) -> None:
+    folder = config_home(os.environ) / "systemd" / "user"
+    if arguments.action == "install":
+        location = replace(Location.find(arguments.config, os.environ), bind=arguments.bind)
+        _install(folder, location, force=arguments.force)
+    else:
+        _uninstall(folder, force=arguments.force)
+
+
+def _install(folder: Path, location: Location, *, force: bool) -> None:
+    config = location.load()
+    address = Address.parse(config.server.bind)
+    if not address.port:
+        raise Failure("a service needs a fixed port, not 0")
+    # A named file must exist, so the built-in config goes without the option.
+    options = [] if location.is_built_in else ["--config", str(location.path)]
+    settings = {
+        "ListenStream": str(address),
+        "ExecStart": _command_line([*_this_program(), "run", *options]),
+        "TimeoutStopSec": str(config.server.shutdown_timeout_seconds + STOP_MARGIN_SECONDS),
+    }
+    texts = {folder / name: _fill(read_text(_TEMPLATES / name), settings) for name in UNITS}
+    if not force:
+        refuse_existing(texts)
+    write_all(texts)
+    _warn_of_shell_variables(location, config)
+    _report("wrote", list(texts), "daemon-reload", "enable {units}", "restart {units}")
+
+
+def _uninstall(folder: Path, *, force: bool) -> None:
+    units = [folder / name for name in UNITS if os.path.lexists(folder / name)]
+    if not units:
+        raise Failure(f"there are no units to remove in {folder}")
+    for unit in units:
+        if not force and _OUR_MARK not in read_text(unit, str(unit)):
+            raise Failure(f"shunt did not write {unit}, so nothing was removed; --force goes ahead")
+    try:
+        for unit in units:
+            unit.unlink()
+            # `systemctl disable` would no longer find the unit that this link belongs to.
+            (folder / f"{UNITS[unit.name]}.wants" / unit.name).unlink(missing_ok=True)
+    except OSError as error:
+        raise Failure(f"cannot remove {error.filename}: {error.strerror}") from None
+    _report("removed", units, "stop {units}", "daemon-reload")
+
+
+def _report(done: str, paths: list[Path], *commands: str) -> None:
+    print(*(f"{done} {path}" for path in paths), "", "Now run:", sep="\n")
+    for command in commands:
+        print(f"  systemctl --user {command.format(units=' '.join(UNITS))}")
+
+
+def _warn_of_shell_variables(location: Location, config: Config) -> None:
+    advice = f"a service does not see this shell's variables, so use {location.env_path}"
+    try:
+        alone = replace(location, environ={}).load()
+    except ConfigError as error:
+        complain(f"warning: {advice}: {error.problem}")
+        return
+    for name, upstream in alone.upstreams.items():
+        for there, here in zip(upstream.accounts, config.upstreams[name].accounts, strict=True):
+            if here.key and not there.key:
+                complain(f"warning: {advice} for {shown(here.variable)}")
+
+
+def _this_program() -> list[str]:
+    if getattr(sys, "frozen", False):
+        return [sys.executable]
+    script = Path(sys.argv[0]).absolute()
+    return [sys.executable, "-m", "shunt_trio"] if script.suffix == ".py" else [str(script)]
+
+
+def _fill(template: str, settings: dict[str, str]) -> str:
+    line = re.compile(rf"^({'|'.join(settings)})=.*", re.MULTILINE)
+    return line.sub(lambda match: f"{match[1]}={settings[match[1]]}", template)
+
+
+def _command_line(words: list[str]) -> str:
+    # However they are escaped, systemd takes these in arguments but not in a program's name.
+    if re.search(r"""["'\\$]""", words[0]) or not words[0].isprintable():
+        words = ["/bin/sh", "-c", 'exec "$@"', "sh", *words]
+    return " ".join(map(_quote, words))
+
+
+def _quote(word: str) -> str:
+    """By the rules of systemd.service(5), which are not a shell's."""
+    if re.fullmatch(r"[\w./-]+", word, re.ASCII):
+        return word
+    special = {"%": "%%", "$": "$$", '"': '\\"', "\\": "\\\\"}
+    escaped = (
+        special.get(char, char)
+        if char.isprintable()
+        else "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))
+        for char in word
+    )
+    return f'"{"".join(escaped)}"'

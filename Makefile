@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PREFIX ?= $(HOME)/.local
 BIN := .venv/bin
 
 .PHONY: run test lint client bench soak clean
@@ -6,7 +7,8 @@ BIN := .venv/bin
 run: .venv/.has-base
 	$(BIN)/shunt run $(ARGS)
 
-test: lint client
+# The binary's tests skip until `make binary` has run; from then on it is kept fresh.
+test: lint client $(wildcard dist/shunt)
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/.has-dev
@@ -42,6 +44,21 @@ bench: .venv/.has-dev .venv/.has-bench
 
 soak: .venv/.has-dev
 	$(BIN)/python -m tests.soak $(ARGS)
+
+binary: dist/shunt
+
+dist/shunt: .venv/.has-binary packaging/shunt.spec packaging/launch.py \
+		$(shell find shunt_trio -type f -not -name '*.pyc')
+	$(BIN)/pyinstaller --noconfirm --log-level WARN packaging/shunt.spec
+	@touch $@
+
+man: .venv/.has-base
+	$(BIN)/python packaging/manual.py man
+
+install: dist/shunt
+	install -D -m 755 dist/shunt "$(DESTDIR)$(PREFIX)/bin/shunt"
+	install -D -m 644 man/shunt.1 "$(DESTDIR)$(PREFIX)/share/man/man1/shunt.1"
+	install -D -m 644 man/shunt.toml.5 "$(DESTDIR)$(PREFIX)/share/man/man5/shunt.toml.5"
 
 clean:
 	rm -rf .venv .tools build dist

@@ -1,0 +1,85 @@
+"""dist/shunt, as on a machine that has no Python."""
+
+import json
+import ssl
+from pathlib import Path
+
+import pytest
+import trustme
+
+from tests.cli.commands import BINARY, User, needs_binary, needs_namespaces
+from tests.support import configs
+from tests.support.anthropic_api import Anthropic
+from tests.support.conversation import headers, request
+
+SCHEMA = {"type": "object", "properties": {"group": {"type": "string"}}, "required": ["group"]}
+BARE = ("env", "-i", *BINARY)
+
+pytestmark = needs_binary
+
+
+def test_it_is_under_30_mb():
+    assert Path(*BINARY).stat().st_size < 30_000_000
+
+
+async def test_it_serves_judged_turns_a_reload_and_its_page_in_an_empty_environment(serve, launch):
+    upstream = await serve(Anthropic())
+    judge = await serve(Anthropic(lambda seen: '{"group": "small"}'))
+    base = configs.upstream(upstream.url) + configs.judge(judge.url)
+    shunt = await launch(base + configs.tiers(classifier={"target": "judge"}), command=BARE)
+    assert (await shunt.turn(request("Read"), headers())).status_code == 200
+    assert "p_solve" in judge.seen[0].body.decode()
+
+    custom = configs.router(
+        "llm_classifier",
+        mode="custom",
+        prompt="Name a group.",
+        response_schema=json.dumps(SCHEMA),
+        policy={"type": "target_selector", "selector": "/group"},
+        default_target="any",
+        models={"judge": ["judge"], "any": ["large", "little"], "small": ["little"]},
+    )
+    shunt.config_path.write_text(base + custom)
+    await shunt.logged("config reloaded")
+    assert "message_stop" in (await shunt.turn(request(), headers())).text
+    assert upstream.models[-1] == "little"
+    for path, sign in (("/ui", "<script"), ("/metrics", "shunt_")):
+        assert sign in (await shunt.http.get(path)).text
+
+
+async def test_every_verb_is_in_it(tmp_path):
+    user = User(tmp_path)
+    for line in ("init --upstream openai", "check", "env", "service install"):
+        assert await user.shunt(*line.split(), command=BINARY)
+    assert BINARY[0] in (user.units / "shunt.service").read_text()
+    assert (await user.run(*BINARY, "replay", tmp_path / "none")).stderr.startswith("shunt: ")
+
+
+@pytest.mark.parametrize("own", [{}, {"LD_LIBRARY_PATH": "/mine"}])
+async def test_claude_gets_the_same_environment_as_from_the_package(tmp_path, serve, launch, own):
+    user = User(tmp_path)
+    await user.start(launch, await serve(Anthropic()))
+    env = user.stand_in_for_claude() | own
+    assert json.loads(await user.shunt("claude", command=BINARY, env=env)) == json.loads(
+        await user.shunt("claude", env=env)
+    )
+    assert "No sessions yet" in await user.shunt("status", command=BINARY)
+
+
+@pytest.mark.parametrize(
+    ("store", "status"),
+    [("/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", 200), ("/etc/no-store/ca.pem", 502)],
+)
+@needs_namespaces
+async def test_it_trusts_the_store_of_another_distribution(tmp_path, serve, launch, store, status):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    file = tmp_path / store[1:]
+    file.parent.mkdir(parents=True)
+    authority.cert_pem.write_to_path(file)
+    with_that_etc = ("sh", "-c", 'mount --bind "$0" /etc && exec "$@"', str(tmp_path / "etc"))
+    command = ("unshare", "--map-root-user", "--mount", *with_that_etc, *BARE)
+    upstream = await serve(Anthropic(), tls)
+    config = configs.upstream(upstream.url, retry={"max_retries": 0})
+    shunt = await launch(config, command=command)
+    assert (await shunt.turn(request(model=configs.EFFICIENT), headers())).status_code == status

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from shunt_trio.config.routers import ModelId, public_id
 from shunt_trio.routing.base import Held, Limits, Outcome
 from shunt_trio.server.exchange import Exchange
+from shunt_trio.upstream.adapters.failures import overflow
 from shunt_trio.upstream.call import MESSAGES, Call
 from shunt_trio.upstream.chain import Upstreams
 from shunt_trio.upstream.credentials import for_judge
 from shunt_trio.upstream.facts import Caller
 from shunt_trio.upstream.link import Oversized
 from shunt_trio.upstream.reply import Events, Reply
-from shunt_trio.wire.errors import TOO_LONG, ApiError
+from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.fold import Fold
 from shunt_trio.wire.message import read_message, text_of
 from shunt_trio.wire.rawjson import view
@@ -97,8 +98,7 @@ async def _keep(reply: Reply, limits: Limits) -> Held | None:
         fold.feed(frames)
         response, message = replace(response, body=frames), fold.message()
         if reply.events.tap.ending is not Ending.COMPLETED:
-            is_overflow = TOO_LONG.encode() in (fold.error or b"")
-            return Held(response, is_overflow=True) if is_overflow else None
+            return Held(response, is_overflow=True) if overflow(fold.error or b"") else None
     whole = view(message, _Whole)
     return Held(response, read_message(message), whole.stop_reason) if whole else None
 

@@ -14,7 +14,7 @@ from tests.routing.rig import (
     with_fallback,
 )
 from tests.support.anthropic_rules import markers
-from tests.support.anthropic_streams import blocks_of, error, thinking
+from tests.support.anthropic_streams import blocks_of, error, reply, thinking
 from tests.support.configs import CAPABLE, EFFICIENT, tiers
 from tests.support.conversation import MARKER, assistant, history, marked, user
 
@@ -78,7 +78,7 @@ async def test_a_session_comes_down_when_its_cache_has_gone_cold(marker, life, a
 
 async def test_a_tier_that_the_judge_chose_is_released_only_on_a_human_turn(autojump_clock):
     rig = Rig(with_fallback("adaptive"), judge=HARD)
-    assert await rig.sources("Read", "Read Edit") == "llm-classifier sticky"
+    assert await rig.sources("Read", FAILING, "Read Edit") == "llm-classifier override sticky"
     await trio.sleep(301)
     assert await rig.sources("Read Edit Edit", "Read Edit Edit text") == "sticky settled"
 
@@ -177,6 +177,23 @@ async def test_with_bookmarks_the_returning_tier_reads_its_cache():
     assert await up_and_down(rig, 3) == ["settled"] * 3
     assert await rig.metric("shunt_cache_bookmarks_total", outcome="hit") == 5
     assert await rig.metric("shunt_cache_bookmarks_total", outcome="miss") == 0
+
+
+async def test_a_hit_makes_up_for_a_single_miss():
+    def only_efficient_hits(seen):
+        read = 500 if seen.model == EFFICIENT else 499
+        return reply(
+            seen,
+            usage={
+                "input_tokens": 1000 - read,
+                "cache_read_input_tokens": read,
+                "output_tokens": 1,
+            },
+        )
+
+    rig = Rig(adaptive(), answer=only_efficient_hits)
+    assert await up_and_down(rig, 3) == ["settled"] * 3
+    assert await rig.metric("shunt_cache_bookmarks_total", outcome="miss") == 2
 
 
 async def test_after_two_misses_in_a_row_a_session_stays_up():

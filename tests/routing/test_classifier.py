@@ -13,6 +13,7 @@ from tests.routing.rig import (
     SMALL,
     STRUGGLING,
     Rig,
+    after,
     capability,
     composite,
     custom,
@@ -127,6 +128,13 @@ async def test_a_failure_is_retained_like_a_verdict_until_a_reload():
     assert await rig.route(agent="child") == (EFFICIENT, JUDGE)
     rig.reload(config)
     assert await rig.route() == (EFFICIENT, JUDGE)
+
+
+async def test_under_new_session_the_first_of_two_racing_verdicts_stays(autojump_clock):
+    rig = Rig(capability(classify_trigger="new_session"))
+    rig.judge = lambda seen: (after(1, EASY) if seen is rig.asked[0] else after(2, HARD))(seen)
+    assert await rig.at_once(2) == {JUDGE: 2}
+    assert await rig.route() == (EFFICIENT, KEPT)
 
 
 async def test_a_retained_turn_needs_no_budget():

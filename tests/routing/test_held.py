@@ -17,6 +17,7 @@ FRAMES, JSON = frames(MESSAGE), json.dumps(MESSAGE).encode()
 PING = frame("ping")
 OVERLOADED = frame("error", error={"type": "overloaded_error", "message": "Overloaded"})
 OVERFLOW = frame("error", error={"type": "invalid_request_error", "message": "prompt is too long"})
+FOREIGN_OVERFLOW = frame("error", error={"code": "context_length_exceeded", "message": "too long"})
 APPROVAL = f"APPROVE {escalate(False)}"  # satisfies either judge
 
 both = pytest.mark.parametrize("router", [escalation, advisor])
@@ -83,13 +84,15 @@ async def test_a_cut_turn_is_never_served(
     assert [seen.model for seen in rig.sent].count(EFFICIENT) == 1
 
 
-@pytest.mark.parametrize("play", [TOO_LONG, sse_answer([FRAMES[0], OVERFLOW])])
+@pytest.mark.parametrize(
+    "play", [TOO_LONG, sse_answer([FRAMES[0], OVERFLOW]), sse_answer([FOREIGN_OVERFLOW])]
+)
 async def test_an_overflow_moves_escalation_up_and_is_relayed_by_the_advisor(play):
     up = await Rig(escalation(), answer=weak_plays(play)).route()
     assert up == (CAPABLE, "escalation_fallback")
     relayed = await Rig(advisor(), answer=play).ask()
     assert (relayed.status, relayed.route) == (play.status, (EFFICIENT, "gated_error"))
-    assert b"prompt is too long" in relayed.body
+    assert b"too long" in relayed.body
 
 
 @both

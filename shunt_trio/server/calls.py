@@ -66,6 +66,8 @@ class Calls:
             return Outcome.TIMEOUT
         except ApiError:
             return Outcome.TRANSLATION_FAILED
+        if reply.is_garbled:
+            return Outcome.TRANSLATION_FAILED
         if isinstance(reply.fault, Oversized):
             return Outcome.OVERSIZED
         if not reply.is_success:

@@ -73,6 +73,7 @@ class Reply(Struct):
     raw_status: int  # the upstream's own, which is what failover goes by
     events: Events | None = None
     fault: Cut | None = None  # why a 2xx gave no answer
+    is_garbled: bool = False
     whole_usage: Usage = Usage()
 
     @classmethod
@@ -166,4 +167,5 @@ async def _translated(incoming: Incoming, call: Call, translator: Translator) ->
         response = Response(200, [JSON], fold.message())
     else:
         response = Response(400 if TOO_LONG.encode() in fold.error else 502, [JSON], fold.error)
-    return Reply(response, incoming.status, whole_usage=events.tap.usage)
+    usage = events.tap.usage
+    return Reply(response, incoming.status, is_garbled=translator.is_garbled, whole_usage=usage)

@@ -31,6 +31,7 @@ from tests.support.conversation import (
     tool_result,
     user,
 )
+from tests.support.openai_streams import chunk
 from tests.support.upstream import CUT, HANG, Answer, sse_answer
 
 SECRET = "the judge's own words"
@@ -157,7 +158,15 @@ async def test_a_reply_may_be_exactly_as_large_as_its_cap(room, outcome):
     assert await rig.outcomes() == {outcome: 1}
 
 
-async def test_a_translated_judge_is_asked_through_its_adapter():
+@pytest.mark.parametrize(
+    ("stream", "outcome"),
+    [
+        (chunk("stop", content=EASY), "decided"),
+        (chunk(content=EASY), "upstream_error"),
+        (b"data: {nonsense\n\n", "translation_failed"),
+    ],
+)
+async def test_a_translated_judge_is_asked_through_its_adapter(stream, outcome):
     config = capability(classifier_target="local") + table(
         "[[routes]]", model="local", provider="local"
     )
@@ -168,10 +177,10 @@ async def test_a_translated_judge_is_asked_through_its_adapter():
         base_url="http://127.0.0.1:2",
         auth="none",
     )
-    chunk = {"choices": [{"index": 0, "delta": {"content": EASY}, "finish_reason": "stop"}]}
-    play = sse_answer([b"data: %b\n\ndata: [DONE]\n\n" % json.dumps(chunk).encode()])
-    rig = Rig(config + local, judge=play, strict=False)
-    assert await rig.route() == (EFFICIENT, "llm-classifier")
+    rig = Rig(config + local, judge=sse_answer([stream]), strict=False)
+    is_decided = outcome == "decided"
+    assert await rig.route() == ((EFFICIENT, "llm-classifier") if is_decided else FAILED_OPEN)
+    assert await rig.outcomes() == {outcome: 1}
     assert rig.asked[0].json["response_format"]["type"] == "json_schema"
 
 

@@ -25,6 +25,10 @@ class Malformed(Exception):
     """The upstream's stream makes no sense. The message completes "the upstream ..."."""
 
 
+class Unfinished(Malformed):
+    """It made sense as far as it went."""
+
+
 class StopSequenceMet(Exception):
     """The answer has been finished, and the rest of the stream is not wanted."""
 

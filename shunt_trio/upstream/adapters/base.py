@@ -30,6 +30,10 @@ class Translator(Protocol):
         """The answer is over, though the upstream is still generating: close the call now."""
 
     @property
+    def is_garbled(self) -> bool:
+        """The stream ended in an error because it could not be translated."""
+
+    @property
     def pending(self) -> int:
         """About how many bytes are held back."""
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec.json import Decoder
 
-from shunt_trio.upstream.adapters.answer import Answer, Malformed, StopSequenceMet
+from shunt_trio.upstream.adapters.answer import Answer, Malformed, StopSequenceMet, Unfinished
 from shunt_trio.upstream.adapters.failures import error_message, member_at, overflow
 from shunt_trio.wire import sse
 from shunt_trio.wire.errors import broken_stream
@@ -51,6 +51,7 @@ class Reader(ABC):
     def __init__(self, answer: Answer) -> None:
         self.answer = answer
         self.hung_up = False
+        self.is_garbled = False
         self._framer = sse.Framer()
         self._preamble = b""  # the start of the body, in case it holds no event at all
         self._framed = False
@@ -63,7 +64,7 @@ class Reader(ABC):
         if not self.answer.events.started and self._preamble.lstrip().startswith((b"{", b"[")):
             self.report(self._preamble, "the upstream answered without an event stream: ")
         else:
-            raise Malformed("ended its stream before the answer was complete")
+            raise Unfinished("ended its stream before the answer was complete")
 
     @property
     def pending(self) -> int:
@@ -101,6 +102,7 @@ class Reader(ABC):
         except StopSequenceMet:
             self.hung_up = True
         except Malformed as fault:
+            self.is_garbled = not isinstance(fault, Unfinished)
             self._fail(f"the upstream {fault}")
         except RecursionError:
             self._fail("the upstream sent an event that is nested too deeply")

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.json import Decoder
 
-from shunt_trio.upstream.adapters.answer import CALL_OVERHEAD, Answer, Call, Malformed
+from shunt_trio.upstream.adapters.answer import CALL_OVERHEAD, Answer, Call, Malformed, Unfinished
 from shunt_trio.upstream.adapters.events import StopReason
 from shunt_trio.upstream.adapters.reader import Reader, arguments_text, decode, figure
 from shunt_trio.wire.rawjson import encode
@@ -122,7 +122,7 @@ class ChatReader(Reader):
             self._read_delta(choice.delta)
         if choice.finish_reason:
             if choice.finish_reason in _GAVE_UP:
-                raise Malformed(f"gave up on the answer: {choice.finish_reason}")
+                raise Unfinished(f"gave up on the answer: {choice.finish_reason}")
             self._finish_reason = choice.finish_reason
 
     def _read_delta(self, delta: _Delta) -> None:

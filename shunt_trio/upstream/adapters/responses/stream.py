@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from shunt_trio.upstream.adapters.answer import Answer, Call, Malformed
+from shunt_trio.upstream.adapters.answer import Answer, Call, Malformed, Unfinished
 from shunt_trio.upstream.adapters.events import StopReason
 from shunt_trio.upstream.adapters.reader import Reader, arguments_text, decode, figure
 from shunt_trio.wire.rawjson import ABSENT, raw, view
@@ -203,7 +203,7 @@ class ResponsesReader(Reader):
         why = (response.incomplete_details or _Incomplete()).reason
         status = "incomplete" if event.type == "response.incomplete" else response.status
         if status in ("incomplete", "failed", "cancelled") and why not in _STOP_REASONS:
-            raise Malformed(f"gave up on the answer: {why or status}")
+            raise Unfinished(f"gave up on the answer: {why or status}")
         answer.end_text()
         if not answer.events.blocks:
             for index, item in enumerate(view(response.output, list[_Item]) or ()):

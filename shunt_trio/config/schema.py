@@ -159,7 +159,9 @@ class Endpoint(Table):
     effort: Annotated[Text | None, _EFFORT] = None
     service_tier: Annotated[ServiceTier | None, _SERVICE_TIER] = None
     max_tokens: Annotated[Positive | None, doc("A ceiling on the request's value.")] = None
-    headers: Annotated[dict[HeaderName, HeaderValue], doc("Set on each request.")] = {}
+    headers: Annotated[
+        dict[HeaderName, HeaderValue], doc("Name = value, set on each request.")
+    ] = {}
     retry: Retry = Retry()
     websocket: Annotated[bool | str | None, _NO_EFFECT] = None
     request_compression: Annotated[bool | str | None, _NO_EFFECT] = None
@@ -174,15 +176,15 @@ class Endpoint(Table):
 
 
 class UpstreamTable(Endpoint, kw_only=True):
-    """A place to send requests. File order is failover order; the built-in providers go."""
+    """A place to send requests. They are tried in file order, and replace the built-in ones."""
 
     name: Annotated[Text, doc("What routes call it. Unique.")]
-    provider: Annotated[str | None, doc("A preset for `kind`, `base_url` and `auth`.")] = None
+    provider: Annotated[str | None, doc("One of the presets below.")] = None
     auth: AuthTable | None = None
 
 
 class ProviderTable(Endpoint):
-    """An upstream, without failover. `anthropic`, `openai` and `xai` exist already."""
+    """The upstream NAME, without failover. `anthropic`, `openai` and `xai` exist already."""
 
     auth: Annotated[AuthMode | None, doc("As `auth.mode` of an upstream.")] = None
     api_key_env: Annotated[Variable | None, doc("The variable that holds the key.")] = None
@@ -230,7 +232,7 @@ class RoutePrefix(Table, kw_only=True):
 
 
 class CatalogEntry(Table):
-    """Facts about a backend id, over the packaged ones. Prices are US dollars a million tokens."""
+    """Facts about backend id NAME, over the packaged ones. Prices are USD a million tokens."""
 
     context_window: Annotated[Positive | None, doc("In tokens.")] = None
     max_output: Annotated[Positive | None, doc("The highest `max_tokens` it takes.")] = None

@@ -58,6 +58,7 @@ class _Conversation:
         self.unsent: list[Message] = []  # since the last request
         self.blocks = 0
         self.answer_id: str | None = None  # of the assistant message that opens `unsent`
+        self.uuids: list[str] = []  # of its lines since the last compaction
         self.answer_ids: set[str] = set()
         self.origin: _Place | None = None  # of a fork
         self.step: Step | None = None  # whose answer is being read
@@ -118,7 +119,7 @@ class _Conversation:
 
 
 class SessionReader:
-    """Its memory grows with the number of the session's lines, and not with their size."""
+    """It keeps ids and the outline of each history, and no text."""
 
     def __init__(self, recording: Recording, unreadable: list[OSError]) -> None:
         self.skipped_lines = 0
@@ -126,6 +127,7 @@ class SessionReader:
         self._unreadable = unreadable
         self._conversations: dict[str, _Conversation] = {}
         self._places: dict[str, _Place] = {}
+        self._fork_points = {transcript.fork_point for transcript in recording.transcripts}
         self._nameless = "sidechain"
         self._clock: float | None = None
 
@@ -179,13 +181,14 @@ class SessionReader:
             conversation.asked_at = line.time
         elif line.subtype == "compact_boundary":
             yield from self._finish(conversation)
-            conversation.restart(self._preserved_by(line))
+            self._compact(conversation, line)
         elif origin := self._places.get(line.parent_last_uuid or ""):
             conversation.fork_from(origin)
         if line.uuid:
             messages = conversation.history.messages
             count = len(messages) + len(conversation.unsent)
             self._places[line.uuid] = _Place(conversation, messages, count, said)
+            conversation.uuids.append(line.uuid)
 
     def _conversation_of(self, line: Line, transcript: Transcript) -> _Conversation:
         agent = transcript.agent or line.agent_id or ""
@@ -237,7 +240,15 @@ class SessionReader:
         elif step:
             yield step
 
-    def _preserved_by(self, boundary: Line) -> list[_Said]:
+    def _compact(self, conversation: _Conversation, boundary: Line) -> None:
         kept = boundary.compact_metadata and boundary.compact_metadata.preserved_messages
-        places = map(self._places.get, dict.fromkeys(kept.uuids) if kept else ())
-        return [place.said for place in places if place and place.said]
+        places = {uuid: self._places.get(uuid) for uuid in (kept.uuids if kept else ())}
+        preserved = {uuid: place.said for uuid, place in places.items() if place and place.said}
+        conversation.restart(list(preserved.values()))
+        # Let go of the old history, but still know its lines if they come again.
+        nowhere = _Place(conversation, [], 0, None)
+        for uuid in set(conversation.uuids) - self._fork_points:
+            self._places[uuid] = (
+                nowhere._replace(said=preserved[uuid]) if uuid in preserved else nowhere
+            )
+        conversation.uuids = []

@@ -29,6 +29,14 @@ class Transcript(Struct, frozen=True, order=True, gc=False):
         return Path(self.location)
 
     @property
+    def fork_point(self) -> str | None:
+        """The last of its parent's lines that a fork has in its history."""
+        with suppress(OSError):
+            first = next(read_lines(self.path), None) if self.agent else None
+            return first.parent_last_uuid if first else None
+        return None
+
+    @property
     def agent_type(self) -> str:
         with suppress(OSError):
             path = self.path.with_suffix(".meta.json")

@@ -1,6 +1,6 @@
 """What each policy saves on real sessions, which are turned into transcripts and replayed.
 
-    python -m tests.bench.traces FOLDER [--models CAPABLE EFFICIENT]
+    python -m tests.bench.traces FOLDER [--models CAPABLE EFFICIENT] [--refusals-speak]
 
 FOLDER has `.jsonl` files with one session a line, as docs/cost.md describes them.
 """
@@ -24,23 +24,28 @@ from shunt_trio.routing.memory import Memory
 from shunt_trio.routing.scorer import estimate
 from tests.insight.scribe import Scribe
 from tests.support import configs
+from tests.support.anthropic_streams import text, thinking
 from tests.support.process import SHUNT, scratch_env
+
+# Traces keep only tool calls. The other blocks matter only to the lookback without bookmarks.
+OPENING = (thinking("Hm."), text("Next."))
 
 
 def read_traces(path):
     return [json.loads(line)["turns"] for line in path.read_text().splitlines()]
 
 
-def transcribe(turns, scribe, **options):
-    start = scribe.now
+def transcribe(turns, scribe, *, refusals_speak=False, result="ok"):
+    start, was_refused = scribe.now, False
     for turn in turns:
         scribe.now = start + turn["at"]
         if turn["compacted"]:
             scribe.compact()
-        if turn["human"] or not scribe.lines:
+        if turn["human"] or not scribe.lines or (was_refused and refusals_speak):
             scribe.say()
-        calls = [call[:2] for call in turn["calls"]]
-        scribe.call(*calls, prompt=turn["prompt"], output=turn["output"], **options)
+        calls, tokens = turn["calls"], {key: turn[key] for key in ("prompt", "output")}
+        scribe.call(*(call[:2] for call in calls), opening=OPENING, result=result, **tokens)
+        was_refused = any("declined" in call[2:] for call in calls)
     return scribe
 
 
@@ -93,6 +98,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs=2, default=[configs.CAPABLE, configs.EFFICIENT])
+    parser.add_argument(
+        "--refusals-speak", action="store_true", help="put a prompt after every refused call"
+    )
     arguments = parser.parse_args()
     files = sorted(arguments.folder.glob("*.jsonl"))
     if not files:
@@ -102,7 +110,9 @@ def main():
         for ttl in ("5m", "1h"):
             with tempfile.TemporaryDirectory() as scratch:
                 for turns in read_traces(path):
-                    transcribe(turns, Scribe(ttl=ttl)).save(Path(scratch))
+                    scribe = Scribe(ttl=ttl)
+                    transcribe(turns, scribe, refusals_speak=arguments.refusals_speak)
+                    scribe.save(Path(scratch))
                 results, demanded = measure(Path(scratch), *arguments.models)
             for policy, result in results.items():
                 shares = (
@@ -110,7 +120,7 @@ def main():
                     result["dearer_sessions"] / result["sessions"],
                     result["capable_turns"] / result["turns"],
                 )
-                cells = [path.stem, ttl, policy, *(f"{share:.1%}" for share in shares)]
+                cells = [path.stem, ttl, policy, *(f"{share:.2%}" for share in shares)]
                 print("|", " | ".join(cells), "|")
             print(
                 f"  {result['sessions']} sessions, {result['turns']} turns; of {len(demanded)} with"

@@ -54,10 +54,10 @@ class Scribe:
             self.line("assistant", message=message | {"content": [block], "usage": usage}, **fields)
         return self
 
-    def call(self, *calls, result="ok", **options):
+    def call(self, *calls, opening=(), result="ok", **options):
         """An answer of (name, failed) calls, and the results of those where that is not None."""
         uses = [tool_use(name, f"toolu_{next(_numbers)}") for name, _ in calls]
-        self.answer(*uses, **options)
+        self.answer(*opening, *uses, **options)
         for use, (_, failed) in zip(uses, calls, strict=True):
             if failed is not None:
                 self.say([tool_result(use["id"], result, failed=failed)])
@@ -96,3 +96,14 @@ class Scribe:
 def session(notation="", **options):
     """A prompt, the exchanges of `notation`, and a last answer."""
     return Scribe(**options).say().play(notation).answer()
+
+
+def outline(history):
+    """All that a router reads of a history, as in "you|Read Bash|ok error you"."""
+
+    def words(message):
+        yield from (call.name for call in message.calls)
+        yield from sorted(("error" if r.failed else "ok" for r in message.results), reverse=True)
+        yield from ["you"] * message.is_human
+
+    return "|".join(" ".join(words(m)) for m in history.messages if m.role != "system")

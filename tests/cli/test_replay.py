@@ -1,0 +1,254 @@
+"""`shunt replay`, from its arguments to what it prints."""
+
+import json
+import os
+import pty
+import re
+import subprocess
+import time
+
+import pytest
+
+from shunt_trio.cli import main
+from shunt_trio.insight.ledger import MAX_SESSIONS
+from tests.insight.scribe import START, Scribe, session
+from tests.support import configs
+from tests.support.process import SHUNT, scratch_env
+
+ADAPTIVE = configs.tiers("adaptive")
+STAGE = configs.tiers(id="stage")
+URL = "http://127.0.0.1:1"
+JUDGED = (
+    configs.upstream(URL)
+    + configs.judge(URL)
+    + configs.tiers(id="judged", classifier={"target": "judge"})
+)
+UP_AND_DOWN = "Bash! Bash! " + "Edit+Edit+Edit " * 6
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "projects").mkdir()
+    return tmp_path / "projects"
+
+
+@pytest.fixture
+def replay(tmp_path, folder, capsys):
+    """Gives the standard output and error, having checked the exit status."""
+
+    def run(*arguments, config=ADAPTIVE, status=0):
+        path = tmp_path / "shunt.toml"
+        path.write_text(config)
+        assert main(["replay", "--config", str(path), str(folder), *map(str, arguments)]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def timeline(replay, folder):
+    def run(scribe, config=ADAPTIVE):
+        scribe.save(folder)
+        shown = replay("--json", "--session", scribe.session, config=config).out
+        return json.loads(shown)["routers"][0]["timeline"]
+
+    return run
+
+
+def millionths(turns, key="cost"):
+    return [round(turn[key] * 1e6) for turn in turns]
+
+
+def test_json_has_each_routers_totals(replay, folder):
+    path = session("Bash! Bash!").save(folder)
+    path.write_text(path.read_text() + '{"type":"assis')
+    session().save(folder / "another-project")
+    efficient = 2 * 21_000 * 3.75 + 21_000 * 0.3 + 1000 * 3.75 + 3 * 100 * 15
+    baseline = 2 * 21_000 * 6.25 + 43_000 * 0.5 + 2000 * 6.25 + 4 * 100 * 25
+    router = {
+        "model": "claude-auto",
+        "sessions": 2,
+        "turns": 4,
+        "capable_turns": 1,
+        "flips": 1,
+        "cost": pytest.approx((efficient + 23_000 * 6.25 + 100 * 25) / 1e6),
+        "baseline_cost": pytest.approx(baseline / 1e6),
+        "dearer_sessions": 1,
+    }
+    assert json.loads(replay("--json").out) == {"routers": [router], "skipped_lines": 1}
+
+
+def test_the_table_compares_the_routers_that_need_no_judge_and_names_the_others(replay, folder):
+    session(UP_AND_DOWN).save(folder)
+    noop = configs.router("noop", "wiring")
+    out, err = replay(config=ADAPTIVE + STAGE + JUDGED + noop)
+    assert [line.split()[:5] for line in out.splitlines()[1:4]] == [
+        ["claude-auto", "1", "9", "56%", "2"],
+        ["stage", "1", "9", "78%", "1"],
+        [],
+    ]
+    assert re.search(r" -\d+\.\d%", out) and "nothing of how well" in out
+    assert "judged is left out, as it needs a judge" in err and "wiring is left out" in err
+
+
+def test_model_picks_routers(replay, folder):
+    session().save(folder)
+    out, _ = replay("--json", "--model", "stage[1m]", "--model", "stage", config=ADAPTIVE + STAGE)
+    assert [router["model"] for router in json.loads(out)["routers"]] == ["stage"]
+
+
+def test_one_session_is_shown_turn_by_turn(replay, folder):
+    wanted = session("Bash! Read+Bash!")
+    wanted.save(folder)
+    session("Grep").save(folder)
+    out, _ = replay("--session", wanted.session[:8].upper())
+    assert " ".join(out.splitlines()[4].split()) == (
+        "3 0:20 main severity=1 +0.61 capable override $0.1462 Read Bash!"
+    )
+    assert "Grep" not in out
+
+
+def test_a_tools_name_cannot_drive_the_terminal(replay, folder):
+    scribe = session("\x1b[2JRead")
+    scribe.save(folder)
+    assert "  [2JRead\n" in replay("--session", scribe.session).out
+
+
+@pytest.mark.parametrize(
+    ("between", "ttl", "cost"),
+    [
+        (lambda s: s.wait(300), "5m", 21_000 * 0.3 + 1000 * 3.75),
+        (lambda s: s.wait(301), "5m", 22_000 * 3.75),
+        (lambda s: s.wait(3600), "1h", 21_000 * 0.3 + 1000 * 6),
+        (lambda s: s.wait(3601), "1h", 22_000 * 6),
+        (lambda s: s.compact(), "5m", 22_000 * 3.75),
+    ],
+)
+def test_a_cache_lasts_its_life_or_until_a_compaction(timeline, between, ttl, cost):
+    turns = timeline(between(session(ttl=ttl)).say().answer())
+    assert millionths(turns)[1] == cost + 100 * 15
+    assert turns[1]["baseline"] == pytest.approx(turns[1]["cost"] * 5 / 3)
+
+
+@pytest.mark.parametrize(
+    ("bookmarks", "detour", "cached"),
+    [("true", 11, 21_000), ("false", 11, 15_000), ("false", 9, 21_000)],
+)
+def test_a_tier_that_is_returned_to_from_far_needs_a_bookmark(timeline, bookmarks, detour, cached):
+    both_ways = {"confidence_threshold": 0.4, "deescalate_threshold": 0.4, "min_dwell_turns": 1}
+    config = f"server.cache_bookmarks = {bookmarks}\n" + configs.tiers(**both_ways)
+    turns = timeline(session("Bash! " * (detour - 3) + "Edit Edit Edit"), config)
+    assert [turn["tier"][0] for turn in turns] == ["e", *"c" * (detour - 1), "e"]
+    written = turns[-1]["prompt"] - cached
+    assert millionths(turns)[-1] == cached * 0.3 + written * 3.75 + 100 * 15
+
+
+def test_a_prompt_too_long_for_the_efficient_model_is_priced_on_the_capable_one(timeline):
+    config = configs.tiers("adaptive", efficient_target="claude-haiku-4-5")
+    turns = timeline(session().say().answer(prompt=200_001), config)
+    assert [turn["source"] for turn in turns] == ["no_signal", "context_window"]
+
+
+def test_a_sub_agent_goes_where_the_overlay_sends_it(timeline, folder):
+    parent = Scribe().say().play("Agent").answer()
+    child = session(session=parent.session, start=START + 5)
+    path = child.save(folder / parent.session / "subagents", "agent-1")
+    path.with_suffix(".meta.json").write_text('{"agentType": "Explore"}')
+    by_type = {"target": configs.CAPABLE, "by_type": {"Explore": "claude-haiku-4-5"}}
+    turns = timeline(
+        parent, ADAPTIVE + configs.table("[models.subagents]", type="passthrough", **by_type)
+    )
+    assert [(turn["agent"], turn["target"]) for turn in turns] == [
+        (None, configs.EFFICIENT),
+        ("Explore", "claude-haiku-4-5"),
+        (None, configs.EFFICIENT),
+    ]
+
+
+def test_the_handoff_of_a_router_without_pins_is_a_flip(replay, folder):
+    session("Read Edit Read").save(folder)
+    [router] = json.loads(replay("--json", config=configs.tiers("plan_execute")).out)["routers"]
+    assert (router["capable_turns"], router["flips"]) == (2, 1)
+
+
+def test_a_model_without_a_price_makes_the_cost_unknown(replay, folder):
+    session().save(folder)
+    config = configs.tiers("adaptive", efficient_target="homemade")
+    [router] = json.loads(replay("--json", config=config).out)["routers"]
+    assert (router["cost"], router["dearer_sessions"]) == (None, None)
+    out, _ = replay(config=config)
+    assert out.splitlines()[1].split()[-4:] == ["unknown", "$0.13", "unknown", "unknown"]
+    assert '[catalog."homemade"]' in out
+
+
+def test_since_takes_the_whole_of_each_session_with_a_recent_turn(replay, folder):
+    long_ago = time.time() - 10 * 86_400
+    session(start=long_ago).save(folder)
+    session(start=long_ago).wait(9 * 86_400).say().answer().save(folder)
+    [router] = json.loads(replay("--json", "--since", 2).out)["routers"]
+    assert (router["sessions"], router["turns"]) == (1, 2)
+
+
+def test_the_page_has_the_totals_of_all_sessions_and_the_timelines_of_the_newest(replay, folder):
+    for day in range(MAX_SESSIONS + 2):
+        session(start=START + day * 86_400).say("A secret plan.").save(folder)
+    page = folder / "page.html"
+    assert "oldest 2" in replay("--html", page).err
+    [router] = json.loads(re.search(r'\{"routers".*\}', page.read_text())[0])["routers"]
+    assert (router["turns"], router["sessions_left_out"]) == (MAX_SESSIONS + 2, 2)
+    days = [(each["timeline"][0]["at"] - START) / 86_400 for each in router["sessions"]]
+    assert days == list(range(MAX_SESSIONS + 1, 1, -1))
+    assert "secret" not in page.read_text()
+    assert "efficient" in replay("--session", router["sessions"][0]["id"]).out
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+def test_the_page_never_overwrites_a_transcript(replay, folder, link):
+    path = target = session().save(folder)
+    before = path.read_bytes()
+    if link:
+        link(path, target := folder / "page.html")
+    assert "would overwrite a transcript" in replay("--html", target, status=1).err
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "config", "words"),
+    [
+        (["--model", "typo"], ADAPTIVE, "typo is not a router; the config has claude-auto"),
+        (["--model", "judged"], JUDGED, "it needs a judge"),
+        ([], JUDGED, "no router with two tiers and no judge"),
+        (["--session", "typo"], ADAPTIVE, "no session matches `typo`"),
+        (["--session", ""], ADAPTIVE, "2 sessions match"),
+        (["--since", "nan"], ADAPTIVE, "expected a number of days"),
+        (["--since", "0"], ADAPTIVE, "no transcripts of the last 0 days"),
+        (["no-such-folder"], ADAPTIVE, "no-such-folder: No such file"),
+        (["--html", "no-such-folder/page.html"], ADAPTIVE, "No such file"),
+        (["--html", "."], ADAPTIVE, "Is a directory"),
+    ],
+)
+def test_a_request_that_cannot_be_met_says_why(replay, folder, arguments, config, words):
+    session().save(folder)
+    session().save(folder)
+    out, err = replay(*arguments, config=config, status=1)
+    assert not out and words in err
+
+
+def test_with_no_transcripts_it_says_where_it_looked(replay, folder):
+    (folder / "server-log.jsonl").write_text('{"level": "info"}\n')
+    os.mkfifo(folder / "pipe.jsonl")
+    (folder / "gone.jsonl").symlink_to("nowhere")
+    _, err = replay(status=1)
+    assert f"in {folder} (skipped lines: 1)" in err and "gone.jsonl: No such file" in err
+
+
+@pytest.mark.parametrize("place", [".claude", "elsewhere"])
+def test_it_reads_the_clients_folder_by_default_and_shows_progress_on_a_terminal(tmp_path, place):
+    session().save(tmp_path / place / "projects" / "-project")
+    moved = {"CLAUDE_CONFIG_DIR": str(tmp_path / place)} if place == "elsewhere" else {}
+    screen, terminal = pty.openpty()
+    with os.fdopen(screen, "rb", 0) as shown, os.fdopen(terminal, "wb") as stderr:
+        env = scratch_env(tmp_path, **moved)
+        out = subprocess.check_output([*SHUNT, "replay", "--json"], stderr=stderr, env=env)
+        assert b"100%" in shown.read(1000)
+    assert json.loads(out)["routers"][0]["turns"] == 1

@@ -4,7 +4,7 @@ An answer is written a block to a line, and a tool may finish before the answer 
 is known whole only when the next one begins.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -36,6 +36,21 @@ class Step(Struct, gc=False):
     usage: Usage = _NO_USAGE
 
 
+class _LongHistory(History):
+    """Asked again at each turn, a walk back through a long talk without tools is quadratic."""
+
+    def __init__(self) -> None:
+        self._batches: list[Message] = []
+        super().__init__()
+
+    def extend(self, messages: Sequence[Message]) -> None:
+        super().extend(messages)
+        self._batches += [message for message in messages if message.results]
+
+    def latest_batches(self) -> Iterator[Message]:
+        return reversed(self._batches)
+
+
 class _Said(NamedTuple):
     role: str
     answer_id: str | None
@@ -54,7 +69,7 @@ class _Place(NamedTuple):
 class _Conversation:
     def __init__(self, hints: Hints) -> None:
         self.hints = hints
-        self.history = History()
+        self.history = _LongHistory()
         self.unsent: list[Message] = []  # since the last request
         self.blocks = 0
         self.answer_id: str | None = None  # of the assistant message that opens `unsent`
@@ -92,7 +107,7 @@ class _Conversation:
 
     def restart(self, preserved: list[_Said]) -> None:
         self.flush()
-        self.history, self.blocks = History(), 0
+        self.history, self.blocks = _LongHistory(), 0
         self.compacted, self.preserved = True, preserved
 
     def begin_step(self, answered_at: float) -> None:

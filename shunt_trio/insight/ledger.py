@@ -152,5 +152,6 @@ class Ledger:
             # What this backend really read from its cache, or was not asked to cache, would
             # have been so on the capable one too. To ignore that would invent a saving.
             uncached = usage.input if served.hop.is_claude else 0
-            usage = modelled(usage.prompt, max(cached, usage.cache_read), usage.output, uncached)
+            cached = min(max(cached, usage.cache_read), usage.prompt - uncached)
+            usage = modelled(usage.prompt, cached, usage.output, uncached)
         return price(record.config.chain(record.tiers.capable)[0].catalog, usage, turn.cache_life)

@@ -54,5 +54,4 @@ class PromptCache(Struct):
 
 def modelled(prompt: int, cached: int, output: int, uncached: int = 0) -> Usage:
     """The usage of a turn that writes to the cache all that it does not read from it."""
-    uncached = min(uncached, prompt - cached)
     return Usage(uncached, output, cached, prompt - cached - uncached)

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from msgspec import Raw, Struct
 
-from shunt_trio.wire.message import REMINDER, Block, blocks_in
+from shunt_trio.wire.message import REFUSAL, REMINDER, Block, blocks_in
 from shunt_trio.wire.rawjson import ABSENT, is_array, mend_surrogates, raw, view
 
 MAX_LINE_BYTES = 32 << 20  # no request to the API can be larger
 
 SAID = Block("text", raw("."))
 REMINDED = Block("text", raw(REMINDER))
+_REFUSAL = raw(REFUSAL)
 _TOOL_REFERENCE = raw([{"type": "tool_reference"}])
 
 
@@ -93,6 +94,7 @@ def _outline(block: Block) -> Block:
         return Block(block.type, id=block.id, name=block.name)
     inner = blocks_in(block.content) if is_array(block.content) else ()
     content = _TOOL_REFERENCE if any(b.type == "tool_reference" for b in inner) else ABSENT
+    content = _REFUSAL if block.was_refused else content
     return Block(
         "tool_result", tool_use_id=block.tool_use_id, is_error=block.failed, content=content
     )

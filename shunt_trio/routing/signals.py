@@ -1,4 +1,4 @@
-"""What recent tool calls show. Only roles, names, ids and `is_error` are read, never text."""
+"""What recent tool calls show. They are judged by names, ids and `is_error`, not their output."""
 
 import math
 from collections import Counter
@@ -31,8 +31,9 @@ class Signals(Struct, frozen=True):
 
 
 def batch_failed(batch: Message) -> bool:
-    """Errors that come with a person's words are a denial or an Esc, not a failure."""
-    return any(result.failed for result in batch.results) and not batch.is_human
+    """A denial or an Esc makes errors of the call and its siblings, and none is a failure."""
+    errors = [result for result in batch.results if result.failed]
+    return bool(errors) and not batch.is_human and not any(e.was_refused for e in errors)
 
 
 def extract(

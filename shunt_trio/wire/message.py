@@ -11,6 +11,8 @@ from msgspec import Raw, Struct
 from shunt_trio.wire.rawjson import ABSENT, Json, edit, elements, is_string, raw, view
 
 REMINDER = "<system-reminder>"
+# Opens Claude Code's result for a call that its user refused. What they said may follow in it.
+REFUSAL = "The user doesn't want to "
 
 # Opens the signature of each thinking block that the gateway made for a translated upstream.
 GATEWAY_SIGNATURE = "shunt1."
@@ -40,6 +42,10 @@ class Block(Struct, gc=False):
     @property
     def failed(self) -> bool:
         return self.is_error is True
+
+    @property
+    def was_refused(self) -> bool:
+        return self.failed and text_of(blocks_in(self.content)[:1]).startswith(REFUSAL)
 
     @property
     def marked(self) -> bool:

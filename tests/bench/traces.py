@@ -1,6 +1,6 @@
 """What each policy saves on real sessions, which are turned into transcripts and replayed.
 
-    python -m tests.bench.traces FOLDER [--models CAPABLE EFFICIENT] [--refusals-speak]
+    python -m tests.bench.traces FOLDER [--models CAPABLE EFFICIENT]
 
 FOLDER has `.jsonl` files with one session a line, as docs/cost.md describes them.
 """
@@ -35,17 +35,16 @@ def read_traces(path):
     return [json.loads(line)["turns"] for line in path.read_text().splitlines()]
 
 
-def transcribe(turns, scribe, *, refusals_speak=False, result="ok"):
-    start, was_refused = scribe.now, False
+def transcribe(turns, scribe, *, result="ok"):
+    start = scribe.now
     for turn in turns:
         scribe.now = start + turn["at"]
         if turn["compacted"]:
             scribe.compact()
-        if turn["human"] or not scribe.lines or (was_refused and refusals_speak):
+        if turn["human"] or not scribe.lines:
             scribe.say()
         calls, tokens = turn["calls"], {key: turn[key] for key in ("prompt", "output")}
-        scribe.call(*(call[:2] for call in calls), opening=OPENING, result=result, **tokens)
-        was_refused = any("declined" in call[2:] for call in calls)
+        scribe.call(*calls, opening=OPENING, result=result, **tokens)
     return scribe
 
 
@@ -98,9 +97,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs=2, default=[configs.CAPABLE, configs.EFFICIENT])
-    parser.add_argument(
-        "--refusals-speak", action="store_true", help="put a prompt after every refused call"
-    )
     arguments = parser.parse_args()
     files = sorted(arguments.folder.glob("*.jsonl"))
     if not files:
@@ -111,7 +107,7 @@ def main():
             with tempfile.TemporaryDirectory() as scratch:
                 for turns in read_traces(path):
                     scribe = Scribe(ttl=ttl)
-                    transcribe(turns, scribe, refusals_speak=arguments.refusals_speak)
+                    transcribe(turns, scribe)
                     scribe.save(Path(scratch))
                 results, demanded = measure(Path(scratch), *arguments.models)
             for policy, result in results.items():

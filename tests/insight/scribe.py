@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from uuid import UUID
 
 from tests.support.anthropic_streams import text, tool_use
-from tests.support.conversation import tool_result
+from tests.support.conversation import DECLINED, tool_result
 
 START = 1_770_000_000
 _numbers = itertools.count(1)
@@ -55,12 +55,15 @@ class Scribe:
         return self
 
     def call(self, *calls, opening=(), result="ok", **options):
-        """An answer of (name, failed) calls, and the results of those where that is not None."""
-        uses = [tool_use(name, f"toolu_{next(_numbers)}") for name, _ in calls]
+        """An answer of (name, failed) calls, and the results of those where that is not None.
+
+        A third item, "declined", is a call that the user turned down.
+        """
+        uses = [tool_use(name, f"toolu_{next(_numbers)}") for name, *_ in calls]
         self.answer(*opening, *uses, **options)
-        for use, (_, failed) in zip(uses, calls, strict=True):
+        for use, (_, failed, *declined) in zip(uses, calls, strict=True):
             if failed is not None:
-                self.say([tool_result(use["id"], result, failed=failed)])
+                self.say([tool_result(use["id"], DECLINED if declined else result, failed=failed)])
         return self
 
     def play(self, notation):

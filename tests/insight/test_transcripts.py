@@ -265,3 +265,10 @@ async def test_no_mangling_of_a_transcript_breaks_a_replay(tmp_path):
                 assert run.totals.spend >= 0 and run.totals.baseline >= 0, seed
                 turns += run.totals.turns
     assert turns > 1000
+
+
+def test_a_declined_call_is_still_known_for_one(tmp_path):
+    Scribe().say().call(("Edit", True, "declined"), ("Bash", True)).answer().save(tmp_path)
+    [recording] = find_recordings([tmp_path], [])
+    *_, last = SessionReader(recording, []).steps()
+    assert [r.was_refused for r in next(last.history.latest_batches()).results] == [True, False]

@@ -16,7 +16,7 @@ from tests.routing.rig import (
 from tests.support.anthropic_rules import markers
 from tests.support.anthropic_streams import blocks_of, error, reply, thinking
 from tests.support.configs import CAPABLE, EFFICIENT, tiers
-from tests.support.conversation import MARKER, assistant, history, marked, user
+from tests.support.conversation import DECLINED, MARKER, assistant, history, marked, user
 
 HOUR = MARKER | {"ttl": "1h"}
 NO_BOOKMARKS = "[server]\ncache_bookmarks = false\n"
@@ -32,6 +32,12 @@ def denied(notation, at=-1):
     return messages
 
 
+def declined(notation, content):
+    messages = history(notation)
+    messages[-1]["content"][0]["content"] = content
+    return messages
+
+
 @pytest.mark.parametrize(
     ("messages", "stage", "ours"),
     [
@@ -41,6 +47,9 @@ def denied(notation, at=-1):
         ("Read Read Bash! Read", "dimensions", "dimensions"),
         (denied("Bash! Agent!+Bash!"), "override", "fall_open"),
         (denied("Bash! Bash!", at=2), "override", "fall_open"),
+        (declined("Bash! Edit!+Bash!", DECLINED), "override", "fall_open"),
+        (declined("Bash! Edit!", blocks_of(DECLINED)), "override", "fall_open"),
+        (declined("Bash! Edit!", f"Exit code 1: {DECLINED}"), "override", "override"),
     ],
 )
 async def test_failures_count_by_batch_and_a_refusal_is_none(messages, stage, ours):

@@ -9,6 +9,8 @@ BETAS = (
     "claude-code-20250219,interleaved-thinking-2025-05-14,context-management-2025-06-27,"
     "mid-conversation-tool-changes-2026-07-01,effort-2025-11-24"
 )
+# The error result of a call that the user turned down with a remark.
+DECLINED = "The user doesn't want to proceed with this tool use. [...] the user said:\nNot there."
 
 
 def user(*content):

@@ -1,7 +1,6 @@
 """What recent tool calls show. They are judged by names, ids and `is_error`, not their output."""
 
 import math
-from collections import Counter
 from itertools import islice
 
 from msgspec import Struct
@@ -45,7 +44,7 @@ def extract(
     answers = reversed(list(islice(history.latest("assistant"), min(window, history.depth))))
     recent = {call.id: call.name or "" for answer in answers for call in answer.calls}
 
-    counts: Counter[Category | None] = Counter()
+    categories: list[Category | None] = []  # of recent completed calls
     failed: list[str] = []  # the names of recent failures
     latest: list[bool] = []  # for each call or batch, newest first: is it a recent failure?
     unseen = sum(history.result_counts[call_id] for call_id in recent)
@@ -58,7 +57,7 @@ def extract(
             name = recent.get(result.tool_use_id)
             if name is not None:
                 unseen -= 1
-                counts[vocabulary.category(name)] += 1
+                categories.append(vocabulary.category(name))
                 if result.failed and errors_count:
                     failed.append(name)
             if not by_batch:
@@ -67,9 +66,9 @@ def extract(
             latest.append(errors_count and any(r.tool_use_id in recent for r in results))
 
     is_critical = latest[:2] == [True, True] or any(map(vocabulary.delegates, failed))
-    produced = counts[Category.MUTATE]
-    read = counts[Category.OBSERVE] + counts[Category.PLAN]
-    stalled = history.depth >= STALL_DEPTH and not produced and not counts[Category.NEW]
+    produced = categories.count(Category.MUTATE)
+    read = categories.count(Category.OBSERVE) + categories.count(Category.PLAN)
+    stalled = history.depth >= STALL_DEPTH and not produced and Category.NEW not in categories
     return Signals(
         depth=history.depth,
         severity=CRITICAL if is_critical else HARD if failed else 0.0,

@@ -29,6 +29,7 @@ LAST_CALL_SECONDS = 0.2  # at shutdown, for a request that is already on its way
 MAX_HEADER_BYTES = 64 << 10
 
 _INBOX_SIZE = 8
+_END_OF_BODY = {"type": "http.request", "body": b"", "more_body": False}
 
 
 class _Settings(Config):
@@ -67,6 +68,9 @@ class _Inbox:
         self._waiting = trio.lowlevel.ParkingLot()
 
     async def put(self, message: dict[str, Any]) -> None:
+        if self._messages and message == _END_OF_BODY:
+            self._messages[-1]["more_body"] = False
+            return
         while len(self._messages) >= _INBOX_SIZE and message["type"] != "http.disconnect":
             await self._waiting.park()
         self._messages.append(message)

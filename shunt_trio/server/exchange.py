@@ -69,7 +69,8 @@ class Exchange:
                 if len(body) + len(piece) > room:
                     make_room(len(body) + len(piece))
                 body += piece
-                stall.relative_deadline = BODY_IDLE_SECONDS
+                if self._has_body_to_read:
+                    stall.relative_deadline = BODY_IDLE_SECONDS
             return body
         raise ApiError(408, f"nothing more of the request body came for {BODY_IDLE_SECONDS} s")
 

@@ -3,7 +3,7 @@
 import trio
 from msgspec import Struct
 
-from shunt_trio.config.routers import public_id
+from shunt_trio.config.routers import ModelId, public_id
 from shunt_trio.insight.record import Record
 from shunt_trio.routing.base import Decision, Turn
 from shunt_trio.routing.dispatch import Dispatcher
@@ -13,7 +13,7 @@ from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.upstream.call import COUNT_TOKENS, Call
 from shunt_trio.upstream.offload import by_size
-from shunt_trio.upstream.reply import Events, Reply
+from shunt_trio.upstream.reply import Events
 from shunt_trio.wire.headers import legal
 from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.request import Request
@@ -48,10 +48,11 @@ async def serve_turn(gateway: Gateway, exchange: Exchange) -> None:
                     record.tiers = dispatcher.tiers(model)
                     await delivery.carry_out(await plan.settle(calls))
                 elif plan and plan.answer:
-                    await delivery.relay(plan.answer)
+                    await delivery.begin(plan.answer)
                 else:
                     async with calls.send(target) as reply:
-                        await delivery.relay(reply.response, reply.events)
+                        await delivery.begin(reply.response, reply.events)
+                        await delivery.relay(reply.events)
         finally:
             if not is_probe:
                 record.seconds = trio.current_time() - exchange.arrived
@@ -70,51 +71,53 @@ class _Delivery(Struct):
         if decision.answer:
             if decision.answer.status < 300:
                 dispatcher.served(turn, target)(self.calls.held_usage)
-            await self.relay(decision.answer)
+            await self.begin(decision.answer)
             return
         request, bookmark = dispatcher.outbound(turn, decision)
         async with self.calls.send(target, request=request) as reply:
-            roomier = self._second_try(reply, decision)
-            if roomier is None:
-                billed = dispatcher.served(turn, target, bookmark) if reply.is_success else None
+            if reply.is_success:
+                await self.begin(reply.response, reply.events)
+                billed = dispatcher.served(turn, target, bookmark)
                 try:
-                    await self.relay(reply.response, reply.events)
+                    await self.relay(reply.events)
                 finally:  # a client may leave as soon as it has the last event
-                    if billed:
-                        billed(reply.usage)
+                    billed(reply.usage)
                 return
-        dispatcher.overflowed(turn, target)
-        await self.carry_out(roomier)
+        roomier = dispatcher.roomier(turn, target) if reply.is_overflow else None
+        if roomier and self._admits(roomier.target):
+            dispatcher.overflowed(turn, target)
+            await self.carry_out(roomier)
+        else:
+            await self.begin(reply.response)
 
-    def _second_try(self, reply: Reply, decision: Decision) -> Decision | None:
-        """The other tier, if the prompt was too long and this client may use that one too."""
-        record, config = self.record, self.record.config
-        other = self.dispatcher.roomier(record.turn, decision.target) if reply.is_overflow else None
-        if (
-            other
-            and config.tokens
-            and not record.client
-            and spends_our_keys(config, [other.target])
-        ):
-            return None
-        return other
+    def _admits(self, target: ModelId) -> bool:
+        config = self.record.config
+        return (
+            not config.tokens or bool(self.record.client) or not spends_our_keys(config, [target])
+        )
 
-    async def relay(self, response: Response, events: Events | None = None) -> None:
-        exchange, record = self.exchange, self.record
-        if decision := record.decision:
+    async def begin(self, response: Response, events: Events | None = None) -> None:
+        """Send the head, and as much of the body as is at hand."""
+        if decision := self.record.decision:
             why = {
                 b"x-gateway-routed-model": decision.target,
                 b"x-gateway-route-source": decision.source,
             }
             response = response.with_headers(legal(why.items()))
-        record.status = response.status
+        self.record.status = response.status
         if events is None:
-            await exchange.respond(response)
+            await self.exchange.respond(response)
             return
-        frames = await events.read() if events.has_begun else b""
-        await exchange.begin_events(response.status, response.headers, frames or b"")
-        while frames is not None:
-            if frames and record.first_event_seconds is None:
-                record.first_event_seconds = trio.current_time() - exchange.arrived
-            if frames := await events.read():
-                await exchange.write(frames)
+        first = (await events.read() if events.has_begun else None) or b""
+        await self.exchange.begin_events(response.status, response.headers, first)
+        self._note(first)
+
+    async def relay(self, events: Events | None) -> None:
+        while events and (frames := await events.read()) is not None:
+            if frames:
+                await self.exchange.write(frames)
+                self._note(frames)
+
+    def _note(self, frames: bytes) -> None:
+        if frames and self.record.first_event_seconds is None:
+            self.record.first_event_seconds = trio.current_time() - self.exchange.arrived

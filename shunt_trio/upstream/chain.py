@@ -149,8 +149,9 @@ class Upstreams:
         backoff_ms = float(retry.initial_backoff_ms)
         while True:
             try:
-                with trio.fail_after(call.header_seconds):
+                with trio.move_on_after(call.header_seconds):
                     return await self.links.call(upstream, outbound.path, headers, outbound.body)
+                raise trio.TooSlowError
             except _NO_CONNECTION:
                 if not retries:
                     raise

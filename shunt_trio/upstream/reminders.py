@@ -10,7 +10,7 @@ _OPEN, _CLOSE = f'"{REMINDER}\\n'.encode(), b'\\n</system-reminder>"'
 
 
 def system_messages_as_reminders(request: Request) -> Request:
-    if all(message.role != "system" for message in request.messages):
+    if "system" not in [message.role for message in request.messages]:
         return request
     rebuilt: list[Raw] = []
     notes: list[Block] = []

@@ -64,8 +64,13 @@ def raw(value: object) -> Raw:
 
 def updated(fields: Mapping[str, Raw], changes: Mapping[str, object]) -> dict[str, Raw]:
     """`fields` with `changes` made in place or at the end. None removes a member."""
-    merged = {**fields, **changes}
-    return {name: raw(value) for name, value in merged.items() if value is not None}
+    merged = dict(fields)
+    for name, value in changes.items():
+        if value is None:
+            merged.pop(name, None)
+        else:
+            merged[name] = raw(value)
+    return merged
 
 
 def edit(data: Json, /, **changes: object) -> Raw:

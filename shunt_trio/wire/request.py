@@ -19,6 +19,8 @@ from shunt_trio.wire.message import (
 T = TypeVar("T")
 Buffer = bytes | bytearray
 
+_COPIED_BYTES = 256 << 10  # up to here, one copy is quicker than pieces
+
 
 class Request:
     """Immutable. An edit gives a new request, and `body` is the client's own until then."""
@@ -57,8 +59,8 @@ class Request:
 
     def parts(self) -> list[memoryview]:
         """The body in pieces, which spares an edited request a copy of all its history."""
-        if self._body:
-            return [memoryview(self._body)]
+        if self._body or self.size <= _COPIED_BYTES:
+            return [memoryview(self.body)]
         parts: list[memoryview] = []
         for name, value in self.fields.items():
             opening = b"%b%b:" % (b"," if parts else b"{", rawjson.encode(name))

@@ -12,11 +12,11 @@ from typing import Any
 import h11
 import trio
 from hypercorn.config import Config
-from hypercorn.events import Closed, Event, RawData, Updated
+from hypercorn.events import Event, RawData, Updated
 from hypercorn.protocol.events import Request
 from hypercorn.protocol.h11 import STREAM_ID, H11Protocol
 from hypercorn.protocol.http_stream import HTTPStream
-from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.trio.worker_context import EventWrapper, WorkerContext
 from hypercorn.typing import ConnectionState
 
 from shunt_trio.insight.journal import log
@@ -28,7 +28,7 @@ STALLED_SECONDS = 60  # for a client that has stopped reading
 LAST_CALL_SECONDS = 0.2  # at shutdown, for a request that is already on its way
 MAX_HEADER_BYTES = 64 << 10
 
-_INBOX_SIZE = 8
+_MESSAGES_BETWEEN_YIELDS = 64
 _END_OF_BODY = {"type": "http.request", "body": b"", "more_body": False}
 
 
@@ -60,27 +60,15 @@ class _Http1(H11Protocol):
         )
 
 
-class _Inbox:
-    """Unlike a channel it yields only to wait, which spares each turn several task switches."""
+class _Paused(Exception):
+    """The next request has come before this one was answered."""
 
-    def __init__(self) -> None:
-        self._messages: deque[dict[str, Any]] = deque()
-        self._waiting = trio.lowlevel.ParkingLot()
 
-    async def put(self, message: dict[str, Any]) -> None:
-        if self._messages and message == _END_OF_BODY:
-            self._messages[-1]["more_body"] = False
-            return
-        while len(self._messages) >= _INBOX_SIZE and message["type"] != "http.disconnect":
-            await self._waiting.park()
-        self._messages.append(message)
-        self._waiting.unpark_all()
+class _Pause(EventWrapper):
+    """hypercorn would wait here for the response, which the very same task is to write."""
 
-    async def get(self) -> dict[str, Any]:
-        while not self._messages:
-            await self._waiting.park()
-        self._waiting.unpark_all()
-        return self._messages.popleft()
+    async def wait(self) -> None:
+        raise _Paused
 
 
 class Connections:
@@ -109,13 +97,24 @@ class Connections:
 
 
 class _Connection:
+    """One task, which runs the app itself. The socket is read when the app asks for a message."""
+
     def __init__(self, stream: trio.SocketStream, shared: Connections) -> None:
         self.is_idle = True
         self._stream = EagerStream(stream)
         self._shared = shared
         self._alive = trio.CancelScope()
+        self._request: tuple[Scope, Any] | None = None
+        self._inbox: deque[dict[str, Any]] = deque()
+        self._is_paused = False
         self._corked: bytes | None = None
         self._backlog = trio.StrictFIFOLock()
+        tasks: Any = self  # of hypercorn's task group, HTTP/1.1 needs only `spawn_app`
+        about = (ConnectionState({}), False, None, None)
+        self._protocol = _Http1(
+            shared.app, shared.settings, shared.context, tasks, *about, self._act
+        )
+        self._protocol.can_read = _Pause()
 
     def set_idle(self, is_idle: bool) -> None:
         self.is_idle = is_idle
@@ -123,27 +122,56 @@ class _Connection:
         self._alive.deadline = trio.current_time() + seconds if is_idle else math.inf
 
     async def serve(self) -> None:
-        shared, state = self._shared, ConnectionState({})
-        tasks: Any = self  # of hypercorn's task group, HTTP/1.1 needs only `spawn_app`
-        protocol = _Http1(
-            shared.app, shared.settings, shared.context, tasks, state, False, None, None, self._act
-        )
-        async with trio.open_nursery() as self._requests:
-            self.set_idle(True)
-            with self._alive, suppress(trio.BrokenResourceError):
-                while data := await self._stream.receive_some():
-                    await protocol.handle(RawData(data))
-            await protocol.handle(Closed())
+        self.set_idle(True)
+        with self._alive:
+            while True:
+                while self._request is None:
+                    await self._read()
+                (scope, send), self._request = self._request, None
+                await self._shared.app(scope, self._receive, send)
+                await send(None)
+                self._inbox.clear()
+                if self._is_paused:
+                    self._is_paused = False
+                    await trio.lowlevel.checkpoint()
+                    await self._parse()
+
+    async def _read(self) -> None:
+        """When the client has gone, this cancels all that is being done for it."""
+        data = b""
+        with suppress(trio.BrokenResourceError):
+            data = await self._stream.receive_some()
+        if data:
+            self._protocol.connection.receive_data(data)
+            await self._parse()
+        else:
+            self._alive.cancel()
+
+    async def _parse(self) -> None:
+        try:
+            await self._protocol._handle_events()
+        except _Paused:
+            self._is_paused = True
 
     async def spawn_app(self, app: Any, config: Config, scope: Scope, send: Any) -> Send:
-        async def run() -> None:
-            await app(scope, inbox.get, send)
-            await send(None)
-
-        inbox = _Inbox()
         scope["extensions"][CORK] = self._cork
-        self._requests.start_soon(run)
-        return inbox.put
+        self._request = (scope, send)
+        return self._put
+
+    async def _put(self, message: dict[str, Any]) -> None:
+        if self._inbox and message == _END_OF_BODY:
+            self._inbox[-1]["more_body"] = False
+            return
+        self._inbox.append(message)
+        if len(self._inbox) % _MESSAGES_BETWEEN_YIELDS == 0:  # a body in very small chunks
+            await trio.lowlevel.checkpoint()
+
+    async def _receive(self) -> dict[str, Any]:
+        while not self._inbox:
+            if self._is_paused:
+                await trio.sleep_forever()
+            await self._read()
+        return self._inbox.popleft()
 
     def _cork(self) -> None:
         self._corked = b""

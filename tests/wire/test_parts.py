@@ -1,0 +1,10 @@
+import pytest
+
+from shunt_trio.wire.request import Request
+
+
+@pytest.mark.parametrize("size", [10, 1_000_000])
+def test_the_parts_of_an_edited_request_make_up_its_body(size):
+    body = b'{"model":"a","messages":[ "%b" ],"q\\"":1.50}' % (b"x" * size)
+    edited = Request.parse(body).replace(model="b")
+    assert b"".join(edited.parts()) == edited.body == body.replace(b'"a"', b'"b"')

@@ -1,8 +1,10 @@
 """How log lines look, on a terminal and under the journal."""
 
 import logging
+import select
 import sys
 import time
+from typing import TextIO
 
 from shunt_trio.insight.journal import log
 from shunt_trio.insight.text import printable
@@ -25,8 +27,26 @@ class _Formatter(logging.Formatter):
         return "\n".join((f"{time.strftime('%F %T')} {level}{first}", *rest))
 
 
+class _NeverWaiting(logging.StreamHandler[TextIO]):
+    """A paused terminal or a pipe that nobody reads costs log lines, and not every stream."""
+
+    _dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._dropped and self._has_room():
+            dropped, self._dropped = self._dropped, 0
+            log.warning("%d lines were dropped while the log was not being read", dropped)
+        if self._has_room():
+            super().emit(record)
+        else:
+            self._dropped += 1
+
+    def _has_room(self) -> bool:
+        return bool(select.select([], [self.stream], [], 0)[1])
+
+
 def log_to_stderr(*, for_journal: bool) -> None:
-    handler = logging.StreamHandler(sys.stderr)
+    handler = _NeverWaiting(sys.stderr)
     handler.setFormatter(_Formatter(for_journal=for_journal))
     log.addHandler(handler)
     log.setLevel(logging.INFO)

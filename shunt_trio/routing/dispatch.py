@@ -93,11 +93,9 @@ class Dispatcher:
 
     def _skipping_overflow(self, turn: Turn, plan: Plan) -> Plan:
         trail = self._trails.get(turn.conversation_key)
-        if not trail or not trail.too_long or turn.is_probe:
-            return plan
-        target, size = trail.too_long
-        roomier = self.roomier(turn, target)
-        if roomier is None or len(turn.request.body) < size:
+        target = trail.too_small_for(turn) if trail and not turn.is_probe else None
+        roomier = self.roomier(turn, target) if target else None
+        if roomier is None:
             return plan
 
         async def settle(models: Models) -> Decision:
@@ -119,8 +117,7 @@ class Dispatcher:
 
     def overflowed(self, turn: Turn, target: ModelId) -> None:
         if not turn.is_side:
-            trail = self._trails.touch(turn.conversation_key, Trail)
-            trail.too_long = (target, len(turn.request.body))
+            self._trails.touch(turn.conversation_key, Trail).overflowed(target, turn)
 
     def bookmark(self, turn: Turn, target: ModelId) -> Visit | None:
         """Where `target` left off, if a marker there would let it find its prompt cache."""
@@ -144,8 +141,6 @@ class Dispatcher:
     ) -> Callable[[Usage], None]:
         """Note that `target` answered with a 2xx. Call the result with the answer's usage."""
         trail = Trail() if turn.is_side else self._trails.touch(turn.conversation_key, Trail)
-        if trail.too_long and len(turn.request.body) < trail.too_long[1]:
-            trail.too_long = None
         visit = trail.arrive(target, turn)
 
         def billed(usage: Usage) -> None:

@@ -7,11 +7,12 @@ from msgspec import Struct
 
 from shunt_trio.config.routers import Escalation
 from shunt_trio.routing import briefs
-from shunt_trio.routing.base import Decision, Models, Outcome, Plan, Source, Turn
+from shunt_trio.routing.base import Decision, Held, Models, Outcome, Plan, Source, Turn
 from shunt_trio.routing.facts import Judged
 from shunt_trio.routing.judge import Judge, packaged_prompt
 from shunt_trio.routing.memory import Context
 from shunt_trio.routing.store import Store
+from shunt_trio.routing.trails import Trail
 from shunt_trio.routing.verdicts import last_object, object_schema
 from shunt_trio.wire.message import Block, Message
 from shunt_trio.wire.request import Request
@@ -34,6 +35,7 @@ class EscalationRouter:
         self._table = table
         self._judge = Judge(table)
         self._streaks: Store[_Streak] = Store()
+        self._trails = context.memory.trails
 
     def plan(self, turn: Turn) -> Plan:
         streak = self._streaks.get(turn.session_key)
@@ -58,8 +60,8 @@ class EscalationRouter:
             return Decision(strong, Source.ESCALATION_LATCH)
         if self._judge.refuses(turn):
             return Decision(weak, Source.CLASSIFIER_FAIL_OPEN)
-        held = await self._judge.hold(models, weak)
-        if held is None or held.is_overflow:
+        held = await self._hold_weak(turn, models)
+        if held is None:
             return Decision(strong, Source.ESCALATION_FALLBACK)
         if (answer := held.message) is None:
             return Decision(weak, Source.GATED_ERROR, answer=held.response)
@@ -71,6 +73,17 @@ class EscalationRouter:
         if escalate and self._is_latched(streak):
             return Decision(strong, Source.ESCALATION_LATCH)
         return Decision(weak, Source.ESCALATION_WEAK, answer=held.response)
+
+    async def _hold_weak(self, turn: Turn, models: Models) -> Held | None:
+        """None if the answer was cut, or if the prompt is too long for one."""
+        weak, trail = self._table.weak_target, self._trails.touch(turn.conversation_key, Trail)
+        if trail.too_small_for(turn) == weak:
+            return None
+        held = await self._judge.hold(models, weak)
+        if held and held.is_overflow:
+            trail.overflowed(weak, turn)
+            return None
+        return held
 
     def _question(self, turn: Turn, answer: Message) -> Request:
         table, rules = self._table, self._table.escalation

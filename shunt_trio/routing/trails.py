@@ -31,6 +31,15 @@ class Trail(Struct):
         before = self.visits[self.last].messages if self.last else 0
         return turn.hints.compacted or len(turn.history.messages) < before
 
+    def overflowed(self, target: ModelId, turn: Turn) -> None:
+        self.too_long = (target, len(turn.request.body))
+
+    def too_small_for(self, turn: Turn) -> ModelId | None:
+        """The target that has refused a request no larger than this one."""
+        if self.too_long and len(turn.request.body) >= self.too_long[1]:
+            return self.too_long[0]
+        return None
+
     def return_to(self, target: ModelId, turn: Turn) -> Visit | None:
         """The target's last visit, if it has been away since and its cache may still be warm."""
         visit = self.visits.get(target)
@@ -44,6 +53,8 @@ class Trail(Struct):
         self.visits = {model: v for model, v in self.visits.items() if v.at > since}
         self.visits[target] = visit = Visit(len(turn.history.messages), turn.now)
         self.last = target
+        if self.too_long and not self.too_small_for(turn):
+            self.too_long = None
         return visit
 
     def check_bookmark(self, earlier: Visit, usage: Usage) -> bool:

@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from tests.routing.rig import Rig, escalate, escalation
+from tests.routing.rig import TOO_LONG, Rig, escalate, escalation
 from tests.support.anthropic_streams import error, tool_use
 from tests.support.configs import CAPABLE, EFFICIENT
 from tests.support.conversation import assistant, history, tool_result, user
@@ -43,6 +43,15 @@ async def test_a_fallback_leaves_the_streak_as_it_was():
     assert await rig.sources("") == "escalation_fallback"
     rig.answer = "ok"
     assert await rig.sources("") == LATCH
+
+
+async def test_the_weak_model_is_not_sent_a_prompt_as_long_as_one_that_it_refused():
+    def overflows(seen):
+        return TOO_LONG if seen.model == EFFICIENT and len(seen.json["messages"]) > 1 else "ok"
+
+    rig = Rig(escalation(), judge=NO, answer=overflows)
+    assert await rig.sources("Read", "Read Read", "") == "escalation_fallback " * 2 + WEAK
+    assert [seen.model for seen in rig.sent] == [EFFICIENT, CAPABLE, CAPABLE, EFFICIENT]
 
 
 async def test_a_streak_ends_with_an_idle_hour_or_a_reload_and_needs_a_session(autojump_clock):

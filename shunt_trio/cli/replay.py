@@ -15,7 +15,7 @@ from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import ModelId, public_id
 from shunt_trio.insight import replay_report as report
-from shunt_trio.insight.page import standalone_page
+from shunt_trio.insight.page import is_page, standalone_page
 from shunt_trio.insight.replay import Run, replay_session, why_not_replayable
 from shunt_trio.insight.text import printable
 from shunt_trio.insight.transcripts import SessionReader
@@ -35,7 +35,7 @@ def main(arguments: Namespace) -> None:
     places = printable(", ".join(map(str, paths[:10])) + ", ..." * (len(paths) > 10), 2000)
     recordings = _recordings(paths, replay.unreadable)
     if arguments.html:
-        _check_page_path(Path(arguments.html), recordings)
+        _check_page_path(Path(arguments.html))
     if recordings and arguments.session is not None:
         recordings = [_one_session(recordings, arguments.session, places)]
     trio.run(replay.read, recordings)
@@ -179,15 +179,18 @@ def _one_session(recordings: list[Recording], wanted: str, places: str) -> Recor
     return matches[0]
 
 
-def _check_page_path(path: Path, recordings: list[Recording]) -> None:
-    files = (file.path for recording in recordings for file in recording.transcripts)
+def _check_page_path(path: Path) -> None:
+    if os.path.realpath(path).endswith((".jsonl", ".meta.json")):
+        raise _cannot_write(path, "it would pass for a transcript")
     try:
-        is_input = path.exists() and any(map(path.samefile, files))
         path.absolute().parent.stat()
+        if path.is_file():
+            with path.open("rb") as file:
+                opening = file.read(1024)
+            if opening and not is_page(opening):
+                raise _cannot_write(path, "it exists, and is not a page of an earlier replay")
     except OSError as error:
         raise _cannot_write(path, error.strerror) from None
-    if is_input or os.path.realpath(path).endswith((".jsonl", ".meta.json")):
-        raise _cannot_write(path, "that would overwrite a transcript, or pass for one")
 
 
 def _write_page(path: Path, timelines: report.Timelines, tallies: list[report.Tally]) -> None:

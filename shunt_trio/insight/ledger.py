@@ -146,7 +146,7 @@ class Ledger:
         if record.tiers is None:
             return price(served.hop.catalog, usage, turn.cache_life)
         if turn.key and not turn.is_side and usage.prompt:
-            cache = self._capable_caches.touch(turn.key, PromptCache)
+            cache = self._capable_caches.touch(turn.conversation_key, PromptCache)
             compacted = turn.hints.compacted or usage.prompt * 2 < cache.tokens
             cached = cache.serve(usage.prompt, turn.now, turn.cache_life, compacted=compacted)
             # What this backend really read from its cache, or was not asked to cache, would

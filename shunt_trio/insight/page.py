@@ -24,6 +24,11 @@ def standalone_page(report: Mapping[str, object]) -> str:
     return _assemble("replay.js", may_connect_to="'none'", data=data)
 
 
+def is_page(opening: bytes) -> bool:
+    """Whether a file that starts so was made here, and is nobody's own work."""
+    return opening.startswith(b"<!doctype html>") and b"<title>shunt</title>" in opening
+
+
 def _assemble(main: str, may_connect_to: str, data: str = "") -> str:
     style, script = _asset("page.css"), "\n".join(map(_asset, (*_SCRIPTS, main)))
     policy = (

@@ -42,13 +42,13 @@ class PromptCache(Struct):
     """A model of one backend's cache of one conversation: it holds the last prompt it served."""
 
     tokens: int = 0
-    at: float = 0.0
+    expires: float = 0.0
 
     def serve(self, prompt: int, now: float, cache_life: int, *, compacted: bool = False) -> int:
         """How many of the prompt's tokens are read from the cache."""
-        is_warm = not compacted and now - self.at <= cache_life
+        is_warm = not compacted and now <= self.expires
         cached = min(self.tokens, prompt) if is_warm else 0
-        self.tokens, self.at = prompt, now
+        self.tokens, self.expires = prompt, now + cache_life
         return cached
 
 

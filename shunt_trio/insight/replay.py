@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from shunt_trio.config.resolved import Config, Hop
 from shunt_trio.config.routers import ModelId
-from shunt_trio.config.schema import Model
+from shunt_trio.config.schema import CatalogEntry, Model
 from shunt_trio.insight.ledger import Entry, Totals, short_id
 from shunt_trio.insight.prices import Dollars, PromptCache, modelled, price
 from shunt_trio.insight.text import printable
@@ -43,6 +43,7 @@ class Run(Struct):
 
     totals: Totals = field(default_factory=Totals)
     capable_turns: int = 0
+    cheaper_turns: int = 0  # that really ran on a model cheaper than the capable one
     flips: int = 0
     last_at: float = float("-inf")
     unpriced: set[str] = set()
@@ -51,6 +52,7 @@ class Run(Struct):
 
 class _Cache(PromptCache):
     blocks: int = 0
+    note: bytes = b""  # what the router added to the system prompt
 
 
 class _Agent(Struct):
@@ -61,15 +63,15 @@ class _Agent(Struct):
     last_cache: _Cache | None = None
     last_tier: Tier | None = None
 
-    def serve(self, step: Step, hop: Hop, *, is_bookmarked: bool) -> Usage:
+    def serve(self, step: Step, hop: Hop, note: bytes, *, is_bookmarked: bool) -> Usage:
         if step.compacted:
             self.caches.clear()
         cache = self.caches.setdefault((hop.upstream.name, hop.backend), _Cache())
         cached = cache.serve(step.usage.prompt, step.at, step.cache_life)
         is_far = cache is not self.last_cache and step.blocks - cache.blocks > LOOKBACK_BLOCKS
-        if is_far and not is_bookmarked and hop.is_claude:
+        if note != cache.note or (is_far and not is_bookmarked and hop.is_claude):
             cached = min(cached, PREAMBLE_TOKENS)
-        cache.blocks, self.last_cache = step.blocks, cache
+        cache.blocks, cache.note, self.last_cache = step.blocks, note, cache
         return modelled(step.usage.prompt, cached, step.usage.output)
 
     def serve_baseline(self, step: Step) -> Usage:
@@ -92,7 +94,7 @@ class _Lane:
 
     def __init__(self, config: Config, dispatcher: Dispatcher, model: ModelId) -> None:
         self.run = Run()
-        self._dispatcher, self._model = dispatcher, model
+        self._config, self._dispatcher, self._model = config, dispatcher, model
         tiers, entry = dispatcher.tiers(model), config.models[model]
         assert tiers
         self._tiers = {tier.of(tiers): tier for tier in reversed(Tier)}
@@ -104,10 +106,12 @@ class _Lane:
     async def take(self, step: Step) -> Entry:
         turn = Turn(self._model, step.hints, _NO_REQUEST, step.at)
         turn.history, turn.cache_life, turn.is_side = step.history, step.cache_life, False
+        turn.tools_called = step.history.tools_called
         decision = await self._decide(turn, step.usage.prompt)
         target, agent = decision.target, self._agents[step.hints.agent]
         bookmark = self._dispatcher.bookmark(turn, target)
-        usage = agent.serve(step, self._hops[target], is_bookmarked=bookmark is not None)
+        note = bytes(decision.request.raw("system")) if decision.request else b""
+        usage = agent.serve(step, self._hops[target], note, is_bookmarked=bookmark is not None)
         self._dispatcher.served(turn, target, bookmark)(usage)
 
         run, tier, facts = self.run, self._tiers.get(target), turn.facts
@@ -127,6 +131,7 @@ class _Lane:
         )
         run.totals.add(entry)
         run.capable_turns += tier is Tier.CAPABLE
+        run.cheaper_turns += _is_cheaper(self._config.catalog_entry(step.model), self._capable)
         if agent.last_tier not in (None, tier):
             # A router with pins says so itself: a change after its pin expired is no flip.
             run.flips += not staged or any(type(fact) is Flipped for fact in facts)
@@ -147,6 +152,11 @@ class _Lane:
         if cost is None:
             self.run.unpriced.add(hop.backend)
         return cost
+
+
+def _is_cheaper(entry: CatalogEntry | None, than: Hop) -> bool:
+    ours, theirs = (each.input_price if each else None for each in (entry, than.catalog))
+    return ours is not None and theirs is not None and ours < theirs
 
 
 async def replay_session(

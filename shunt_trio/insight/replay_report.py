@@ -33,6 +33,7 @@ class Tally(Struct):
     totals: Totals = field(default_factory=Totals)
     sessions: int = 0
     capable_turns: int = 0
+    cheaper_turns: int = 0
     flips: int = 0
     dearer_sessions: int | None = 0
     unpriced: set[str] = set()
@@ -46,6 +47,7 @@ class Tally(Struct):
         ours.priced_baseline += theirs.priced_baseline
         self.sessions += 1
         self.capable_turns += run.capable_turns
+        self.cheaper_turns += run.cheaper_turns
         self.flips += run.flips
         self.unpriced |= run.unpriced
         if self.dearer_sessions is None or theirs.spend is None or theirs.baseline is None:
@@ -129,6 +131,12 @@ def summary_table(tallies: list[Tally]) -> Iterator[str]:
         )
     yield from _aligned(rows, "<>>>>>>>>")
     yield "\nbaseline: every turn on the capable model. dearer: sessions that cost more than that."
+    for tally in tallies:
+        if percent := round(100 * tally.cheaper_turns / tally.totals.turns):
+            yield (
+                f"{printable(tally.model)}: {percent}% of the turns ran on a model cheaper than"
+                " its capable one, so their baseline is above what you paid."
+            )
     for backend in sorted({backend for tally in tallies for backend in tally.unpriced}):
         name = printable(backend)
         yield f'{name} has no price: set input_price and output_price under [catalog."{name}"].'

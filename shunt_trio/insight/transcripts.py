@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from shunt_trio.insight.transcripts_files import Recording, Transcript
 from shunt_trio.insight.transcripts_lines import REMINDED, Line, read_lines
+from shunt_trio.routing.base import tools_called_in
 from shunt_trio.wire.caching import LONG_LIFE, SHORT_LIFE
 from shunt_trio.wire.hints import Hints, digest
 from shunt_trio.wire.history import History
@@ -24,31 +25,34 @@ _CLIENTS_OWN = "<synthetic>"  # the model of a notice that no request stands beh
 _OF_USE = {"user", "assistant", "attachment", "system", "api-request", "fork-context-ref"}
 
 
-class Step(Struct, gc=False):
-    """One request and its answer. Its `history` goes on growing after the next step."""
-
-    hints: Hints
-    history: History
-    blocks: int  # in the history
-    at: float
-    cache_life: int
-    compacted: bool
-    usage: Usage = _NO_USAGE
-
-
 class _LongHistory(History):
-    """Asked again at each turn, a walk back through a long talk without tools is quadratic."""
+    """Keeps what a router would walk the whole history for: at each turn, that is quadratic."""
 
     def __init__(self) -> None:
+        self.tools_called: set[str] = set()
         self._batches: list[Message] = []
         super().__init__()
 
     def extend(self, messages: Sequence[Message]) -> None:
         super().extend(messages)
+        self.tools_called |= tools_called_in(messages)
         self._batches += [message for message in messages if message.results]
 
     def latest_batches(self) -> Iterator[Message]:
         return reversed(self._batches)
+
+
+class Step(Struct, gc=False):
+    """One request and its answer. Its `history` goes on growing after the next step."""
+
+    hints: Hints
+    history: _LongHistory
+    blocks: int  # in the history
+    at: float
+    cache_life: int
+    compacted: bool
+    model: str  # that the answer named
+    usage: Usage = _NO_USAGE
 
 
 class _Said(NamedTuple):
@@ -110,13 +114,15 @@ class _Conversation:
         self.history, self.blocks = _LongHistory(), 0
         self.compacted, self.preserved = True, preserved
 
-    def begin_step(self, answered_at: float) -> None:
+    def begin_step(self, answered_at: float, model: str) -> None:
         self.flush()
         self.at = max(self.at, self.asked_at or answered_at)
         # The client does not announce a sub-agent's compaction.
         is_announced = self.compacted and not self.hints.agent
         hints = replace(self.hints, compacted=True) if is_announced else self.hints
-        self.step = Step(hints, self.history, self.blocks, self.at, self.cache_life, self.compacted)
+        self.step = Step(
+            hints, self.history, self.blocks, self.at, self.cache_life, self.compacted, model
+        )
         self.compacted, self.asked_at = False, None
 
     def bill(self, usage: Usage, line: Line) -> None:
@@ -240,7 +246,7 @@ class SessionReader:
             conversation.compacted = False
         else:
             self._clock = line.time or self._clock or transcript.modified
-            conversation.begin_step(self._clock)
+            conversation.begin_step(self._clock, (line.message and line.message.model) or "")
 
     def _is_inherited(self, line: Line) -> bool:
         asker = line.request_session_id or line.session_id

@@ -1,6 +1,6 @@
 """The seam: what a router is given, and what it gives back."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from enum import StrEnum, auto
 from functools import cached_property
 from typing import Protocol, Self
@@ -79,6 +79,11 @@ class Outcome(StrEnum):
     BUDGET_EXHAUSTED = auto()
 
 
+def tools_called_in(messages: Iterable[Message]) -> set[str]:
+    blocks = (block for message in messages for block in message.blocks)
+    return {block.name or "" for block in blocks if block.type == "tool_use"}
+
+
 class Turn:
     """One request, as routers see it. Replay has no request, and sets what is derived from it."""
 
@@ -96,6 +101,10 @@ class Turn:
     @cached_property
     def history(self) -> History:
         return History(self.request.messages)
+
+    @cached_property
+    def tools_called(self) -> set[str]:
+        return tools_called_in(self.history.messages)
 
     @cached_property
     def cache_life(self) -> int:

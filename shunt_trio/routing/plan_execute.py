@@ -23,7 +23,7 @@ class PlanExecuteRouter:
         table, request = self._table, turn.request
         if self._latches.get(turn.key):
             decision = Decision(table.efficient_target, Source.EXECUTING)
-        elif self._has_mutated(turn):
+        elif Category.MUTATE in map(self._vocabulary.category, turn.tools_called):
             if table.planner_reasoning_as_text:
                 request = thinking_as_text(request)
             if table.handoff_prompt:
@@ -33,8 +33,3 @@ class PlanExecuteRouter:
             request = request.with_system_note(table.planning_prompt or packaged_prompt("planning"))
             return Plan.fixed(Decision(table.capable_target, Source.PLANNING, request))
         return Plan.fixed(decision, lambda: self._latches.put(turn.key, True))
-
-    def _has_mutated(self, turn: Turn) -> bool:
-        blocks = (block for message in turn.history.messages for block in message.blocks)
-        names = {block.name or "" for block in blocks if block.type == "tool_use"}
-        return Category.MUTATE in map(self._vocabulary.category, names)

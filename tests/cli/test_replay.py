@@ -131,6 +131,35 @@ def test_a_cache_lasts_its_life_or_until_a_compaction(timeline, between, ttl, co
 
 
 @pytest.mark.parametrize(
+    ("first", "second", "cost"),
+    [("5m", "1h", 22_000 * 6), ("1h", "5m", 21_000 * 0.3 + 1000 * 3.75)],
+)
+def test_a_cache_lives_as_long_as_the_turn_that_wrote_it_asked(timeline, first, second, cost):
+    scribe = session(ttl=first).wait(600)
+    scribe.ttl = second
+    assert millionths(timeline(scribe.say().answer()))[1] == cost + 100 * 15
+
+
+def test_a_handoff_note_costs_the_cache_on_the_turn_after_it_too(timeline):
+    scribe = session("Bash! Bash! Edit Edit")
+    plain = millionths(timeline(scribe))
+    noted = configs.tiers("adaptive", handoff_notes={"escalation_note": "Up."})
+    extra = [a - b for a, b in zip(millionths(timeline(scribe, noted)), plain, strict=True)]
+    assert extra == [0, 0, 0, (23_000 - 15_000) * (6.25 - 0.5), 0]
+
+
+@pytest.mark.parametrize(
+    ("model", "is_told"),
+    [("claude-haiku-4-5-20251001", True), (configs.CAPABLE, False), ("claude-auto", False)],
+)
+def test_it_says_when_the_baseline_is_dearer_than_the_model_that_really_ran(
+    replay, folder, model, is_told
+):
+    session().say().answer(model=model).save(folder)
+    assert ("50% of the turns ran on a model cheaper" in replay().out) == is_told
+
+
+@pytest.mark.parametrize(
     ("bookmarks", "detour", "cached"),
     [("true", 11, 21_000), ("false", 11, 15_000), ("false", 9, 21_000)],
 )
@@ -202,14 +231,19 @@ def test_the_page_has_the_totals_of_all_sessions_and_the_timelines_of_the_newest
     assert "efficient" in replay("--session", router["sessions"][0]["id"]).out
 
 
-@pytest.mark.parametrize("link", [None, os.symlink, os.link])
-def test_the_page_never_overwrites_a_transcript(replay, folder, link):
-    path = target = session().save(folder)
-    before = path.read_bytes()
-    if link:
-        link(path, target := folder / "page.html")
-    assert "would overwrite a transcript" in replay("--html", target, status=1).err
-    assert path.read_bytes() == before
+def test_the_page_replaces_an_earlier_one_and_no_other_file(replay, folder):
+    page, other = folder / "page.html", folder / "index.html"
+    other.write_text("<!doctype html>\n<title>Mine</title>")
+    (link := folder / "link.html").hardlink_to(session().save(folder))
+    for path in (link, other):
+        before = path.read_bytes()
+        assert "exists" in replay("--html", path, status=1).err
+        assert path.read_bytes() == before
+    page.touch()
+    replay("--html", page)
+    session().save(folder)
+    replay("--html", page)
+    assert '"turns":2' in page.read_text()
 
 
 @pytest.mark.parametrize(
@@ -224,6 +258,7 @@ def test_the_page_never_overwrites_a_transcript(replay, folder, link):
         (["--since", "0"], ADAPTIVE, "no transcripts of the last 0 days"),
         (["no-such-folder"], ADAPTIVE, "no-such-folder: No such file"),
         (["--html", "no-such-folder/page.html"], ADAPTIVE, "No such file"),
+        (["--html", "no-such-folder/page.jsonl"], ADAPTIVE, "pass for a transcript"),
         (["--html", "."], ADAPTIVE, "Is a directory"),
     ],
 )

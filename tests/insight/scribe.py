@@ -22,7 +22,7 @@ class Scribe:
     def __init__(self, session=None, *, start=START, ttl="5m", **fields):
         self.session = session or fresh_id()
         self.now, self.tokens, self.lines = start, 20_000, []
-        self._ttl, self._fields = ttl, fields
+        self.ttl, self._fields = ttl, fields
 
     def line(self, type, **fields):
         stamp = datetime.fromtimestamp(self.now, UTC).isoformat(timespec="milliseconds")
@@ -46,7 +46,7 @@ class Scribe:
             "input_tokens": 0,
             "cache_creation_input_tokens": self.tokens,
             "cache_read_input_tokens": 0,
-            "cache_creation": {f"ephemeral_{self._ttl}_input_tokens": self.tokens},
+            "cache_creation": {f"ephemeral_{self.ttl}_input_tokens": self.tokens},
             "output_tokens": output,
         }
         message = {"id": id or f"msg_{next(_numbers)}", "role": "assistant", "model": model}

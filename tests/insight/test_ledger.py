@@ -94,6 +94,9 @@ async def test_the_spend_is_the_providers_bill(stream, ttl):
         pytest.param(0, {"context_compacted": "auto"}, (0, 0, 900), 900 * 6.25, id="compacted"),
         pytest.param(0, {}, (0, 0, 400), 400 * 6.25, id="compacted, without hints"),
         pytest.param(0, {"agent": "a"}, (0, 0, 1200), 1200 * 6.25, id="another agent"),
+        pytest.param(
+            0, {"request_class": "workflow"}, (0, 0, 1200), 1200 * 6.25, id="a nameless agent"
+        ),
         pytest.param(301, {}, (0, 800, 400), 800 * 0.5 + 400 * 6.25, id="a real read counts"),
         pytest.param(301, {}, (1200, 0, 0), 1200 * 5, id="uncached input is not written"),
     ],

@@ -14,12 +14,12 @@ from shunt_trio.cli import Failure
 from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import ModelId, public_id
-from shunt_trio.insight import replay_report as report
 from shunt_trio.insight.page import is_page, standalone_page
-from shunt_trio.insight.replay import Run, replay_session, why_not_replayable
+from shunt_trio.insight.replay import report
+from shunt_trio.insight.replay.recordings import Recording, default_folder, find_recordings
+from shunt_trio.insight.replay.runs import Run, replay_session, why_not_replayable
+from shunt_trio.insight.replay.steps import SessionReader
 from shunt_trio.insight.text import printable
-from shunt_trio.insight.transcripts import SessionReader
-from shunt_trio.insight.transcripts_files import Recording, default_folder, find_recordings
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.memory import Memory
 from shunt_trio.wire.rawjson import encode

@@ -14,10 +14,10 @@ from pathlib import Path
 import trio
 
 from shunt_trio.config.load import parse
-from shunt_trio.insight.replay import replay_session
-from shunt_trio.insight.replay_report import Tally
-from shunt_trio.insight.transcripts import SessionReader
-from shunt_trio.insight.transcripts_files import find_recordings
+from shunt_trio.insight.replay.recordings import find_recordings
+from shunt_trio.insight.replay.report import Tally
+from shunt_trio.insight.replay.runs import replay_session
+from shunt_trio.insight.replay.steps import SessionReader
 from shunt_trio.routing.base import Tier
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.memory import Memory

@@ -6,8 +6,8 @@ from collections import defaultdict
 import pytest
 import trio
 
-from shunt_trio.insight.transcripts import SessionReader
-from shunt_trio.insight.transcripts_files import find_recordings
+from shunt_trio.insight.replay.recordings import find_recordings
+from shunt_trio.insight.replay.steps import SessionReader
 from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.history import History
 from shunt_trio.wire.request import Request

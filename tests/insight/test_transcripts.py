@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from shunt_trio.config.load import parse
-from shunt_trio.insight.replay import replay_session
-from shunt_trio.insight.transcripts import SessionReader
-from shunt_trio.insight.transcripts_files import find_recordings
-from shunt_trio.insight.transcripts_lines import MAX_LINE_BYTES
+from shunt_trio.insight.replay.lines import MAX_LINE_BYTES
+from shunt_trio.insight.replay.recordings import find_recordings
+from shunt_trio.insight.replay.runs import replay_session
+from shunt_trio.insight.replay.steps import SessionReader
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.memory import Memory
 from tests.insight.scribe import START, Scribe, outline, session

@@ -11,8 +11,8 @@ from shunt_trio.config.routers import ModelId
 from shunt_trio.config.schema import CatalogEntry, Model
 from shunt_trio.insight.ledger import Entry, Totals, short_id
 from shunt_trio.insight.prices import Dollars, PromptCache, modelled, price
+from shunt_trio.insight.replay.steps import Step
 from shunt_trio.insight.text import printable
-from shunt_trio.insight.transcripts import Step
 from shunt_trio.routing.base import Decision, Tier, Turn
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.facts import Flipped, Staged

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from shunt_trio.insight.ledger import MAX_SESSIONS, Session, Totals, short_id
 from shunt_trio.insight.prices import plus
-from shunt_trio.insight.replay import Row, Run
+from shunt_trio.insight.replay.runs import Row, Run
 from shunt_trio.insight.status import session_json
 from shunt_trio.insight.text import dollars, printable, saving
 from shunt_trio.wire.hints import digest

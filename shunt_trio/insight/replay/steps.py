@@ -10,8 +10,8 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shunt_trio.insight.transcripts_files import Recording, Transcript
-from shunt_trio.insight.transcripts_lines import REMINDED, Line, read_lines
+from shunt_trio.insight.replay.lines import REMINDED, Line, read_lines
+from shunt_trio.insight.replay.recordings import Recording, Transcript
 from shunt_trio.routing.base import tools_called_in
 from shunt_trio.wire.caching import LONG_LIFE, SHORT_LIFE
 from shunt_trio.wire.hints import Hints, digest

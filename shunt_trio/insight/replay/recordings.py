@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from shunt_trio.insight.transcripts_lines import read_lines
+from shunt_trio.insight.replay.lines import read_lines
 from shunt_trio.wire.rawjson import view
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)

@@ -1,0 +1,1 @@
+"""`shunt replay`, in the order of its work: recordings, lines, steps, runs, report."""

@@ -38,8 +38,7 @@ class Access(Struct, frozen=True):
     def find(cls, arguments: Namespace) -> Self:
         # This shell's proxy is not the gateway's, and one of an odd kind would fail the load.
         environ = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-        location = Location.find(arguments.config, environ)
-        location = msgspec.structs.replace(location, bind=arguments.bind)
+        location = Location.find(arguments.config, environ, arguments.bind)
         try:
             return cls(location.load(), None)
         except ConfigError as error:

@@ -17,6 +17,7 @@ from msgspec import Struct
 from shunt_trio.cli import Failure, complain
 from shunt_trio.cli.access import Access
 from shunt_trio.cli.env import status_line, variables
+from shunt_trio.cli.files import claude_home
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.routers import public_id
 from shunt_trio.config.secrets import read_text
@@ -118,8 +119,11 @@ def _option(args: list[str], name: str) -> str | None:
 def _read_settings(args: list[str]) -> Iterator[_Settings]:
     """The strongest first. Claude Code will say so itself if one cannot be read."""
     given = _option(args, "--settings") or ""
-    home = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
-    files = (".claude/settings.local.json", ".claude/settings.json", home / "settings.json")
+    files = (
+        ".claude/settings.local.json",
+        ".claude/settings.json",
+        claude_home() / "settings.json",
+    )
     for source in map(str, (given, *files)):
         with suppress(ConfigError, msgspec.DecodeError, RecursionError, UnicodeError):
             text = source if source.lstrip().startswith("{") else read_text(Path(source))

@@ -1,4 +1,4 @@
-"""Writing the user's files: all of them whole, or none."""
+"""The user's files. Of those that a command writes, all are whole or none is written."""
 
 import os
 import tempfile
@@ -6,6 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shunt_trio.cli import Failure
+
+
+def claude_home() -> Path:
+    """Where Claude Code keeps its settings and transcripts."""
+    return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
 
 
 def refuse_existing(paths: Iterable[Path]) -> None:

@@ -70,7 +70,7 @@ _VARIABLES = "# NAME=value. Save this file and the next turn uses it. The enviro
 
 def main(arguments: Namespace) -> None:
     location = Location.find(arguments.config, os.environ)
-    if location.path.suffix.lower() in (".yaml", ".yml") or location.path.name in ("", "shunt.env"):
+    if location.is_yaml or location.path.name in ("", "shunt.env"):
         raise Failure(f"{location.path} cannot be the config; give it a name such as shunt.toml")
     names = _presets(arguments.upstream)
     keys = [key for name in names if (key := PRESETS[name].env)]

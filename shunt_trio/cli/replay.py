@@ -4,19 +4,19 @@ import os
 import sys
 import time
 from argparse import Namespace
-from contextlib import suppress
 from pathlib import Path
 
 import trio
 from msgspec.structs import asdict
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import Failure, complain
+from shunt_trio.cli.files import claude_home
 from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import ModelId, public_id
 from shunt_trio.insight.page import is_page, standalone_page
 from shunt_trio.insight.replay import report
-from shunt_trio.insight.replay.recordings import Recording, default_folder, find_recordings
+from shunt_trio.insight.replay.recordings import Recording, find_recordings
 from shunt_trio.insight.replay.runs import Run, replay_session, why_not_replayable
 from shunt_trio.insight.replay.steps import SessionReader
 from shunt_trio.insight.text import printable
@@ -31,8 +31,8 @@ _ERRORS_SHOWN = 5
 def main(arguments: Namespace) -> None:
     config = Location.find(arguments.config, os.environ).load()
     replay = _Replay(config, _models(config, arguments.model), arguments)
-    paths = [Path(path) for path in arguments.paths] or [default_folder(os.environ)]
-    places = printable(", ".join(map(str, paths[:10])) + ", ..." * (len(paths) > 10), 2000)
+    paths = [Path(path) for path in arguments.paths] or [claude_home() / "projects"]
+    places = ", ".join(map(str, paths[:10])) + ", ..." * (len(paths) > 10)
     recordings = _recordings(paths, replay.unreadable)
     if arguments.html:
         _check_page_path(Path(arguments.html))
@@ -41,17 +41,16 @@ def main(arguments: Namespace) -> None:
     trio.run(replay.read, recordings)
 
     for error in replay.unreadable[:_ERRORS_SHOWN]:
-        _note(f"cannot read {error.filename}: {error.strerror}")
+        complain(f"cannot read {error.filename}: {error.strerror}")
     if len(replay.unreadable) > _ERRORS_SHOWN:
-        _note(f"cannot read {len(replay.unreadable) - _ERRORS_SHOWN} more")
+        complain(f"cannot read {len(replay.unreadable) - _ERRORS_SHOWN} more")
     if not replay.tallies[0].sessions:
         recent = "" if arguments.since is None else f" of the last {arguments.since:g} days"
         skipped = f" (skipped lines: {replay.skipped_lines})" * bool(replay.skipped_lines)
         raise Failure(f"found no transcripts{recent} with turns in {places}{skipped}")
     if replay.timelines:
         _write_page(Path(arguments.html), replay.timelines, replay.tallies)
-    with suppress(BrokenPipeError):
-        print(replay.as_json() if arguments.json else replay.as_text(), flush=True)
+    print(replay.as_json() if arguments.json else replay.as_text())
 
 
 class _Replay:
@@ -134,24 +133,18 @@ class _Progress:
             print(f"\r{' ' * len(self._shown)}\r", end="", file=sys.stderr, flush=True)
 
 
-def _note(text: str) -> None:
-    print(f"shunt: {printable(text, 1000)}", file=sys.stderr)
-
-
 def _models(config: Config, asked: list[str] | None) -> list[ModelId]:
     routers = [model.id for model in config.models.values() if model.router]
     models = []
     for name in dict.fromkeys(map(public_id, asked or routers)):
         if name not in routers:
             known = ", ".join(routers) or "none"
-            raise Failure(
-                printable(f"--model: {name} is not a router; the config has {known}", 999)
-            )
+            raise Failure(f"--model: {name} is not a router; the config has {known}")
         reason = why_not_replayable(config.models[name])
         if reason and asked:
-            raise Failure(f"--model: cannot replay {printable(name)}, as {reason}")
+            raise Failure(f"--model: cannot replay {name}, as {reason}")
         if reason:
-            _note(f"{name} is left out, as {reason}")
+            complain(f"{name} is left out, as {reason}")
         else:
             models.append(name)
     if not models:
@@ -164,8 +157,7 @@ def _recordings(paths: list[Path], unreadable: list[OSError]) -> list[Recording]
         try:
             path.stat()
         except OSError as error:
-            problem = f"cannot read transcripts in {path}: {error.strerror}"
-            raise Failure(printable(problem, 1000)) from None
+            raise Failure(f"cannot read transcripts in {path}: {error.strerror}") from None
     return find_recordings(paths, unreadable)
 
 
@@ -175,7 +167,7 @@ def _one_session(recordings: list[Recording], wanted: str, places: str) -> Recor
     matches = matches or [r for r in recordings if r.id.lower().startswith(start)]
     if len(matches) != 1:
         problem = f"{len(matches)} sessions match" if matches else "no session matches"
-        raise Failure(f"--session: {problem} `{printable(wanted)}` in {places}")
+        raise Failure(f"--session: {problem} `{wanted}` in {places}")
     return matches[0]
 
 
@@ -199,11 +191,11 @@ def _write_page(path: Path, timelines: report.Timelines, tallies: list[report.Ta
     except OSError as error:
         raise _cannot_write(path, error.strerror) from None
     if timelines.left_out:
-        _note(
+        complain(
             f"{path} has every session in its totals, but no timeline for the oldest"
             f" {timelines.left_out:,}"
         )
 
 
 def _cannot_write(path: Path, reason: str | None) -> Failure:
-    return Failure(f"--html: cannot write {printable(str(path), 1000)}: {reason}")
+    return Failure(f"--html: cannot write {path}: {reason}")

@@ -7,7 +7,6 @@ from argparse import Namespace
 from pathlib import Path
 
 import trio
-from msgspec.structs import replace
 
 from shunt_trio import __version__
 from shunt_trio.cli import Failure
@@ -40,7 +39,7 @@ def main(arguments: Namespace) -> None:
 def _run(arguments: Namespace, supervisor: Supervisor) -> None:
     sockets = supervisor.inherited_sockets()
     bind = _most_exposed(sockets) if sockets else arguments.bind
-    location = replace(Location.find(arguments.config, os.environ), bind=bind)
+    location = Location.find(arguments.config, os.environ, bind)
     config = location.load()
     sockets = sockets or [_listen(Address.parse(config.server.bind))]
     gateway = Gateway(config, _most_exposed(sockets))

@@ -26,7 +26,7 @@ _OUR_MARK = "Documentation=man:shunt(1)"
 def main(arguments: Namespace) -> None:
     folder = config_home(os.environ) / "systemd" / "user"
     if arguments.action == "install":
-        location = replace(Location.find(arguments.config, os.environ), bind=arguments.bind)
+        location = Location.find(arguments.config, os.environ, arguments.bind)
         _install(folder, location, force=arguments.force)
     else:
         _uninstall(folder, force=arguments.force)

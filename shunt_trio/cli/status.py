@@ -12,11 +12,10 @@ import msgspec
 
 from shunt_trio.cli.access import Access
 from shunt_trio.insight.ledger import Entry, Totals
-from shunt_trio.insight.record import CLIENT_LEFT
 from shunt_trio.insight.status import ConfigStatus, CoolingKey
+from shunt_trio.insight.statusline import ARROWS
 from shunt_trio.insight.text import dollars, printable, saving
 from shunt_trio.routing.base import Tier
-from shunt_trio.wire.tap import Ending
 
 SESSIONS_SHOWN = 10
 BARS_SHOWN = 16
@@ -58,10 +57,10 @@ class _Span(NamedTuple):
 
 _Line = list[_Span]
 
-_TIERS = {
-    Tier.CAPABLE: ("↑", "█", _Style.CAPABLE),
-    Tier.EFFICIENT: ("↓", "▃", _Style.EFFICIENT),
-    None: ("→", "·", _Style.PLAIN),
+_BARS = {
+    Tier.CAPABLE: _Span("█", _Style.CAPABLE),
+    Tier.EFFICIENT: _Span("▃", _Style.EFFICIENT),
+    None: _Span("·"),
 }
 _HEADINGS = ("SESSION", "ANSWERED BY", "WHY", "TURNS", "SPEND", "SAVED", "IDLE", "LATELY")
 _FIGURES = ("TURNS", "SPEND", "SAVED", "IDLE")
@@ -159,12 +158,11 @@ def _sessions(sessions: list[_Session]) -> Iterator[_Line]:
 def _cells(session: _Session) -> list[_Span]:
     answerer = why = _Span("-", _Style.DIM)
     if latest := session.latest:
-        arrow, _, style = _TIERS[latest.tier]
-        name = (latest.backend or latest.target).removeprefix("claude-")
-        answerer = _Span(f"{arrow} {printable(name, 30)}", style)
+        name = f"{ARROWS[latest.tier]} {printable(latest.answerer, 30)}"
+        answerer = _Span(name, _BARS[latest.tier].style)
         why = _Span(latest.source or "as asked")
-        if failure := _failure(latest):
-            why = _Span(failure, _Style.BAD)
+        if latest.failure:
+            why = _Span(latest.failure, _Style.BAD)
     last = session.timeline[-1] if session.timeline else latest
     return [
         _Span(session.id),
@@ -180,15 +178,9 @@ def _cells(session: _Session) -> list[_Span]:
 def _bars(session: _Session) -> _Line:
     main = [entry for entry in session.timeline if not entry.agent and not entry.side]
     return [
-        _Span("x", _Style.BAD) if _failure(entry) else _Span(*_TIERS[entry.tier][1:])
+        _Span("x", _Style.BAD) if entry.failure else _BARS[entry.tier]
         for entry in main[-BARS_SHOWN:]
     ]
-
-
-def _failure(entry: Entry) -> str | None:
-    if entry.status >= 400 and entry.status != CLIENT_LEFT:
-        return f"error {entry.status}"
-    return "stream failed" if entry.ending in (Ending.ERROR_EVENT, Ending.UPSTREAM_CUT) else None
 
 
 def _count(number: int, noun: str) -> str:

@@ -32,15 +32,23 @@ class Location(Struct, frozen=True):
     bind: Address | None = None  # beats the file's
 
     @classmethod
-    def find(cls, given: str | None, environ: Mapping[str, str]) -> Self:
+    def find(
+        cls, given: str | None, environ: Mapping[str, str], bind: Address | None = None
+    ) -> Self:
         """Never in the working directory: a cloned repository could send secrets anywhere."""
         if named := given or environ.get("SHUNT_CONFIG"):
-            return cls(Path(named).absolute(), environ)
-        return cls(config_home(environ) / "shunt" / "shunt.toml", environ, required=False)
+            return cls(Path(named).absolute(), environ, bind=bind)
+        return cls(
+            config_home(environ) / "shunt" / "shunt.toml", environ, required=False, bind=bind
+        )
 
     @property
     def env_path(self) -> Path:
         return self.path.parent / "shunt.env"
+
+    @property
+    def is_yaml(self) -> bool:
+        return self.path.suffix.lower() in (".yaml", ".yml")
 
     @property
     def is_built_in(self) -> bool:
@@ -48,7 +56,7 @@ class Location(Struct, frozen=True):
 
     def load(self, *, may_be_empty: bool = True) -> Config:
         try:
-            if self.path.suffix.lower() in (".yaml", ".yml"):
+            if self.is_yaml:
                 raise ConfigError("", "YAML is not read; write the config in TOML")
             environ = read_variables(self.env_path) | dict(self.environ)
             text = read_text(BUILT_IN if self.is_built_in else self.path)

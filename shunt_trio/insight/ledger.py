@@ -7,13 +7,14 @@ from collections import Counter, OrderedDict, deque
 from msgspec import Struct, field
 
 from shunt_trio.insight.prices import Dollars, PromptCache, modelled, plus, price
-from shunt_trio.insight.record import Record
+from shunt_trio.insight.record import CLIENT_LEFT, Record
 from shunt_trio.insight.text import printable
 from shunt_trio.routing.base import Outcome, Source, Tier
 from shunt_trio.routing.facts import Bookmarked, Judged, Staged
 from shunt_trio.routing.signals import Signals
 from shunt_trio.routing.store import Store
 from shunt_trio.upstream.facts import Answered
+from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.tap import Ending
 
 MAX_SESSIONS = 200
@@ -37,9 +38,20 @@ class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
     ending: Ending | None = None  # of a stream that did not complete
     tier: Tier | None = None
     source: Source | None = None
-    agent: str | None = None  # a sub-agent's type, or the start of its id's digest
+    agent: str | None = None
     signals: Signals | None = None
     judge: Outcome | None = None
+
+    @property
+    def answerer(self) -> str:
+        return (self.backend or self.target).removeprefix("claude-")
+
+    @property
+    def failure(self) -> str | None:
+        """A client that leaves, as on Esc, is none."""
+        if self.status >= 400 and self.status != CLIENT_LEFT:
+            return f"error {self.status}"
+        return "stream failed" if self.ending in (Ending.ERROR_EVENT, Ending.UPSTREAM_CUT) else None
 
 
 class Totals(Struct, kw_only=True):
@@ -78,6 +90,11 @@ def short_id(digest: bytes) -> str:
     return digest[:4].hex()
 
 
+def agent_name(hints: Hints) -> str | None:
+    """A sub-agent's type, or the start of its id's digest."""
+    return (printable(hints.agent_type, 40) or short_id(hints.agent)) if hints.agent else None
+
+
 class Ledger:
     """In memory, from the start of the process."""
 
@@ -109,9 +126,7 @@ class Ledger:
             ending=served.ending if served and served.ending is not Ending.COMPLETED else None,
             tier=record.tier,
             source=record.decision.source if record.decision else None,
-            agent=(printable(hints.agent_type, 40) or short_id(hints.agent))
-            if hints.agent
-            else None,
+            agent=agent_name(hints),
             signals=next((fact.signals for fact in record.facts(Staged)), None),
             judge=next((fact.outcome for fact in record.facts(Judged)), None),
         )

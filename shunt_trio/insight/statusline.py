@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 
 from shunt_trio.insight.ledger import Entry, Session, Totals
-from shunt_trio.insight.record import CLIENT_LEFT
 from shunt_trio.insight.status import ConfigStatus
 from shunt_trio.insight.text import dollars, printable, saving
 from shunt_trio.routing.base import Tier
-from shunt_trio.wire.tap import Ending
 
-_ARROWS = {Tier.CAPABLE: "↑", Tier.EFFICIENT: "↓", None: "→"}
+ARROWS = {Tier.CAPABLE: "↑", Tier.EFFICIENT: "↓", None: "→"}
 
 
 def status_line(session: Session | None, config: ConfigStatus) -> str:
@@ -23,12 +21,10 @@ def status_line(session: Session | None, config: ConfigStatus) -> str:
 
 
 def _turn(entry: Entry) -> Iterator[str]:
-    model = printable((entry.backend or entry.target).removeprefix("claude-"), 40)
-    yield f"{model} {_ARROWS[entry.tier]} {entry.source}" if entry.source else model
-    if entry.status >= 400 and entry.status != CLIENT_LEFT:
-        yield f"error {entry.status}"
-    elif entry.ending in (Ending.ERROR_EVENT, Ending.UPSTREAM_CUT):
-        yield "stream failed"
+    model = printable(entry.answerer, 40)
+    yield f"{model} {ARROWS[entry.tier]} {entry.source}" if entry.source else model
+    if entry.failure:
+        yield entry.failure
 
 
 def _money(totals: Totals, latest: Entry) -> Iterator[str]:

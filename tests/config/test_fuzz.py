@@ -82,4 +82,6 @@ def test_any_value_of_a_routers_key_loads_or_is_refused(name):
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from([*"[]:/@%.-_\\?# a1é", "xn--", "::1", "999"]), max_size=7))
 def test_any_base_url_that_loads_can_be_called(pieces):
-    load_or_refuse(upstream("http://" + "".join(pieces)))
+    with suppress(ConfigError):
+        [loaded] = parse(upstream("http://" + "".join(pieces)), {}).upstreams.values()
+        assert httpx.URL(loaded.base_url + "/v1/messages").host

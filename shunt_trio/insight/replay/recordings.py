@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -55,11 +55,6 @@ class Recording(Struct):
     id: str
     neighbours: set[str]  # the ids of the project's sessions, whose lines it may have copied
     transcripts: list[Transcript] = []
-
-
-def default_folder(environ: Mapping[str, str]) -> Path:
-    home = Path(environ.get("HOME") or Path.home())
-    return Path(environ.get("CLAUDE_CONFIG_DIR") or home / ".claude") / "projects"
 
 
 def find_recordings(paths: Iterable[Path], unreadable: list[OSError]) -> list[Recording]:

@@ -9,10 +9,9 @@ from msgspec import Struct, field
 from shunt_trio.config.resolved import Config, Hop
 from shunt_trio.config.routers import ModelId
 from shunt_trio.config.schema import CatalogEntry, Model
-from shunt_trio.insight.ledger import Entry, Totals, short_id
+from shunt_trio.insight.ledger import Entry, Totals, agent_name
 from shunt_trio.insight.prices import Dollars, PromptCache, modelled, price
 from shunt_trio.insight.replay.steps import Step
-from shunt_trio.insight.text import printable
 from shunt_trio.routing.base import Decision, Tier, Turn
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.facts import Flipped, Staged
@@ -174,8 +173,7 @@ async def replay_session(
         for lane in lanes:
             entry = await lane.take(step)
             if keep_rows:
-                if agent := step.hints.agent:
-                    entry.agent = printable(step.hints.agent_type, 40) or short_id(agent)
+                entry.agent = agent_name(step.hints)
                 lane.run.rows.append(Row(entry, calls))
     for lane in lanes:
         lane.run.rows.sort(key=lambda row: row.entry.at)

@@ -4,10 +4,11 @@ import pytest
 
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic, in_order
+from tests.support.anthropic_streams import text
 from tests.support.conversation import headers, request
 from tests.support.inprocess import InProcess
 from tests.support.openai_api import OpenAI, error
-from tests.support.openai_turns import KINDS, Heard, call, text
+from tests.support.openai_turns import KINDS, Heard, call
 from tests.support.upstream import CUT, HANG, Upstream, sse_answer
 
 pytestmark = pytest.mark.parametrize("kind", KINDS, ids=str)

@@ -9,6 +9,8 @@ from shunt_trio.wire import sse
 from shunt_trio.wire.fold import Fold
 from shunt_trio.wire.request import Request
 from tests.support import openai_rules, openai_streams
+from tests.support.anthropic_streams import thinking, tool_use
+from tests.support.conversation import tool_result, user
 
 OPENAI, XAI, OPENROUTER, DEEPSEEK = (
     "api.openai.com",
@@ -31,28 +33,16 @@ _LETTERS = {
 _GRAMMAR = re.compile(r"!|Sp?(<d*>)*(DZ|(<d*)?!)")
 
 
-def user(*content):
-    return {"role": "user", "content": [text(c) if isinstance(c, str) else c for c in content]}
-
-
-def assistant(*content):
-    return user(*content) | {"role": "assistant"}
-
-
-def text(text):
-    return {"type": "text", "text": text}
-
-
-def thought(thinking, signature="1"):
-    return {"type": "thinking", "thinking": thinking, "signature": signature}
+def thought(text, signature="1"):
+    return thinking(text) | {"signature": signature}
 
 
 def call(id="call_1", name="Read", **input):
-    return {"type": "tool_use", "id": id, "name": name, "input": input}
+    return tool_use(name, id, **input)
 
 
 def result(id="call_1", content="ok", **more):
-    return {"type": "tool_result", "tool_use_id": id, "content": content, **more}
+    return tool_result(id, content) | more
 
 
 def tool(name="Read", **more):

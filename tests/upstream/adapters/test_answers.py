@@ -6,17 +6,9 @@ import pytest
 from shunt_trio.upstream.adapters.estimate import estimate_tokens
 from shunt_trio.upstream.adapters.reader import MAX_HELD_BYTES
 from shunt_trio.wire.sse import MAX_FRAME_BYTES
+from tests.support.anthropic_streams import text
 from tests.support.openai_streams import DONE, call_chunk, chunk, data, event
-from tests.support.openai_turns import (
-    CHAT,
-    KINDS,
-    THINKING,
-    Heard,
-    call,
-    request,
-    text,
-    thought,
-)
+from tests.support.openai_turns import CHAT, KINDS, THINKING, Heard, call, request, thought
 
 pytestmark = pytest.mark.parametrize("kind", KINDS, ids=str)
 

@@ -1,7 +1,8 @@
 import pytest
 
+from tests.support.anthropic_streams import text
 from tests.support.openai_streams import DONE, call_chunk, chunk, data
-from tests.support.openai_turns import CHAT, call, text
+from tests.support.openai_turns import CHAT, call
 
 A, B = call("a", x=1), call("b", "Bash", y=2)
 X, Y = '{"x":1}', '{"y":2}'

@@ -1,17 +1,9 @@
 import pytest
 
 from shunt_trio.upstream.adapters.estimate import estimate_tokens
-from tests.support.openai_turns import (
-    assistant,
-    call,
-    media,
-    request,
-    result,
-    text,
-    thought,
-    tool,
-    user,
-)
+from tests.support.anthropic_streams import text
+from tests.support.conversation import assistant, user
+from tests.support.openai_turns import call, media, request, result, thought, tool
 
 
 @pytest.mark.parametrize(

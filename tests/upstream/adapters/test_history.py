@@ -3,6 +3,8 @@ import re
 
 import pytest
 
+from tests.support.anthropic_streams import text
+from tests.support.conversation import assistant, user
 from tests.support.openai_rules import Refused
 from tests.support.openai_turns import (
     CHAT,
@@ -11,13 +13,10 @@ from tests.support.openai_turns import (
     OPENROUTER,
     RESPONSES,
     XAI,
-    assistant,
     call,
     media,
     result,
-    text,
     thought,
-    user,
 )
 
 PNG = "data:image/png;base64,QUJD"

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from tests.support.anthropic_streams import text
 from tests.support.openai_turns import (
     CHAT,
     DEEPSEEK,
@@ -12,7 +13,6 @@ from tests.support.openai_turns import (
     RESPONSES,
     THINKING,
     XAI,
-    text,
 )
 
 SCHEMA = {

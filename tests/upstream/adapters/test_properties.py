@@ -9,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shunt_trio.upstream.adapters.failures import translate_error
+from tests.support.anthropic_streams import text
+from tests.support.conversation import assistant, user
 from tests.support.openai_streams import DONE, chunk, event, item, reasoning_of
 from tests.support.openai_turns import (
     DEEPSEEK,
@@ -17,14 +19,11 @@ from tests.support.openai_turns import (
     OPENROUTER,
     THINKING,
     XAI,
-    assistant,
     call,
     media,
     result,
-    text,
     thought,
     tool,
-    user,
 )
 
 pytestmark = pytest.mark.parametrize("kind", KINDS, ids=str)

@@ -3,6 +3,8 @@ import json
 
 import pytest
 
+from tests.support.anthropic_streams import text
+from tests.support.conversation import assistant, user
 from tests.support.openai_streams import (
     call_chunk,
     chunk,
@@ -16,12 +18,9 @@ from tests.support.openai_turns import (
     KINDS,
     RESPONSES,
     THINKING,
-    assistant,
     call,
     result,
-    text,
     thought,
-    user,
 )
 
 STOP = chunk("stop")

@@ -1,7 +1,8 @@
 import pytest
 
+from tests.support.anthropic_streams import text
 from tests.support.openai_streams import data, event, item
-from tests.support.openai_turns import RESPONSES, call, text
+from tests.support.openai_turns import RESPONSES, call
 
 X = '{"x":1}'
 READ = {"type": "function_call", "id": "fc_a", "call_id": "a", "name": "Read"}

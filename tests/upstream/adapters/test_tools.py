@@ -2,17 +2,8 @@ import json
 
 import pytest
 
-from tests.support.openai_turns import (
-    CHAT,
-    KINDS,
-    RESPONSES,
-    XAI,
-    assistant,
-    call,
-    result,
-    tool,
-    user,
-)
+from tests.support.conversation import assistant, user
+from tests.support.openai_turns import CHAT, KINDS, RESPONSES, XAI, call, result, tool
 
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 ONLY_SEARCH = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "web_search"}]}

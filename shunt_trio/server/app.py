@@ -1,6 +1,5 @@
 """The ASGI app: the table of endpoints, and what every request goes through."""
 
-import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import trio
 from shunt_trio import __version__
 from shunt_trio.insight.journal import log
 from shunt_trio.insight.text import printable
-from shunt_trio.server import directory, reports
+from shunt_trio.server import directory, faults, reports
 from shunt_trio.server.admission import identify, keep_out_web_pages, require_token
 from shunt_trio.server.exchange import ClientLeft, Exchange, Receive, Scope, Send
 from shunt_trio.server.gateway import Gateway
@@ -64,19 +63,18 @@ class App:
             await exchange.finish()
 
     async def _attempt(self, exchange: Exchange) -> ApiError | None:
-        running = trio.CancelScope()
-        self._running.add(running)
+        self._running.add(exchange.running)
         try:
-            with running:
+            with exchange.running:
                 await self._dispatch(exchange)
                 return None
-            return ApiError(503, "the gateway is shutting down")
+            return faults.SHUTTING_DOWN
         except ClientLeft:
             raise
         except Exception as error:
             return _explain(error, exchange)
         finally:
-            self._running.remove(running)
+            self._running.remove(exchange.running)
 
     async def _dispatch(self, exchange: Exchange) -> None:
         gateway, config = self._gateway, self._gateway.runtime.config
@@ -95,14 +93,10 @@ class App:
 
 
 def _explain(error: Exception, exchange: Exchange) -> ApiError:
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-    if not isinstance(error, ApiError):
-        # The exception's own text may quote a prompt or a key, so only its place is logged.
-        places = "".join(traceback.format_tb(error.__traceback__))
-        log.error("a fault in the gateway: %s\n%s", type(error).__name__, places.rstrip())
-        return ApiError(500, "a fault in the gateway; its log says where")
-    if exchange.path in ENDPOINTS:
-        why = printable(error.message, 300)
-        log.warning("%s refused: status=%d %s", exchange.path, error.status, why)
-    return error
+    told = faults.for_client(error)
+    if told is faults.FAULT:
+        faults.log_fault(error)
+    elif exchange.path in ENDPOINTS:
+        why = printable(told.message, 300)
+        log.warning("%s refused: status=%d %s", exchange.path, told.status, why)
+    return told

@@ -38,6 +38,7 @@ class Exchange:
         self.headers: Headers = scope["headers"]
         self.arrived = trio.current_time()
         self.status: int | None = None  # once the response has begun
+        self.running = trio.CancelScope()  # cancelled only by a shutdown
         self._receive = receive
         self._send = send
         self._cork = scope["extensions"][CORK]

@@ -2,11 +2,13 @@
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shunt_trio.config.routers import ModelId, public_id
-from shunt_trio.insight.record import Record
+from shunt_trio.insight.record import CLIENT_LEFT, Record
 from shunt_trio.routing.base import Decision, Turn
 from shunt_trio.routing.dispatch import Dispatcher
+from shunt_trio.server import faults
 from shunt_trio.server.admission import identify, require_token, spends_our_keys
 from shunt_trio.server.calls import Calls
 from shunt_trio.server.exchange import Exchange
@@ -14,10 +16,12 @@ from shunt_trio.server.gateway import Gateway
 from shunt_trio.upstream.call import COUNT_TOKENS, Call
 from shunt_trio.upstream.offload import by_size
 from shunt_trio.upstream.reply import Events
+from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.headers import legal
 from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.request import Request
 from shunt_trio.wire.response import Response
+from shunt_trio.wire.tap import Ending
 
 
 async def serve_turn(gateway: Gateway, exchange: Exchange) -> None:
@@ -53,10 +57,24 @@ async def serve_turn(gateway: Gateway, exchange: Exchange) -> None:
                     async with calls.send(target) as reply:
                         await delivery.begin(reply.response, reply.events)
                         await delivery.relay(reply.events)
+        except Exception as error:
+            _note_own_error(record, faults.for_client(error))
+            raise
         finally:
+            if exchange.running.cancel_called:
+                _note_own_error(record, faults.SHUTTING_DOWN)
             if not is_probe:
                 record.seconds = trio.current_time() - exchange.arrived
                 gateway.record(record)
+
+
+def _note_own_error(record: Record, error: ApiError) -> None:
+    """Lower layers take every turn that is cut short for one whose client left."""
+    if record.status == CLIENT_LEFT:
+        record.status = error.status
+    elif (served := record.served) and served.ending is Ending.CLIENT_DISCONNECT:
+        facts = record.turn.facts
+        facts[facts.index(served)] = replace(served, ending=Ending.ERROR_EVENT)
 
 
 class _Delivery(Struct):

@@ -15,6 +15,7 @@ Json = Raw | bytes | bytearray
 
 ABSENT = Raw()
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+TOO_DEEP = "the request body is nested too deeply"
 
 encode = msgspec.json.Encoder().encode
 
@@ -39,7 +40,7 @@ def members(data: Json) -> dict[str, Raw]:
     try:
         found: dict[str, Raw] = _decoder(dict[str, Raw]).decode(data)
     except RecursionError:
-        raise ApiError(400, "the request body is nested too deeply") from None
+        raise ApiError(400, TOO_DEEP) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(400, f"the request body is not a JSON object: {error}") from None
     return found

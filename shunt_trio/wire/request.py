@@ -21,6 +21,10 @@ Buffer = bytes | bytearray
 
 _COPIED_BYTES = 256 << 10  # up to here, one copy is quicker than pieces
 
+# Decoded, a value takes fifty times the two bytes that it can be written in. No context window
+# has room for this many, and a body of up to twice as many bytes need not be counted.
+MAX_VALUES = 2 << 20
+
 
 class Request:
     """Immutable. An edit gives a new request, and `body` is the client's own until then."""
@@ -33,6 +37,8 @@ class Request:
     @classmethod
     def parse(cls, body: Buffer) -> Self:
         """Raises `ApiError` for anything but a JSON object with a string `model`."""
+        if len(body) > 2 * MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
+            raise ApiError(413, f"the request body has too many values: more than {MAX_VALUES}")
         try:
             fields = rawjson.members(body)
         except ApiError:
@@ -88,7 +94,10 @@ class Request:
 
     def raw_messages(self) -> list[Raw]:
         """The same messages as `messages`, as bytes to edit."""
-        return rawjson.elements(self.raw("messages"))
+        messages = rawjson.elements(self.raw("messages"))
+        if len(messages) != len(self.messages):  # the stack is deeper now than when they were read
+            raise ApiError(400, rawjson.TOO_DEEP)
+        return messages
 
     def replace(self, **changes: object) -> "Request":
         """Set fields, in place or at the end. None removes one."""

@@ -1,14 +1,16 @@
 """An answer on its way back: its model, pings, and every way in which it can end."""
 
+import json
 import logging
 
 import pytest
 import trio
 
+from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.sse import PING
 from tests.support.anthropic_streams import frame, frames, message, tool_use
-from tests.support.configs import table, upstream
-from tests.support.conversation import headers, request
+from tests.support.configs import table, tiers, upstream
+from tests.support.conversation import assistant, headers, request, system, user
 from tests.support.gateway import gateway_with, playing
 from tests.support.upstream import CUT, HANG, Answer, sse_answer
 
@@ -151,3 +153,38 @@ async def test_a_turn_logs_one_line_without_credential_id_or_prompt(caplog):
     assert line.isprintable()
     assert "200" in line
     assert not any(each in line for each in ("dummy-key", "session-1", "agent-1", "Fix the"))
+
+
+@pytest.mark.parametrize(
+    ("play", "ended_by", "logged"),
+    [
+        (HANG, "client", "status=499"),
+        (HANG, "shutdown", "status=503"),
+        (RuntimeError(), "itself", "status=500"),
+        (ApiError(400, "no"), "itself", "status=400"),
+        (sse_answer([FRAMES[0], HANG]), "client", "status=200 stream=client_disconnect"),
+        (sse_answer([FRAMES[0], HANG]), "shutdown", "status=200 stream=error_event"),
+    ],
+)
+async def test_the_log_blames_the_client_only_if_it_left(
+    autojump_clock, caplog, play, ended_by, logged
+):
+    gateway, _ = gateway_with(upstream("http://up"), playing(lambda seen: play))
+    with caplog.at_level(logging.INFO):
+        async with gateway.open("POST", "/v1/messages", BODY) as received:
+            await trio.sleep(1)
+            if ended_by == "shutdown":
+                gateway.app.abort()
+                await received.finished.wait()
+    [line] = [line for line in caplog.messages if line.startswith("model=")]
+    assert f" {logged} " in line
+    assert f"status={received.status or 499} " in line
+
+
+async def test_no_depth_of_nesting_is_a_fault_of_the_gateways():
+    gateway, _ = gateway_with(upstream("http://up") + tiers("auto"), playing(lambda seen: 400))
+    turns = [user("a"), system("b"), assistant(tool_use("Bash", x="@")), user("c")]
+    body = json.dumps(request(turns)).encode()
+    for depth in range(850, 1000, 2):
+        received = await gateway.turn(body.replace(b'"@"', b"[" * depth + b"]" * depth))
+        assert received.status == 400, depth

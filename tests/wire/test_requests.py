@@ -13,7 +13,7 @@ from shunt_trio.wire.edits import thinking_as_text, with_user_text
 from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.request import Request
-from tests.support.conversation import request, system
+from tests.support.conversation import request, system, user
 
 CONFIG = parse("", {})
 BACKENDS = ("claude-haiku-4-5", "claude-opus-5-5", "other")
@@ -38,6 +38,19 @@ def test_a_body_that_is_no_request_is_refused_with_the_cause(body, words):
     with pytest.raises(ApiError, match=words) as caught:
         Request.parse(body)
     assert caught.value.status == 400
+
+
+@pytest.mark.parametrize("value", [b"1", b"{}", b"[" * 500 + b"]" * 500], ids=len)
+def test_a_large_body_of_tiny_values_is_refused_before_it_is_decoded(value):
+    values = b",".join([value] * ((5 << 20) // len(value)))
+    with pytest.raises(ApiError, match="too many values") as caught:
+        Request.parse(b'{"model":"m","messages":[%b]}' % values)
+    assert caught.value.status == 413
+
+
+def test_a_large_body_of_images_and_code_is_taken():
+    body = request([user("f(a, [b], {c});\n" * 250_000, "A" * (20 << 20))])
+    assert len(Request.parse(json.dumps(body).encode()).messages) == 1
 
 
 @given(st.lists(st.sampled_from([r"\ud83d", r"\uDE00", r"\\", "ud83d", r"\n", r"\u0041", "é"])))

@@ -37,10 +37,18 @@ class EagerStream(trio.abc.Stream):
             raise trio.BrokenResourceError from error
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        """A break is left for the next read to find.
+
+        A server may refuse, say why and close before it has read everything, and TLS would not
+        read its answer after a failed write.
+        """
         await trio.lowlevel.checkpoint_if_cancelled()
         rest = memoryview(data)
-        while rest := self.send_some(rest):
-            await self.wait_send_all_might_not_block()
+        try:
+            while rest := self.send_some(rest):
+                await self.wait_send_all_might_not_block()
+        except trio.BrokenResourceError:
+            return
 
     async def wait_send_all_might_not_block(self) -> None:
         await trio.lowlevel.wait_writable(self._fd)

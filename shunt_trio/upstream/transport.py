@@ -18,7 +18,9 @@ from shunt_trio.upstream.eager import EagerStream
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 60
+ROUND_TRIP_SECONDS = 2
 MAX_IDLE_CONNECTIONS = 64
+MAX_HEADER_BYTES = 100 << 10  # as in httpx's own
 JOINED_BYTES = 256 << 10  # to copy this much is cheaper than one more write
 
 # A response extension: some of the body came with the headers, so one read will not wait.
@@ -71,9 +73,10 @@ def _stand_in(method: str) -> h11.Request:
 class _Connection:
     def __init__(self, origin: _Origin, tcp: EagerStream, stream: trio.abc.Stream) -> None:
         self.origin = origin
-        self.http = h11.Connection(h11.CLIENT)
-        self.has_answered = False
+        self.http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEADER_BYTES)
         self.expires = 0.0
+        self._has_answered = False
+        self._sent_at = 0.0
         self._tcp = tcp
         self._stream = stream
 
@@ -82,15 +85,20 @@ class _Connection:
         """An idle connection has nothing to read unless the server has closed it."""
         return self._tcp.socket.is_readable()
 
+    @property
+    def was_already_closed(self) -> bool:
+        """Of one that has just failed. If not, the server may have begun work that it bills."""
+        return not self._has_answered and trio.current_time() - self._sent_at < ROUND_TRIP_SECONDS
+
     def close(self) -> None:
         self._tcp.close()
 
     async def exchange(self, method: str, writes: list[bytes]) -> h11.Response:
-        self.has_answered = False
-        # A server may refuse, and say why, before it has read everything.
-        with suppress(*_BROKEN):
+        self._has_answered = False
+        with suppress(*_BROKEN):  # the read below reports it
             for data in writes:
                 await self._stream.send_all(data)
+        self._sent_at = trio.current_time()
         # While the server reads, tell h11 all that it needs to frame the response.
         self.http.send(_stand_in(method))
         self.http.send(h11.EndOfMessage())
@@ -110,7 +118,7 @@ class _Connection:
             data = await self._stream.receive_some(_READ_BYTES)
         except _BROKEN:
             raise httpx.ReadError("the connection broke") from None
-        self.has_answered = self.has_answered or bool(data)
+        self._has_answered = self._has_answered or bool(data)
         self.http.receive_data(bytes(data))
 
 
@@ -125,12 +133,13 @@ class _Body(httpx.AsyncByteStream):
         return self
 
     async def __anext__(self) -> bytes:
-        while not self._pieces and not self.gather():
+        while not self._pieces:
             if self._fault:
                 raise self._fault
             if self._connection is None:
                 raise StopAsyncIteration
             await self._connection.read()
+            self.gather()
         pieces, self._pieces = self._pieces, []
         return b"".join(pieces)
 
@@ -173,8 +182,8 @@ class H11Transport(httpx.AsyncBaseTransport):
             try:
                 return await self._exchange(connection, request.method, writes)
             except httpx.TransportError:
-                if connection.has_answered:
-                    raise  # otherwise the server had closed it, unseen, and a new one takes over
+                if not connection.was_already_closed:
+                    raise
         return await self._exchange(await self._connect(origin), request.method, writes)
 
     async def aclose(self) -> None:

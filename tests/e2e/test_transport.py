@@ -7,11 +7,13 @@ from contextlib import suppress
 import httpx
 import pytest
 import trio
+import trio.testing
 import trustme
 
 from shunt_trio.config.secrets import Secret
 from shunt_trio.config.upstreams import Network
 from shunt_trio.upstream.transport import IDLE_SECONDS, open_transport
+from tests.support.gateway import playing
 from tests.support.upstream import CUT, HANG, Answer
 
 
@@ -155,10 +157,45 @@ async def test_a_request_that_got_part_of_an_answer_is_never_sent_again(nursery)
             await post(transport, url)
 
 
-async def test_a_refusal_that_comes_before_the_body_is_read_is_heard(nursery):
-    url = await scripted(nursery, [b"HTTP/1.1 413 No\r\ncontent-length: 0\r\n\r\n"])
+async def test_a_request_that_the_server_has_worked_on_is_never_sent_again(serve, mock_clock):
+    async def handler(seen):
+        if seen.body == b"slow":
+            await trio.testing.wait_all_tasks_blocked()
+            mock_clock.jump(30)
+            return CUT
+        return Answer(b"ok")
+
+    upstream = await serve(handler)
     async with open_transport(Network()) as transport:
+        await (await post(transport, upstream.url)).aread()
+        with pytest.raises(httpx.TransportError):
+            await post(transport, upstream.url, b"slow")
+    assert [seen.body for seen in upstream.seen] == [b"{}", b"slow"]
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_a_refusal_that_comes_before_the_body_is_read_is_heard(nursery, authority, scheme):
+    async def refuse(stream):
+        if scheme == "https":
+            stream = trio.SSLStream(stream, tls_for(authority), server_side=True)
+        await stream.receive_some()
+        await stream.send_all(b"HTTP/1.1 413 No\r\ncontent-length: 0\r\n\r\n")
+
+    url = (await listen(nursery, refuse)).replace("http", scheme)
+    async with open_transport(Network(None, authority.path)) as transport:
         assert (await post(transport, url, bytes(20 << 20))).status_code == 413
+
+
+@pytest.mark.parametrize("size", [50_000, 300_000])
+async def test_long_response_headers_are_taken_up_to_a_limit(line, size):
+    transport, upstream = await line(b"ok")
+    upstream.handler = playing(lambda seen: Answer(b"ok", headers={"x-a": "a" * size}))
+    status = None
+    with suppress(httpx.RemoteProtocolError):
+        response = await post(transport, upstream.url)
+        status = response.status_code
+        await response.aclose()
+    assert status == (200 if size < 100_000 else None)
 
 
 async def test_a_header_cannot_smuggle_another(nursery):

@@ -28,6 +28,7 @@ STALLED_SECONDS = 60  # for a client that has stopped reading
 LAST_CALL_SECONDS = 0.2  # at shutdown, for a request that is already on its way
 MAX_HEADER_BYTES = 64 << 10
 
+_AHEAD_BYTES = 64 << 10
 _MESSAGES_BETWEEN_YIELDS = 64
 _END_OF_BODY = {"type": "http.request", "body": b"", "more_body": False}
 
@@ -168,7 +169,8 @@ class _Connection:
 
     async def _receive(self) -> dict[str, Any]:
         while not self._inbox:
-            if self._is_paused:
+            # Only a read shows that the client has left, so a pause stops reading at a bound.
+            if self._is_paused and len(self._protocol.connection.trailing_data[0]) > _AHEAD_BYTES:
                 await trio.sleep_forever()
             await self._read()
         return self._inbox.popleft()

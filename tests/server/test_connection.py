@@ -14,6 +14,7 @@ from shunt_trio.server.exchange import BODY_IDLE_SECONDS
 from tests.support import configs
 from tests.support.anthropic_streams import frames, message
 from tests.support.inprocess import InProcess
+from tests.support.process import PATIENCE
 from tests.support.upstream import HANG, Upstream, sse_answer
 
 LIMIT = 1 << 20
@@ -130,9 +131,17 @@ async def test_an_endless_body_is_refused_and_then_cut_off(site):
         assert b"request_too_large" in await read_until(stream, b"}}")
 
 
-async def test_a_body_that_nobody_reads_does_not_pile_up(site, mock_clock):
-    lines = (b"transfer-encoding: chunked", b"x-api-key: dummy")
-    stream = await site.send(head(*lines, start=b"GET /v1/models HTTP/1.1"))
+UNREAD = {
+    "a body": head(
+        b"transfer-encoding: chunked", b"x-api-key: dummy", start=b"GET /v1/models HTTP/1.1"
+    ),
+    "after a request": post(b'{"model":"m","stream":true}'),
+}
+
+
+@pytest.mark.parametrize("opening", UNREAD.values(), ids=UNREAD)
+async def test_bytes_that_nobody_reads_do_not_pile_up(site, mock_clock, opening):
+    stream = await site.send(opening)
     poured = []
 
     async def pour():
@@ -145,6 +154,7 @@ async def test_a_body_that_nobody_reads_does_not_pile_up(site, mock_clock):
         nursery.cancel_scope.cancel()
     assert len(poured) < 100
     mock_clock.jump(3)
+    await stream.aclose()
 
 
 async def test_pipelined_requests_are_answered_in_order(site):
@@ -182,10 +192,12 @@ async def test_a_client_that_stops_reading_is_dropped_with_its_upstream_call(sit
 
 @pytest.mark.parametrize("linger", [b"\1\0\0\0\0\0\0\0", bytes(8)], ids=["reset", "closed"])
 @pytest.mark.parametrize("model", [b"m", b"endless"])
-async def test_a_client_that_leaves_closes_its_upstream_call(site, linger, model):
-    stream = await site.send(post(b'{"model":"%b","stream":true}' % model))
+@pytest.mark.parametrize("after", [b"", b"\r\n", post(NOOP)], ids=["alone", "stray", "pipelined"])
+async def test_a_client_that_leaves_closes_its_upstream_call(site, linger, model, after):
+    stream = await site.send(post(b'{"model":"%b","stream":true}' % model) + after)
     seen = await site.upstream.request(1)
     await trio.testing.wait_all_tasks_blocked()
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
     await stream.aclose()
-    await seen.closed.wait()
+    with trio.fail_after(PATIENCE):
+        await seen.closed.wait()

@@ -48,6 +48,6 @@ class _NeverWaiting(logging.StreamHandler[TextIO]):
 def log_to_stderr(*, for_journal: bool) -> None:
     handler = _NeverWaiting(sys.stderr)
     handler.setFormatter(_Formatter(for_journal=for_journal))
-    log.addHandler(handler)
+    # On the root, or libraries' warnings would go out by a write that can block.
+    logging.getLogger().addHandler(handler)
     log.setLevel(logging.INFO)
-    log.propagate = False

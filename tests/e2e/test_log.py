@@ -1,8 +1,10 @@
 import os
 import re
+import resource
 import subprocess
 
 import httpx
+import trio
 
 from tests.support import configs
 from tests.support.process import PATIENCE, SHUNT, scratch_env
@@ -25,3 +27,15 @@ def test_a_log_that_nobody_reads_stops_no_turn_and_says_what_it_lost(tmp_path):
         finally:
             shunt.terminate()
         assert re.search(rb"\d+ lines were dropped", shunt.stderr.read())
+
+
+async def test_running_out_of_descriptors_is_logged_in_plain_lines_and_passes(launch):
+    shunt = await launch(configs.router("noop", "claude-noop"))
+    resource.prlimit(shunt.pid, resource.RLIMIT_NOFILE, (32, 32))
+    port = httpx.URL(shunt.url).port
+    crowd = [await trio.open_tcp_stream("127.0.0.1", port) for _ in range(40)]
+    assert (await shunt.logged(r"(error: )?accept returned EMFILE"))[1]
+    for stream in crowd:
+        await stream.aclose()
+    assert (await shunt.turn({"model": "claude-noop"})).is_success
+    assert not any("Traceback" in line for line in shunt.log)

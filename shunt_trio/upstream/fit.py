@@ -10,9 +10,9 @@ from shunt_trio.config.resolved import Hop
 from shunt_trio.config.routers import public_id
 from shunt_trio.config.schema import CatalogEntry
 from shunt_trio.upstream.reminders import system_messages_as_reminders
-from shunt_trio.wire.edits import THINKING, rewrite_blocks
+from shunt_trio.wire.edits import rewrite_blocks
 from shunt_trio.wire.headers import Headers, without_betas
-from shunt_trio.wire.message import GATEWAY_SIGNATURE, Block, string
+from shunt_trio.wire.message import GATEWAY_SIGNATURE, THINKING, Block, string
 from shunt_trio.wire.rawjson import ABSENT, edit, elements, encode, updated, view
 from shunt_trio.wire.request import Request
 

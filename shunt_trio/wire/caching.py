@@ -2,8 +2,7 @@
 
 from msgspec import Raw, Struct
 
-from shunt_trio.wire.edits import THINKING
-from shunt_trio.wire.message import blocks_in, content_of, is_marker, with_blocks
+from shunt_trio.wire.message import THINKING, blocks_in, content_of, is_marker, with_blocks
 from shunt_trio.wire.rawjson import ABSENT, edit, is_array, view
 from shunt_trio.wire.request import Request
 

@@ -4,11 +4,9 @@ from collections.abc import Callable, Collection
 
 from msgspec import Raw
 
-from shunt_trio.wire.message import Block, content_of, string, text_block, with_blocks
+from shunt_trio.wire.message import THINKING, Block, content_of, string, text_block, with_blocks
 from shunt_trio.wire.rawjson import raw
 from shunt_trio.wire.request import Request
-
-THINKING = ("thinking", "redacted_thinking")
 
 
 def rewrite_blocks(

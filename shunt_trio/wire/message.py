@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 
 from shunt_trio.wire.rawjson import ABSENT, Json, edit, elements, is_string, raw, view
 
+THINKING = ("thinking", "redacted_thinking")
 REMINDER = "<system-reminder>"
 # Opens Claude Code's result for a call that its user refused. What they said may follow in it.
 REFUSAL = "The user doesn't want to "

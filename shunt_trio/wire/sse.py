@@ -43,10 +43,11 @@ def _last_boundary(data: bytes | bytearray, start: int, end: int) -> int:
     return at + (3 if data[at + 1 : at + 3] == b"\r\n" else 2)
 
 
-def frame_around(frames: bytes, position: int) -> slice:
-    """The frame that holds `position`, in a run of whole frames."""
+def frame_around(frames: bytes, position: int, since: int) -> slice:
+    """The frame that holds `position`, in a run of whole frames. One begins at `since`."""
     blank = _BLANK_LINE.search(frames, position)
-    return slice(_last_boundary(frames, 0, position), blank.end() if blank else len(frames))
+    start = _last_boundary(frames, since, position) or since
+    return slice(start, blank.end() if blank else len(frames))
 
 
 class Framer:

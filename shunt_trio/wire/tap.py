@@ -65,16 +65,17 @@ class Tap:
 
     def _inspect(self, frames: bytes) -> bytes:
         self._has_content = self._has_content or b"content_block_" in frames
-        result = frames
+        result, read_to = frames, 0
         for match in _NOTABLE.finditer(frames):
             at = match.start()
-            if at and frames[at - 1] not in b"\r\n":
+            if at < read_to or (at and frames[at - 1] not in b"\r\n"):
                 continue
             if match[1] in (b"message_stop", b"error"):
                 seen = Ending.ERROR_EVENT if match[1] == b"error" else Ending.COMPLETED
                 self.ending = self.ending or seen
                 continue
-            span = sse.frame_around(frames, at)
+            span = sse.frame_around(frames, at, since=read_to)
+            read_to = span.stop
             _, data = next(sse.parse(frames[span]), (b"", b""))
             event = view(data, _Metered) or _Metered()
             self.usage = usage_of(event.message, self.usage.updated(event.usage))

@@ -71,3 +71,11 @@ def test_a_first_frame_over_64_kib_passes_as_it_is():
 def test_a_frame_without_end_is_bounded():
     with pytest.raises(sse.FrameTooLarge):
         relay([b"x" * (1 << 20)] * 17)
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_frame_that_repeats_its_name_is_read_once_and_those_after_it_too(ending):
+    repetitive = b"event: message_delta\n" * 200_000 + b"\n"
+    stream = b"".join([repetitive, *FRAMES]).replace(b"\n", ending)
+    pieces, tap = relay([stream])
+    assert (b"".join(pieces), tap.ending, tap.usage.output) == (stream, Ending.COMPLETED, 9)

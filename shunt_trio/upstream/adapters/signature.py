@@ -10,8 +10,6 @@ from shunt_trio.wire.rawjson import encode, raw, view
 
 ReasoningField = Literal["reasoning_content", "reasoning"]
 
-THINKING = ("thinking", "redacted_thinking")
-
 # The type of a reasoning detail that arrives in fragments -> the member that is fragmented
 _FRAGMENTED = {"reasoning.text": "text", "reasoning.summary": "summary"}
 

@@ -22,9 +22,9 @@ from shunt_trio.upstream.adapters.parts import (
     part_of,
     texts_in,
 )
-from shunt_trio.upstream.adapters.signature import THINKING, Signature
+from shunt_trio.upstream.adapters.signature import Signature
 from shunt_trio.upstream.adapters.tools import Toolbox
-from shunt_trio.wire.message import Block
+from shunt_trio.wire.message import THINKING, Block
 from shunt_trio.wire.rawjson import raw
 from shunt_trio.wire.request import Request
 

@@ -6,9 +6,9 @@ from msgspec import Raw
 
 from shunt_trio.upstream.adapters.names import CallIds
 from shunt_trio.upstream.adapters.parts import Image, Part, arguments, has_text, joined, part_of
-from shunt_trio.upstream.adapters.signature import THINKING, Signature
+from shunt_trio.upstream.adapters.signature import Signature
 from shunt_trio.upstream.adapters.tools import Toolbox
-from shunt_trio.wire.message import Block
+from shunt_trio.wire.message import THINKING, Block
 from shunt_trio.wire.request import Request
 
 _Item = dict[str, Any]

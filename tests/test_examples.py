@@ -37,6 +37,7 @@ TURNS = {
     "plan_execute": ("Edit", "ok", (SONNET, "handoff")),
     "random": ("", "ok", ("claude-sonnet-4-6", "random_session")),
     "subagents": (FAILING, "ok", (SONNET, "subagent")),
+    "judged_subagents": (FAILING, '{"kind": "search"}', ("claude-haiku-4-5", "llm-classifier")),
 }
 
 
@@ -68,7 +69,7 @@ def test_every_example_is_tested_and_every_router_has_one():
     configs = [serving(name, None)[0].gateway.runtime.config for name in TURNS]
     models = [model for config in configs for model in config.models.values()]
     shown = {type(table) for model in models for table in (model.router, model.subagents)}
-    assert [table.__name__ for table in ROUTERS if table not in shown] == ["JudgedOverlay"]
+    assert [table.__name__ for table in ROUTERS if table not in shown] == []
 
 
 def test_the_manual_names_every_example_source_and_outcome():

@@ -19,6 +19,7 @@ from shunt_trio import __version__
 from shunt_trio.cli.parser import build_parser
 from shunt_trio.config.load import BUILT_IN
 from shunt_trio.config.presets import PRESETS
+from shunt_trio.config.routers import Bounded
 from shunt_trio.config.schema import File
 from shunt_trio.config.tables import Table, describe, keys_of, tag, unwrap
 
@@ -27,6 +28,7 @@ ENVIRONMENT = {
     "XDG_CONFIG_HOME": "In place of ~/.config.",
     "HTTPS_PROXY, HTTP_PROXY, NO_PROXY": "The proxy for upstreams that are not on loopback.",
     "SSL_CERT_FILE": "Certificates to trust in place of the system's.",
+    "CLAUDE_CONFIG_DIR": "In place of ~/.claude, for transcripts and Claude Code's settings.",
     "NO_COLOR": "If not empty, `shunt status` uses no colour.",
 }
 FILES = {
@@ -150,6 +152,9 @@ def explain(actions: Iterable[Action]) -> Iterator[str]:
 def config_page() -> Iterator[str]:
     yield from (".SH DESCRIPTION", roff(CONFIG), *items(REFERENCES), ".SH TABLES")
     yield from section(File, "", "The top level", {})
+    yield from (".SH BOUNDS", roff(sentence(inspect.getdoc(Bounded) or "")))
+    for key, field in keys_of(Bounded).items():
+        yield from entry(Bounded, key, field)
     yield from (".SH PRESETS", roff("The values of `provider` in `[[upstreams]]`."))
     for name, preset in PRESETS.items():
         auth = f"the key in `{preset.env}`" if preset.env else f"auth `{preset.mode}`"
@@ -159,27 +164,31 @@ def config_page() -> Iterator[str]:
     yield from (*map(roff, "\n".join(example).strip().split("\n")), ".EE")
 
 
-def section(table: type[Table], path: str, title: str, seen: dict[Any, str]) -> Iterator[str]:
+def section(
+    table: type[Table], path: str, title: str, seen: dict[Any, str], parent: str = ""
+) -> Iterator[str]:
     """A table's keys, then the tables below it. One that was seen before is only referred to."""
     tags = [f'{key} = "{value}"' for key in ("type", "mode") if (value := only_value(table, key))]
     title = ", ".join([title, *tags])
     yield f'.SS "{roff(title)}"'
     if table in seen:
-        yield roff(f"As `{seen[table]}`.")
+        yield roff(f"As {seen[table]}.")
         return
-    seen[table] = title
+    seen[table] = f"`{title}`" + (f" under `{parent}`" if "=" in parent else "")
     if table is not File:
         yield roff(sentence(inspect.getdoc(table) or ""))
-    below = []
+    below, has_bounds = [], issubclass(table, Bounded)
     for key, field in keys_of(table).items():
         if tables := list(nested(field.type, f"{path}.{key}".lstrip("."))):
             below += tables
             if field.required:
                 yield from item(f"{roff(f'`{key}`')} (required)", f"See `{tables[0][2]}`.")
-        elif not only_value(table, key):
+        elif not only_value(table, key) and not (has_bounds and key in keys_of(Bounded)):
             yield from entry(table, key, field)
+    if has_bounds:
+        yield from (".PP", roff("It also takes the keys under BOUNDS."))
     for child in below:
-        yield from section(*child, seen)
+        yield from section(*child, seen, title)
 
 
 def only_value(table: type[Table], key: str) -> str | None:

@@ -25,6 +25,10 @@ def main(arguments: Namespace) -> None:
         else:
             chain = _chain(config, default.target)
             lines.append(f"  {model} -> {default.target} ({default.source}) -> {chain}")
+            table = config.models[model].router
+            for other in dict.fromkeys(table.answerers if table else ()):
+                if other != default.target:
+                    lines.append(f"  {'or':>{len(model)}} -> {other} -> {_chain(config, other)}")
     lines += [f"  {rule.prefix}* -> {rule.provider}" for rule in config.file.route_prefixes]
     lines.append(f"  any other id -> {config.server.default_provider}")
     lines += [f"warning: {text}" for text in advice.warnings(config)]

@@ -83,7 +83,9 @@ def build_parser() -> ArgumentParser:
         "It prints the systemctl commands to run next.",
         binds=True,
     )
-    service.add_argument("action", choices=("install", "uninstall"), help="which of the two")
+    service.add_argument(
+        "action", choices=("install", "uninstall"), help="write the units, or remove them"
+    )
     service.add_argument(
         "--force",
         action="store_true",

@@ -164,7 +164,11 @@ def _recordings(paths: list[Path], unreadable: list[OSError]) -> list[Recording]
 def _one_session(recordings: list[Recording], wanted: str, places: str) -> Recording:
     start = wanted.strip().lower()
     matches = [r for r in recordings if start in (r.id.lower(), report.shown_id(r.id))]
-    matches = matches or [r for r in recordings if r.id.lower().startswith(start)]
+    matches = matches or [
+        r
+        for r in recordings
+        if any(name.startswith(start) for name in (r.id.lower(), report.shown_id(r.id)))
+    ]
     if len(matches) != 1:
         problem = f"{len(matches)} sessions match" if matches else "no session matches"
         raise Failure(f"--session: {problem} `{wanted}` in {places}")

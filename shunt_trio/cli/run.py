@@ -1,6 +1,7 @@
 """`shunt run`"""
 
 import os
+import shlex
 import socket
 import sys
 from argparse import Namespace
@@ -68,8 +69,8 @@ def _greeting(gateway: Gateway, location: Location) -> list[str]:
     lines = [
         f"config: built in, until {path} exists" if location.is_built_in else f"config: {path}",
         f"shunt {__version__} is listening on {url}",
-        "to use it, run `shunt claude`, or:"
-        f" ANTHROPIC_BASE_URL={url} CLAUDE_CODE_GATEWAY_HINT_HEADERS=1 claude --model {model}",
+        f"to use it, run `shunt claude`, or: ANTHROPIC_BASE_URL={url}"
+        f" CLAUDE_CODE_GATEWAY_HINT_HEADERS=1 claude --model {shlex.quote(model)} --effort medium",
     ]
     nearby = Path("shunt.toml")
     if os.access(nearby, os.F_OK) and nearby.resolve() != path.resolve():

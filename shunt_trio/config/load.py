@@ -132,5 +132,6 @@ def _read_tokens(auth: InboundAuth, environ: Mapping[str, str]) -> dict[str, Sec
     tokens = {name.strip(): Secret(token.strip()) for name, _, token in pairs}
     if 0 < len(tokens) == len(pairs) and all(tokens) and all(map(is_value, tokens.values())):
         return tokens
-    problem = f"expected {shown(auth.tokens_env)} to hold `name:token,...`, with different names"
+    state = "is malformed" if pairs else "is not set"
+    problem = f"{shown(auth.tokens_env)} {state}; expected `name:token,...`, with different names"
     raise ConfigError("server.auth.tokens_env", problem)

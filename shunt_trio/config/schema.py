@@ -220,8 +220,10 @@ class Route(Table, kw_only=True):
     model: Annotated[Target, doc("The id, matched exactly.")]
     provider: Annotated[Text, doc("The upstream's name.")]
     upstream_model: Annotated[Text | None, doc("The backend id, if it differs.")] = None
-    effort: Annotated[Text | None, doc("Beats the upstream's.")] = None
-    service_tier: Annotated[ServiceTier | None, doc("Beats the upstream's.")] = None
+    effort: Annotated[Text | None, doc("For a translated kind; beats the upstream's.")] = None
+    service_tier: Annotated[
+        ServiceTier | None, doc("For a translated kind; beats the upstream's.")
+    ] = None
 
 
 class RoutePrefix(Table, kw_only=True):

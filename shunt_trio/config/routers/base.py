@@ -56,6 +56,8 @@ class TwoTiers(Routing, kw_only=True):
 
 
 class Bounded(Routing):
+    """For a router that asks a judge. Only `escalation` and `advisor` hold turns."""
+
     judge_timeout_ms: Annotated[Positive, doc("For a whole judge call.")] = 30_000
     judge_max_response_bytes: Annotated[Positive, doc("For a judge's reply.")] = 65_536
     max_judge_calls: Annotated[Positive, doc("For each session and each of its sub-agents.")] = 8

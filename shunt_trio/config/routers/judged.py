@@ -87,7 +87,7 @@ class Custom(Classifying, kw_only=True):
     mode: Literal["custom"]
     models: Annotated[
         dict[Text, tuple[Target, ...]],
-        doc("Group name = ids. `judge` holds the judge, and `any` every id of the other groups."),
+        doc('Group name = ids. Group "judge" is the judge; group "any" must list all other ids.'),
     ]
     default_target: Annotated[Text, doc("The group that serves when the judge fails.")]
     prompt: Annotated[Text, doc("The judge's system prompt.")]

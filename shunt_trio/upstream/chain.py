@@ -135,6 +135,8 @@ class Upstreams:
         except trio.TooSlowError:
             note(504, "no response headers in time")
             raise
+        except httpx.InvalidURL:  # the rest of the URL was checked with the config
+            raise ApiError(400, "the query is too long to pass on") from None
         except httpx.TransportError as error:  # past connecting, its text may quote the answer
             note(502, str(error) if isinstance(error, _NO_CONNECTION) else type(error).__name__)
             return None

@@ -158,3 +158,9 @@ async def test_the_walk_is_counted():
     labels = {"provider": "a", "model": "m", "caller": "client", "http_response_status_code": 429}
     assert await gateway.metric("shunt_requests_total", **labels) == 1
     assert await gateway.metric("shunt_latency_count", **labels) == 1
+
+
+async def test_a_query_too_long_to_pass_on_is_the_clients_error():
+    gateway, mock = chain([200])
+    received = await gateway.request("POST", "/v1/messages?" + "a" * 70_000, BODY)
+    assert (received.status, visited(mock)) == (400, "")

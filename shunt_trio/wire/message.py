@@ -12,8 +12,12 @@ from shunt_trio.wire.rawjson import ABSENT, Json, edit, elements, is_string, raw
 
 THINKING = ("thinking", "redacted_thinking")
 REMINDER = "<system-reminder>"
-# Opens Claude Code's result for a call that its user refused. What they said may follow in it.
-REFUSAL = "The user doesn't want to "
+# How Claude Code opens its result for a call that was refused. The user's remark may follow.
+REFUSALS = (
+    "The user doesn't want to ",
+    "Permission for this tool use was denied",
+    "The agent proposed a plan that was rejected",
+)
 
 # Opens the signature of each thinking block that the gateway made for a translated upstream.
 GATEWAY_SIGNATURE = "shunt1."
@@ -46,7 +50,7 @@ class Block(Struct, gc=False):
 
     @property
     def was_refused(self) -> bool:
-        return self.failed and text_of(blocks_in(self.content)[:1]).startswith(REFUSAL)
+        return self.failed and text_of(blocks_in(self.content)[:1]).startswith(REFUSALS)
 
     @property
     def marked(self) -> bool:

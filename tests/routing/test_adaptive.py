@@ -49,6 +49,11 @@ def declined(notation, content):
         (denied("Bash! Bash!", at=2), "override", "fall_open"),
         (declined("Bash! Edit!+Bash!", DECLINED), "override", "fall_open"),
         (declined("Bash! Edit!", blocks_of(DECLINED)), "override", "fall_open"),
+        (
+            declined("Bash! Edit!", "Permission for this tool use was denied."),
+            "override",
+            "fall_open",
+        ),
         (declined("Bash! Edit!", f"Exit code 1: {DECLINED}"), "override", "override"),
     ],
 )

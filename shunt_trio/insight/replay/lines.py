@@ -7,14 +7,14 @@ from pathlib import Path
 
 from msgspec import Raw, Struct
 
-from shunt_trio.wire.message import REFUSAL, REMINDER, Block, blocks_in
+from shunt_trio.wire.message import REFUSALS, REMINDER, Block, blocks_in
 from shunt_trio.wire.rawjson import ABSENT, is_array, mend_surrogates, raw, view
 
 MAX_LINE_BYTES = 32 << 20  # no request to the API can be larger
 
 SAID = Block("text", raw("."))
 REMINDED = Block("text", raw(REMINDER))
-_REFUSAL = raw(REFUSAL)
+_REFUSAL = raw(REFUSALS[0])
 _TOOL_REFERENCE = raw([{"type": "tool_reference"}])
 
 

@@ -19,6 +19,7 @@ TOO_DEEP = "the request body is nested too deeply"
 
 encode = msgspec.json.Encoder().encode
 
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 _SURROGATE = re.compile(rb"(?i)\\ud[89ab][0-9a-f]{2}(\\ud[c-f][0-9a-f]{2})?|\\ud[c-f][0-9a-f]{2}")
 
 
@@ -77,6 +78,22 @@ def updated(fields: Mapping[str, Raw], changes: Mapping[str, object]) -> dict[st
 def edit(data: Json, /, **changes: object) -> Raw:
     """The object `data` with some members changed."""
     return raw(updated(members(data), changes))
+
+
+def has_more_values(data: bytes | bytearray, limit: int) -> bool:
+    """Goes by commas and opening brackets, and looks where they stand only if there are many."""
+
+    def count(start: int, end: int) -> int:
+        return sum([data.count(mark, start, end) for mark in b",[{"])
+
+    if len(data) <= 2 * limit or count(0, len(data)) <= limit:
+        return False
+    found = at = 0
+    for string in _STRING.finditer(data):
+        found, at = found + count(at, string.start()), string.end()
+        if found > limit:
+            return True
+    return found + count(at, len(data)) > limit
 
 
 def mend_surrogates(data: bytes | bytearray) -> bytes:

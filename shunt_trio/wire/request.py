@@ -22,7 +22,7 @@ Buffer = bytes | bytearray
 _COPIED_BYTES = 256 << 10  # up to here, one copy is quicker than pieces
 
 # Decoded, a value takes fifty times the two bytes that it can be written in. No context window
-# has room for this many, and a body of up to twice as many bytes need not be counted.
+# has room for this many.
 MAX_VALUES = 2 << 20
 
 
@@ -37,7 +37,7 @@ class Request:
     @classmethod
     def parse(cls, body: Buffer) -> Self:
         """Raises `ApiError` for anything but a JSON object with a string `model`."""
-        if len(body) > 2 * MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
+        if rawjson.has_more_values(body, MAX_VALUES):
             raise ApiError(413, f"the request body has too many values: more than {MAX_VALUES}")
         try:
             fields = rawjson.members(body)

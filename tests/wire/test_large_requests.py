@@ -1,6 +1,6 @@
 import pytest
 
-from shunt_trio.wire.request import Request
+from shunt_trio.wire.request import MAX_VALUES, Request
 
 
 @pytest.mark.parametrize("size", [10, 1_000_000])
@@ -8,3 +8,8 @@ def test_the_parts_of_an_edited_request_make_up_its_body(size):
     body = b'{"model":"a","messages":[ "%b" ],"q\\"":1.50}' % (b"x" * size)
     edited = Request.parse(body).replace(model="b")
     assert b"".join(edited.parts()) == edited.body == body.replace(b'"a"', b'"b"')
+
+
+def test_punctuation_inside_a_string_is_no_value():
+    body = b'{"model":"a","system":"%b"}' % (b'[{\\",' * MAX_VALUES)
+    assert Request.parse(body).model == "a"

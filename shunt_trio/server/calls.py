@@ -14,7 +14,6 @@ from shunt_trio.upstream.call import MESSAGES, Call
 from shunt_trio.upstream.chain import Upstreams
 from shunt_trio.upstream.credentials import for_judge
 from shunt_trio.upstream.facts import Caller
-from shunt_trio.upstream.link import Oversized
 from shunt_trio.upstream.reply import Events, Reply
 from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.fold import Fold
@@ -68,7 +67,7 @@ class Calls:
             return Outcome.TRANSLATION_FAILED
         if reply.is_garbled:
             return Outcome.TRANSLATION_FAILED
-        if isinstance(reply.fault, Oversized):
+        if reply.is_oversized:
             return Outcome.OVERSIZED
         if not reply.is_success:
             return Outcome.UPSTREAM_ERROR

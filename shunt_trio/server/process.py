@@ -1,5 +1,6 @@
 """Listening, signals, and shutting down without cutting a turn short."""
 
+import ctypes
 import gc
 import os
 import resource
@@ -22,6 +23,8 @@ from shunt_trio.server.systemd import Supervisor
 ECHO_SECONDS = 1
 FAREWELL_SECONDS = 0.5  # for the error events of requests that ran out of time
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from <malloc.h>
+
 
 def listen(address: Address) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
@@ -33,6 +36,11 @@ def tune() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard != resource.RLIM_INFINITY:  # each stream takes two descriptors
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # Left alone, glibc raises this threshold to the largest block yet freed, and then keeps the
+    # memory of each huge body for good. Usual bodies stay below it, where memory is reused.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 8 << 20)
     gc.freeze()
     gc.set_threshold(20_000)  # or decoding one long conversation starts several collections
 

@@ -72,7 +72,8 @@ class Reply(Struct):
     response: Response  # with `events`, its body is empty
     raw_status: int  # the upstream's own, which is what failover goes by
     events: Events | None = None
-    fault: Cut | None = None  # why a 2xx gave no answer
+    # Two reasons why a 2xx may have given no answer.
+    is_oversized: bool = False
     is_garbled: bool = False
     whole_usage: Usage = Usage()
 
@@ -104,7 +105,8 @@ async def receive(incoming: Incoming, call: Call, hop: Hop, translator: Translat
         else:
             reply = await _relayed(incoming, call, hop)
     except Cut as cut:
-        reply = Reply(Response.error(ApiError(502, str(cut))), incoming.status, fault=cut)
+        error = Response.error(ApiError(502, str(cut)))
+        reply = Reply(error, incoming.status, is_oversized=isinstance(cut, Oversized))
     finally:
         if reply is None or reply.events is None:
             await incoming.aclose()

@@ -27,6 +27,7 @@ JOINED_BYTES = 256 << 10  # to copy this much is cheaper than one more write
 HAS_BEGUN = "has_begun"
 
 _READ_BYTES = 64 << 10
+_NOT_HTTP = "the response is cut short or is not HTTP"
 _BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 _Origin = tuple[bytes, bytes, int | None]
@@ -110,8 +111,9 @@ class _Connection:
     def next_event(self) -> object:
         try:
             return self.http.next_event()
-        except h11.RemoteProtocolError:  # its text may quote the answer
-            raise httpx.RemoteProtocolError("the response is cut short or is not HTTP") from None
+        except h11.RemoteProtocolError as error:  # its text may quote the answer
+            error.__traceback__ = None  # h11 makes a cycle of it, which would keep the request
+            raise httpx.RemoteProtocolError(_NOT_HTTP) from None
 
     async def read(self) -> None:
         try:
@@ -127,15 +129,15 @@ class _Body(httpx.AsyncByteStream):
         self._connection: _Connection | None = connection
         self._keep = keep
         self._pieces: list[bytes] = []
-        self._fault: Exception | None = None
+        self._is_broken = False
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self
 
     async def __anext__(self) -> bytes:
         while not self._pieces:
-            if self._fault:
-                raise self._fault
+            if self._is_broken:
+                raise httpx.RemoteProtocolError(_NOT_HTTP)
             if self._connection is None:
                 raise StopAsyncIteration
             await self._connection.read()
@@ -148,8 +150,8 @@ class _Body(httpx.AsyncByteStream):
         while connection := self._connection:
             try:
                 event = connection.next_event()
-            except httpx.RemoteProtocolError as fault:
-                self._fault = fault  # what came before it is good, and goes first
+            except httpx.RemoteProtocolError:
+                self._is_broken = True  # what came before it is good, and goes first
                 break
             if type(event) is h11.Data:
                 self._pieces.append(event.data)

@@ -34,6 +34,7 @@ class PinningRouter(ABC):
 
     def __init__(self, table: Pinning, context: Context) -> None:
         self._table = table
+        self._tiers = table.tiers
         self._fingerprint: Routing = context.config.models[context.model].router or table
         self._pins = context.memory.pins
         self._vocabulary = Vocabulary(table.tool_semantics)
@@ -44,7 +45,7 @@ class PinningRouter(ABC):
 
     @property
     def default(self) -> Decision:
-        return Decision(self.default_tier.of(self._table.tiers), Source.NO_SIGNAL)
+        return Decision(self.default_tier.of(self._tiers), Source.NO_SIGNAL)
 
     def plan(self, turn: Turn) -> Plan:
         table = self._table
@@ -65,7 +66,7 @@ class PinningRouter(ABC):
             turn.facts.append(Staged(final.tier, final.source, signals))
             return self._commit(turn, final, sequence)
 
-        target = choice.tier.of(table.tiers)
+        target = choice.tier.of(self._tiers)
         return Plan(target, self._judge.reaches if question else (target,), settle)
 
     def _question(self, turn: Turn) -> CapabilityQuestion | None:
@@ -93,7 +94,7 @@ class PinningRouter(ABC):
             turn.facts.append(Flipped(replaced.tier, choice.tier))
             note = self._note_for(choice)
         request = turn.request.with_system_note(note) if note else None
-        return Decision(choice.tier.of(self._table.tiers), choice.source, request)
+        return Decision(choice.tier.of(self._tiers), choice.source, request)
 
     def _note_for(self, flip: Choice) -> str | None:
         notes = self._table.handoff_notes

@@ -14,6 +14,7 @@ from shunt_trio.wire.headers import (
 
 API_VERSION = (b"anthropic-version", b"2023-06-01")
 
+_OAUTH = b"sk-ant-oat"
 _NEVER_FORWARDED = HOP_BY_HOP | frozenset(
     b"cookie expect accept-encoding"
     b" x-shunt-token x-shunt-admin-token x-shunt-inbound-client".split()
@@ -27,7 +28,7 @@ def forwarded(headers: Headers, config: Config, chain: Chain, hop: Hop) -> Heade
     kept = [pair for pair in headers if pair[0] not in _NEVER_FORWARDED and pair[0] != token_header]
     own = [pair for pair in kept if pair[0] in CREDENTIALS]
     allowed = _without_tokens(own, config) if _is_trusted(hop, chain) else []
-    if bare_credential(find(allowed, b"authorization")).startswith(b"sk-ant-oat"):
+    if len(allowed) > 1 and bare_credential(find(allowed, b"authorization")).startswith(_OAUTH):
         allowed = [pair for pair in allowed if pair[0] != b"x-api-key"]
     if len(allowed) < len(own):
         kept = [pair for pair in kept if pair[0] not in CREDENTIALS or pair in allowed]

@@ -60,6 +60,9 @@ class Incoming:
     async def read(self, idle_seconds: float) -> bytes | None:
         """None at the end. The bytes are as sent: nothing is ever inflated."""
         try:
+            if self.has_begun:  # no wait, so no scope, on the way to the first event
+                self.has_begun = False
+                return await anext(self._chunks)
             with trio.move_on_after(idle_seconds):
                 return await anext(self._chunks, None)
         except httpx.TransportError:

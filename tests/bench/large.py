@@ -96,16 +96,17 @@ def crowded(url, mock_port, seconds):
     yield f"500 models in the config | {many.delay_ms:.2f} | {one.delay_ms:.2f}"
 
     numbers, turn = itertools.count(), next(sessions(120 * KB))[0]
-    with running(plain) as gateway, closing(Client(mock_port)) as direct:
 
-        def delays(client, count):
-            """Each turn opens a session, so in a full store it also evicts one."""
-            turns = (replace(turn, session=str(next(numbers))) for _ in range(count))
-            return median(client.ask(each).first_event_ms for each in turns)
+    def opening(client):
+        """Each turn opens a session, so in a full store it also evicts one."""
+        return client.ask(replace(turn, session=str(next(numbers)))).first_event_ms
 
-        base, empty = delays(direct, 300), delays(gateway.client, 300)
-        delays(gateway.client, CAPACITY)
-        yield f"A full pin store | {delays(gateway.client, 300) - base:.2f} | {empty - base:.2f}"
+    with running(plain) as full, running(plain) as empty, closing(Client(mock_port)) as direct:
+        for _ in range(CAPACITY):
+            opening(full.client)
+        rounds = [[*map(opening, (full.client, empty.client, direct))] for _ in range(300)]
+    crowd, room, base = map(median, zip(*rounds, strict=True))
+    yield f"A full pin store | {crowd - base:.2f} | {room - base:.2f}"
 
 
 def burst(url):

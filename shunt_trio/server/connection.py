@@ -13,7 +13,8 @@ import h11
 import trio
 from hypercorn.config import Config
 from hypercorn.events import Event, RawData, Updated
-from hypercorn.protocol.events import Request
+from hypercorn.protocol.events import Event as StreamEvent
+from hypercorn.protocol.events import Request, Response
 from hypercorn.protocol.h11 import STREAM_ID, H11Protocol
 from hypercorn.protocol.http_stream import HTTPStream
 from hypercorn.trio.worker_context import EventWrapper, WorkerContext
@@ -22,6 +23,7 @@ from hypercorn.typing import ConnectionState
 from shunt_trio.insight.journal import log
 from shunt_trio.server.exchange import CORK, Scope, Send
 from shunt_trio.upstream.eager import EagerStream
+from shunt_trio.wire.headers import render
 
 IDLE_SECONDS = 120  # from one request's end until the next one's headers are in
 STALLED_SECONDS = 60  # for a client that has stopped reading
@@ -59,6 +61,16 @@ class _Http1(H11Protocol):
                 state=self.connection_state,
             )
         )
+
+    async def stream_send(self, event: StreamEvent) -> None:
+        """h11 gets only the header that frames the body: it would check the rest three times."""
+        if not isinstance(event, Response):
+            await super().stream_send(event)
+            return
+        framing = [pair for pair in event.headers if pair[0] == b"content-length"]
+        others = [pair for pair in event.headers if pair[0] != b"content-length"]
+        head = self.connection.send(h11.Response(status_code=event.status_code, headers=framing))
+        await self.send(RawData(b"%b%b\r\n" % (head.removesuffix(b"\r\n"), render(others))))
 
 
 class _Paused(Exception):

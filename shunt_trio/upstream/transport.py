@@ -15,6 +15,7 @@ import trio
 
 from shunt_trio.config.upstreams import Network
 from shunt_trio.upstream.eager import EagerStream
+from shunt_trio.wire.headers import render
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 60
@@ -54,16 +55,9 @@ def _tls_context(ca_file: str | None) -> ssl.SSLContext:
 
 
 def _head(request: httpx.Request) -> bytes:
-    """Each header was checked as it came in, from the client or the config.
-
-    h11 would check them all again, and that is a tenth of a turn's delay.
-    """
-    start = b"%b %b HTTP/1.1" % (request.method.encode(), request.url.raw_path)
-    lines = [start, *map(b": ".join, request.headers.raw), b"", b""]
-    head = b"\r\n".join(lines)
-    if not head.count(b"\r") == head.count(b"\n") == len(lines) - 1:
-        raise httpx.LocalProtocolError("a header holds a line break")
-    return head
+    """h11 would check each header again, and that is a tenth of a turn's delay."""
+    line = (request.method.encode(), request.url.raw_path)
+    return b"%b %b HTTP/1.1\r\n%b\r\n" % (*line, render(request.headers.raw))
 
 
 @cache

@@ -201,7 +201,7 @@ async def test_long_response_headers_are_taken_up_to_a_limit(line, size):
 async def test_a_header_cannot_smuggle_another(nursery):
     request = httpx.Request("POST", await scripted(nursery, [OK]), headers={"a": "b\nc: d"})
     async with open_transport(Network()) as transport:
-        with pytest.raises(httpx.LocalProtocolError):
+        with pytest.raises(ValueError, match="line break"):
             await transport.handle_async_request(request)
 
 

@@ -23,9 +23,11 @@ from hypercorn.typing import ConnectionState
 from shunt_trio.insight.journal import log
 from shunt_trio.server.exchange import CORK, Scope, Send
 from shunt_trio.upstream.eager import EagerStream
+from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.headers import render
 
 IDLE_SECONDS = 120  # from one request's end until the next one's headers are in
+BODY_IDLE_SECONDS = 60
 STALLED_SECONDS = 60  # for a client that has stopped reading
 LAST_CALL_SECONDS = 0.2  # at shutdown, for a request that is already on its way
 MAX_HEADER_BYTES = 64 << 10
@@ -184,7 +186,13 @@ class _Connection:
             # Only a read shows that the client has left, so a pause stops reading at a bound.
             if self._is_paused and len(self._protocol.connection.trailing_data[0]) > _AHEAD_BYTES:
                 await trio.sleep_forever()
-            await self._read()
+            if self._protocol.connection.their_state is not h11.SEND_BODY:
+                await self._read()
+                continue
+            with trio.move_on_after(BODY_IDLE_SECONDS) as stall:
+                await self._read()
+            if stall.cancelled_caught:
+                raise ApiError(408, f"nothing more of the body came for {BODY_IDLE_SECONDS} s")
         return self._inbox.popleft()
 
     def _cork(self) -> None:

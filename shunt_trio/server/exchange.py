@@ -11,6 +11,7 @@ from shunt_trio.wire import sse
 from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.headers import EVENT_STREAM, Headers, find
 from shunt_trio.wire.rawjson import view
+from shunt_trio.wire.request import Buffer
 from shunt_trio.wire.response import Response
 
 Scope = dict[str, Any]
@@ -20,7 +21,6 @@ Send = Callable[[dict[str, Any]], Awaitable[None]]
 # An ASGI extension of our own: call it, and the next write waits to go out with the one after.
 CORK = "shunt.cork"
 
-BODY_IDLE_SECONDS = 60
 # A client may not read a refusal until it has sent its whole body, so some of that is drained.
 DRAIN_SECONDS = 5
 DRAIN_BYTES = 64 << 20
@@ -52,7 +52,7 @@ class Exchange:
     def target(self) -> str:
         return f"{self.path}?{self.query}" if self.query else self.path
 
-    async def read_body(self, max_bytes: int, reserve: Callable[[int], None]) -> bytearray:
+    async def read_body(self, max_bytes: int, reserve: Callable[[int], None]) -> Buffer:
         """`reserve` is told of the bytes before they are kept, and may refuse them."""
         body, room = bytearray(), 0
 
@@ -64,16 +64,14 @@ class Exchange:
             room = size
 
         make_room(int(find(self.headers, b"content-length") or 0))
-        with trio.move_on_after(BODY_IDLE_SECONDS) as stall:
-            while self._has_body_to_read:
-                piece = await self._read_piece()
-                if len(body) + len(piece) > room:
-                    make_room(len(body) + len(piece))
-                body += piece
-                if self._has_body_to_read:
-                    stall.relative_deadline = BODY_IDLE_SECONDS
-            return body
-        raise ApiError(408, f"nothing more of the request body came for {BODY_IDLE_SECONDS} s")
+        while self._has_body_to_read:
+            piece = await self._read_piece()
+            if len(body) + len(piece) > room:
+                make_room(len(body) + len(piece))
+            if not body and not self._has_body_to_read:
+                return piece
+            body += piece
+        return body
 
     async def _read_piece(self) -> bytes:
         message = await self._receive()

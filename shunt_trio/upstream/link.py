@@ -7,7 +7,7 @@ import httpx
 import trio
 
 from shunt_trio.config.upstreams import Network, Upstream
-from shunt_trio.upstream.transport import CONNECT_SECONDS, HAS_BEGUN, JOINED_BYTES
+from shunt_trio.upstream.transport import CONNECT_SECONDS, HAS_BEGUN
 from shunt_trio.wire.headers import HOP_BY_HOP, Headers
 
 OpenTransport = Callable[[Network], httpx.AsyncBaseTransport]
@@ -27,22 +27,13 @@ class Oversized(Cut):
 
 
 class _Outgoing(httpx.AsyncByteStream):
-    """Small parts are joined into one write. Large ones go in slices, without a copy."""
-
     def __init__(self, parts: Sequence[memoryview]) -> None:
         self._parts = parts
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        small: list[memoryview] = []
         for part in self._parts:
-            if len(part) <= JOINED_BYTES:
-                small.append(part)
-                continue
-            yield b"".join(small)
-            small = []
             for at in range(0, len(part), _SLICE_BYTES):
                 yield part[at : at + _SLICE_BYTES]  # type: ignore[misc]
-        yield b"".join(small)
 
 
 class Incoming:

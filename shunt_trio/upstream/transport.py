@@ -16,13 +16,13 @@ import trio
 from shunt_trio.config.upstreams import Network
 from shunt_trio.upstream.eager import EagerStream
 from shunt_trio.wire.headers import render
+from shunt_trio.wire.request import COPIED_BYTES
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 60
 ROUND_TRIP_SECONDS = 2
 MAX_IDLE_CONNECTIONS = 64
 MAX_HEADER_BYTES = 100 << 10  # as in httpx's own
-JOINED_BYTES = 256 << 10  # to copy this much is cheaper than one more write
 
 # A response extension: some of the body came with the headers, so one read will not wait.
 HAS_BEGUN = "has_begun"
@@ -171,7 +171,7 @@ class H11Transport(httpx.AsyncBaseTransport):
         url = request.url
         assert isinstance(request.stream, httpx.AsyncByteStream)
         writes = [_head(request), *[piece async for piece in request.stream]]
-        if len(writes) > 1 and len(writes[1]) <= 2 * JOINED_BYTES:
+        if len(writes) > 1 and len(writes[1]) <= COPIED_BYTES:
             writes[:2] = [writes[0] + writes[1]]
         origin = (url.raw_scheme, url.raw_host, url.port)
         if connection := self._take_idle(origin):

@@ -19,7 +19,7 @@ from shunt_trio.wire.message import (
 T = TypeVar("T")
 Buffer = bytes | bytearray
 
-_COPIED_BYTES = 256 << 10  # up to here, one copy is quicker than pieces
+COPIED_BYTES = 256 << 10  # to copy this much is cheaper than one more write
 
 # Decoded, a value takes fifty times the two bytes that it can be written in. No context window
 # has room for this many.
@@ -64,14 +64,12 @@ class Request:
         return sum(map(len, self.fields.values()))
 
     def parts(self) -> list[memoryview]:
-        """The body in pieces, which spares an edited request a copy of all its history."""
-        if self._body or self.size <= _COPIED_BYTES:
+        """The body in pieces, which spares an edited request a copy of a long history."""
+        if self._body or len(self.raw("messages")) <= COPIED_BYTES:
             return [memoryview(self.body)]
-        parts: list[memoryview] = []
-        for name, value in self.fields.items():
-            opening = b"%b%b:" % (b"," if parts else b"{", rawjson.encode(name))
-            parts += (memoryview(opening), memoryview(value))
-        return [*parts, memoryview(b"}")]
+        # No JSON text holds a NUL, so one can stand in for the messages.
+        before, after = rawjson.encode(self.fields | {"messages": Raw(b"\0")}).split(b"\0")
+        return [memoryview(before), memoryview(self.raw("messages")), memoryview(after)]
 
     def raw(self, name: str) -> Raw:
         return self.fields.get(name, rawjson.ABSENT)

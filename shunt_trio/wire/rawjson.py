@@ -17,7 +17,10 @@ ABSENT = Raw()
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 TOO_DEEP = "the request body is nested too deeply"
 
-encode = msgspec.json.Encoder().encode
+_ENCODER = msgspec.json.Encoder()
+encode = _ENCODER.encode
+
+_STEP_BYTES = 4 << 20
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 _SURROGATE = re.compile(rb"(?i)\\ud[89ab][0-9a-f]{2}(\\ud[c-f][0-9a-f]{2})?|\\ud[c-f][0-9a-f]{2}")
@@ -50,6 +53,18 @@ def members(data: Json) -> dict[str, Raw]:
 def elements(data: Json) -> list[Raw]:
     """The elements of an array. Any other value has none."""
     return view(data, list[Raw]) or []
+
+
+def encode_large(value: object, about: int) -> bytearray:
+    """The encoder lets no other thread run, and most of its time would go on touching new pages.
+
+    So those of a result of `about` this many bytes are touched beforehand, in steps.
+    """
+    buffer = bytearray()
+    for _ in range(about // _STEP_BYTES):
+        buffer += bytes(_STEP_BYTES)
+    _ENCODER.encode_into(value, buffer)
+    return buffer
 
 
 def is_string(value: Raw) -> bool:

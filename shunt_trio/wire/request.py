@@ -99,6 +99,8 @@ class Request:
 
     def replace(self, **changes: object) -> "Request":
         """Set fields, in place or at the end. None removes one."""
+        if messages := changes.get("messages"):
+            changes["messages"] = Raw(rawjson.encode_large(messages, self.size))
         edited = Request(rawjson.updated(self.fields, changes))
         if "messages" not in changes and "messages" in vars(self):
             edited.messages = self.messages

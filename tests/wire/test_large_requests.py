@@ -1,5 +1,6 @@
 import pytest
 
+from shunt_trio.wire.rawjson import encode, encode_large
 from shunt_trio.wire.request import MAX_VALUES, Request
 
 
@@ -13,3 +14,9 @@ def test_the_parts_of_an_edited_request_make_up_its_body(size):
 def test_punctuation_inside_a_string_is_no_value():
     body = b'{"model":"a","system":"%b"}' % (b'[{\\",' * MAX_VALUES)
     assert Request.parse(body).model == "a"
+
+
+@pytest.mark.parametrize("about", [0, 9 << 20, 20 << 20])
+def test_a_large_value_encodes_alike_whatever_size_was_expected(about):
+    value = ["x" * (10 << 20), 1]
+    assert encode_large(value, about) == encode(value)

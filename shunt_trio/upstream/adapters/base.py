@@ -46,7 +46,7 @@ class Translator(Protocol):
 class Translation(Struct, frozen=True):
     path: str  # follows `base_url`
     headers: Headers  # the protocol's own; no content type and no credential
-    body: bytes
+    body: bytearray
     translator: Translator
 
 

@@ -100,7 +100,8 @@ def test_the_attribution_line_never_reaches_the_prompt(kind):
         [text(line + "2"), text("rules")],
         line + "\nrules",
     ]
-    assert {kind.translate(system=s).body for s in systems} == {kind.translate(system="rules").body}
+    for system in systems:
+        assert kind.translate(system=system).body == kind.translate(system="rules").body
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ from shunt_trio.upstream.adapters.chat.request import chat_request
 from shunt_trio.upstream.adapters.chat.stream import ChatReader
 from shunt_trio.upstream.adapters.names import CallIds
 from shunt_trio.upstream.adapters.tools import Toolbox
-from shunt_trio.wire.rawjson import encode
+from shunt_trio.wire.rawjson import encode_large
 from shunt_trio.wire.request import Request
 
 
 def translate(request: Request, backend: Backend) -> Translation:
     toolbox, ids = Toolbox(request), CallIds(backend.upstream, max_length=40)
-    body = encode(chat_request(request, backend, toolbox, ids))
+    body = encode_large(chat_request(request, backend, toolbox, ids), request.size)
     reader = ChatReader(Answer(request, toolbox, ids, backend.upstream))
     return Translation("/chat/completions", [], body, reader)

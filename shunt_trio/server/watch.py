@@ -12,7 +12,8 @@ import watchfiles
 from shunt_trio.insight.journal import log
 
 _POLL_MS = 40
-_SURVEY_MS = 500  # a folder further up can be swapped without any event
+# A folder further up, or a link while the watch is being set, can be swapped without any event.
+_SURVEY_MS = 120
 _MAX_LINKS = 40
 
 

@@ -34,7 +34,16 @@ def require_token(config: Config, client: str | None) -> None:
         raise ApiError(401, f"a valid gateway token is required, in {config.server.auth.header}")
 
 
-def spends_our_keys(config: Config, targets: Iterable[ModelId], *, is_probe: bool = False) -> bool:
+def admits(
+    config: Config, client: str | None, targets: Iterable[ModelId], *, is_probe: bool = False
+) -> bool:
+    """Whether this client may reach all of these."""
+    if not config.tokens or client is not None:
+        return True
+    return not _spends_our_keys(config, targets, is_probe=is_probe)
+
+
+def _spends_our_keys(config: Config, targets: Iterable[ModelId], *, is_probe: bool) -> bool:
     """Whether reaching these takes more than the caller's own credential."""
     for target in targets:
         entry, chain = config.models.get(target), config.chain(target)

@@ -4,12 +4,12 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shunt_trio.config.routers import ModelId, public_id
+from shunt_trio.config.routers import public_id
 from shunt_trio.insight.record import CLIENT_LEFT, Record
 from shunt_trio.routing.base import Decision, Turn
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.server import faults
-from shunt_trio.server.admission import identify, require_token, spends_our_keys
+from shunt_trio.server.admission import admits, identify, require_token
 from shunt_trio.server.calls import Calls
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
@@ -39,7 +39,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange) -> None:
         record = Record(config, turn, identify(config, headers))
         target = plan.target if plan else model
         reaches = plan.reaches if plan and not is_probe else (target,)
-        if config.tokens and spends_our_keys(config, reaches, is_probe=is_probe):
+        if not admits(config, record.client, reaches, is_probe=is_probe):
             require_token(config, record.client)
 
         call = Call(config, model, request, headers, exchange.target, hints.session, turn.facts)
@@ -102,17 +102,11 @@ class _Delivery(Struct):
                     billed(reply.usage)
                 return
         roomier = dispatcher.roomier(turn, target) if reply.is_overflow else None
-        if roomier and self._admits(roomier.target):
+        if roomier and admits(self.record.config, self.record.client, [roomier.target]):
             dispatcher.overflowed(turn, target)
             await self.carry_out(roomier)
         else:
             await self.begin(reply.response)
-
-    def _admits(self, target: ModelId) -> bool:
-        config = self.record.config
-        return (
-            not config.tokens or bool(self.record.client) or not spends_our_keys(config, [target])
-        )
 
     async def begin(self, response: Response, events: Events | None = None) -> None:
         """Send the head, and as much of the body as is at hand."""

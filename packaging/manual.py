@@ -18,10 +18,10 @@ from msgspec.structs import FieldInfo
 from shunt_trio import __version__
 from shunt_trio.cli.parser import build_parser
 from shunt_trio.config.load import BUILT_IN
-from shunt_trio.config.presets import PRESETS
 from shunt_trio.config.routers import Bounded
 from shunt_trio.config.schema import File
 from shunt_trio.config.tables import Table, describe, keys_of, tag, unwrap
+from shunt_trio.config.upstreams import PRESETS
 
 ENVIRONMENT = {
     "SHUNT_CONFIG": "The config file, unless `--config` names one.",

@@ -1,17 +1,32 @@
 import os
 import subprocess
 import sys
+import time
 
 import hypothesis
 import pytest
 import trio
 
+from shunt_trio import clock
 from tests.support import claude_code, isolation
 from tests.support.process import run_shunt, scratch_env
 from tests.support.upstream import Upstream
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def suspend(monkeypatch):
+    """`suspend(seconds)` moves the wall clock on, and leaves the monotonic one where it is."""
+
+    def sleep(seconds):
+        clock.slept()
+        monkeypatch.setattr(time, "time", lambda before=time.time: before() + seconds)
+
+    yield sleep
+    monkeypatch.undo()
+    clock.slept()  # or the next test would begin with this one's jump
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from importlib import import_module
 
 from shunt_trio.cli.parser import parse
 from shunt_trio.config.errors import ConfigError
-from shunt_trio.insight.text import printable
+from shunt_trio.text import printable
 
 
 class Failure(Exception):

@@ -3,19 +3,19 @@
 import os
 from argparse import Namespace
 
-from shunt_trio.config import advice
+from shunt_trio.config import checks
 from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
-from shunt_trio.insight.text import printable
 from shunt_trio.routing.base import Source
 from shunt_trio.routing.dispatch import Dispatcher
-from shunt_trio.routing.memory import Memory
+from shunt_trio.routing.state import State
+from shunt_trio.text import printable
 
 
 def main(arguments: Namespace) -> None:
     location = Location.find(arguments.config, os.environ)
     config = location.load()
-    routers = Dispatcher(config, Memory()).routers
+    routers = Dispatcher(config, State()).routers
     lines = [f"config ok: {'built in, as there is no ' * location.is_built_in}{location.path}"]
     for model in config.models | config.routes:
         if model not in routers:
@@ -31,10 +31,12 @@ def main(arguments: Namespace) -> None:
                     lines.append(f"  {'or':>{len(model)}} -> {other} -> {_chain(config, other)}")
     lines += [f"  {rule.prefix}* -> {rule.provider}" for rule in config.file.route_prefixes]
     lines.append(f"  any other id -> {config.server.default_provider}")
-    lines += [f"warning: {text}" for text in advice.warnings(config)]
-    lines += [f"note: {text}" for text in advice.notes(config)]
+    lines += [f"warning: {text}" for text in checks.warnings(config)]
+    lines += [f"note: {text}" for text in checks.notes(config)]
     print("\n".join(printable(line, 1000) for line in lines))
 
 
 def _chain(config: Config, model: str) -> str:
-    return ", then ".join(f"{hop.backend} at {hop.upstream.name}" for hop in config.chain(model))
+    return ", then ".join(
+        f"{backend.model} at {backend.upstream.name}" for backend in config.chain(model)
+    )

@@ -93,7 +93,7 @@ def _model_options(
     router = next((each for each in routers if each.model == public_id(model or "")), None)
     if not router or not router.targets or _has_chosen_effort(args, settings, router.model):
         return
-    capable = access.config.chain(router.targets[0])[0].backend
+    capable = access.config.chain(router.targets[0])[0].model
     efforts = [each.effort_for(capable) for each in settings]
     efforts += [level for known, level in DEFAULT_EFFORTS.items() if known in capable]
     if effort := next(filter(None, efforts), None):

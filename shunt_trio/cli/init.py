@@ -10,9 +10,9 @@ from shunt_trio.cli import Failure
 from shunt_trio.cli.files import refuse_existing, write_all
 from shunt_trio.config.errors import nearest
 from shunt_trio.config.load import BUILT_IN, Location
-from shunt_trio.config.presets import PRESETS
 from shunt_trio.config.schema import InboundAuth
 from shunt_trio.config.secrets import read_text, read_variables
+from shunt_trio.config.upstreams import PRESETS
 
 # Something to start from. Providers rename their models, so the file tells its owner to check.
 _FIRST_MODELS = {

@@ -14,14 +14,14 @@ from shunt_trio.cli.files import claude_home
 from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import ModelId, public_id
-from shunt_trio.insight.page import is_page, standalone_page
-from shunt_trio.insight.replay import report
-from shunt_trio.insight.replay.recordings import Recording, find_recordings
-from shunt_trio.insight.replay.runs import Run, replay_session, why_not_replayable
-from shunt_trio.insight.replay.steps import SessionReader
-from shunt_trio.insight.text import printable
+from shunt_trio.replay import results
+from shunt_trio.replay.requests import SessionReader
+from shunt_trio.replay.simulation import Replayed, replay_session, why_not_replayable
+from shunt_trio.replay.transcripts import Recording, find_recordings
+from shunt_trio.report.page import is_page, standalone_page
 from shunt_trio.routing.dispatch import Dispatcher
-from shunt_trio.routing.memory import Memory
+from shunt_trio.routing.state import State
+from shunt_trio.text import printable
 from shunt_trio.wire.rawjson import encode
 
 _DAY = 86_400
@@ -55,13 +55,13 @@ def main(arguments: Namespace) -> None:
 
 class _Replay:
     def __init__(self, config: Config, models: list[ModelId], arguments: Namespace) -> None:
-        self.tallies = [report.Tally(model) for model in models]
-        self.timelines = report.Timelines() if arguments.html else None
+        self.tallies = [results.Tally(model) for model in models]
+        self.timelines = results.Timelines() if arguments.html else None
         self.unreadable: list[OSError] = []
         self.skipped_lines = 0
         self._config, self._models = config, models
         self._shows_turns = arguments.session is not None
-        self._shown: list[Run] = []
+        self._shown: list[Replayed] = []
         days = float("inf") if arguments.since is None else arguments.since
         if not days >= 0:
             raise Failure("--since: expected a number of days, 0 or more")
@@ -82,37 +82,37 @@ class _Replay:
 
     async def _read_session(self, recording: Recording, progress: "_Progress") -> None:
         reader = SessionReader(recording, self.unreadable)
-        runs = await replay_session(
+        replays = await replay_session(
             self._config,
-            Dispatcher(self._config, Memory()),
+            Dispatcher(self._config, State()),
             self._models,
-            reader.steps(progress.advance),
+            reader.turns(progress.advance),
             keep_rows=self._shows_turns or self.timelines is not None,
         )
-        if runs[0].totals.turns and runs[0].last_at < self._cutoff:
+        if replays[0].totals.turns and replays[0].last_at < self._cutoff:
             return
         self.skipped_lines += reader.skipped_lines
-        if runs[0].totals.turns:
-            for tally, run in zip(self.tallies, runs, strict=True):
-                tally.add(run)
+        if replays[0].totals.turns:
+            for tally, replayed in zip(self.tallies, replays, strict=True):
+                tally.add(replayed)
             if self.timelines:
-                self.timelines.add(recording.id, self.tallies, runs)
-            self._shown = runs if self._shows_turns else []
+                self.timelines.add(recording.id, self.tallies, replays)
+            self._shown = replays if self._shows_turns else []
 
     def as_json(self) -> str:
         routers = [tally.as_json() for tally in self.tallies]
-        for router, run in zip(routers, self._shown, strict=False):
-            router["timeline"] = [asdict(row.entry) | {"calls": row.calls} for row in run.rows]
+        for router, replayed in zip(routers, self._shown, strict=False):
+            router["timeline"] = [asdict(row.entry) | {"calls": row.calls} for row in replayed.rows]
         return encode({"routers": routers, "skipped_lines": self.skipped_lines}).decode()
 
     def as_text(self) -> str:
         lines = []
-        for model, run in zip(self._models, self._shown, strict=False):
-            lines += [printable(model), *report.turn_table(run.rows), ""]
-        lines += report.summary_table(self.tallies)
+        for model, replayed in zip(self._models, self._shown, strict=False):
+            lines += [printable(model), *results.turn_table(replayed.rows), ""]
+        lines += results.summary_table(self.tallies)
         if self.skipped_lines:
             lines.append(f"Skipped lines, damaged or of no transcript: {self.skipped_lines:,}.")
-        return "\n".join([*lines, report.CAVEAT])
+        return "\n".join([*lines, results.CAVEAT])
 
 
 class _Progress:
@@ -163,11 +163,11 @@ def _recordings(paths: list[Path], unreadable: list[OSError]) -> list[Recording]
 
 def _one_session(recordings: list[Recording], wanted: str, places: str) -> Recording:
     start = wanted.strip().lower()
-    matches = [r for r in recordings if start in (r.id.lower(), report.shown_id(r.id))]
+    matches = [r for r in recordings if start in (r.id.lower(), results.shown_id(r.id))]
     matches = matches or [
         r
         for r in recordings
-        if any(name.startswith(start) for name in (r.id.lower(), report.shown_id(r.id)))
+        if any(name.startswith(start) for name in (r.id.lower(), results.shown_id(r.id)))
     ]
     if len(matches) != 1:
         problem = f"{len(matches)} sessions match" if matches else "no session matches"
@@ -189,7 +189,7 @@ def _check_page_path(path: Path) -> None:
         raise _cannot_write(path, error.strerror) from None
 
 
-def _write_page(path: Path, timelines: report.Timelines, tallies: list[report.Tally]) -> None:
+def _write_page(path: Path, timelines: results.Timelines, tallies: list[results.Tally]) -> None:
     try:
         path.write_text(standalone_page(timelines.report(tallies)), encoding="utf-8")
     except OSError as error:

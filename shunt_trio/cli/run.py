@@ -14,13 +14,12 @@ from shunt_trio.cli import Failure
 from shunt_trio.config.address import Address, is_loopback
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location
-from shunt_trio.insight.journal import log
-from shunt_trio.insight.text import printable
+from shunt_trio.report.log import log, log_to_stderr
 from shunt_trio.server import process
 from shunt_trio.server.gateway import Gateway
-from shunt_trio.server.logs import log_to_stderr
 from shunt_trio.server.reload import Reloader
 from shunt_trio.server.systemd import Supervisor
+from shunt_trio.text import printable
 
 
 def main(arguments: Namespace) -> None:

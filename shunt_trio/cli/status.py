@@ -11,11 +11,10 @@ from typing import NamedTuple
 import msgspec
 
 from shunt_trio.cli.access import Access
-from shunt_trio.insight.ledger import Entry, Totals
-from shunt_trio.insight.status import ConfigStatus, CoolingKey
-from shunt_trio.insight.statusline import ARROWS
-from shunt_trio.insight.text import dollars, printable, saving
+from shunt_trio.ledger.totals import Entry, Totals
+from shunt_trio.report.status import ARROWS, ConfigStatus, RestingAccount
 from shunt_trio.routing.base import Tier
+from shunt_trio.text import dollars, printable, saving
 
 SESSIONS_SHOWN = 10
 BARS_SHOWN = 16
@@ -35,7 +34,7 @@ class _Report(Totals, kw_only=True):
     started_at: float
     config: ConfigStatus
     unpriced_models: list[str]
-    cooling_keys: list[CoolingKey]
+    cooling_keys: list[RestingAccount]
     sessions: list[_Session]
 
 

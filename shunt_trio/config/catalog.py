@@ -13,8 +13,8 @@ from shunt_trio.config.schema import CatalogEntry
 _DATE_SUFFIX = re.compile(r"[-@](?:\d{8}|\d{4}-\d\d-\d\d)\Z")
 
 
-def undated(backend: str) -> str:
-    return _DATE_SUFFIX.sub("", backend)
+def undated(model: str) -> str:
+    return _DATE_SUFFIX.sub("", model)
 
 
 @cache
@@ -36,8 +36,8 @@ def build_catalog(
 ) -> dict[str, CatalogEntry]:
     """Only the keys that were `written` in the file override."""
     catalog = dict(_packaged())
-    for backend in sorted(entries, key=len):  # an undated id before its dated forms
-        base = catalog.get(undated(backend), CatalogEntry())
-        changes = {key: getattr(entries[backend], key) for key in written[backend]}
-        catalog[backend] = msgspec.structs.replace(base, **changes)
+    for model in sorted(entries, key=len):  # an undated id before its dated forms
+        base = catalog.get(undated(model), CatalogEntry())
+        changes = {key: getattr(entries[model], key) for key in written[model]}
+        catalog[model] = msgspec.structs.replace(base, **changes)
     return catalog

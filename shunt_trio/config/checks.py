@@ -1,16 +1,22 @@
-"""Rules that span entries. Each breach is a load error."""
+"""Rules that span entries.
+
+A breach of `check` refuses the config. `warnings` are for what is allowed but probably not meant,
+and `notes` for consequences that could surprise.
+"""
 
 import itertools
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator
 
+from shunt_trio.config import routers
 from shunt_trio.config.address import Address, is_loopback
 from shunt_trio.config.errors import ConfigError, entry, nearest, unsupported
-from shunt_trio.config.presets import REFUSED_PRESETS
 from shunt_trio.config.resolved import Config
-from shunt_trio.config.routers import Routing, public_id
-from shunt_trio.config.schema import File, Model
+from shunt_trio.config.routers import Routing, Stage, public_id
+from shunt_trio.config.schema import File, Model, UpstreamKeys
+from shunt_trio.config.upstreams import REFUSED_PRESETS
 
 
 def check(config: Config) -> None:
@@ -79,12 +85,12 @@ def _check_targets(config: Config, where: str, table: Routing) -> None:
             problem = f"{target!r} has a router or an overlay itself; routing takes one hop only"
             raise ConfigError(where, problem)
     for judge in table.judges:
-        for hop in config.chain(judge):
-            if hop.is_passthrough:
-                raise ConfigError(where, _judge_remedy(config, judge, hop.backend))
+        for backend in config.chain(judge):
+            if backend.is_passthrough:
+                raise ConfigError(where, _judge_remedy(config, judge, backend.model))
 
 
-def _judge_remedy(config: Config, judge: str, backend: str) -> str:
+def _judge_remedy(config: Config, judge: str, model: str) -> str:
     taken = {*config.upstreams, *config.models, *config.routes}
     names = (f"judge-{number}" if number > 1 else "judge" for number in itertools.count(1))
     name = next(name for name in names if name not in taken)
@@ -108,4 +114,83 @@ caller's credential. Put a key in JUDGE_KEY, name the judge "{name}", and add:
 [[routes]]
 model = "{name}"
 provider = "{name}"
-upstream_model = {json.dumps(backend, ensure_ascii=False)}"""
+upstream_model = {json.dumps(model, ensure_ascii=False)}"""
+
+
+# Pure editing gives the strongest score that the efficient tier can have.
+_STRONGEST_DESCENT = math.tanh(0.5)
+
+
+def warnings(config: Config) -> list[str]:
+    """Logged at each load."""
+    return list(dict.fromkeys([*_of_upstreams(config), *_of_models(config), *_of_routers(config)]))
+
+
+def _of_upstreams(config: Config) -> Iterator[str]:
+    for name, why in config.unsupported.items():
+        yield f"upstream {name!r} is ignored: {why}"
+    tables: dict[str, UpstreamKeys] = {table.name: table for table in config.file.upstreams}
+    for name, table in (tables or config.file.providers).items():
+        for key in UpstreamKeys.tuning:
+            if getattr(table, key) is not None:
+                yield f"upstream {name!r}: `{key}` has no effect"
+    for _, name in upstream_references(config.file):
+        for account in config.upstreams[name].accounts:
+            if not account.key and not account.disabled:
+                yield f"upstream {name!r}: {account.missing}"
+
+
+def _of_models(config: Config) -> Iterator[str]:
+    for model in config.models.values():
+        where = entry("models", model.id)
+        has_route = public_id(model.id) in config.routes
+        if not (model.router or model.upstream_model or has_route):
+            yield f"{where} has no `upstream_model`, router or exact route"
+        if model.router and has_route:
+            yield f"{entry('routes', model.id)} has no effect, as that id has a router"
+        if model.router and "claude" not in model.id and "anthropic" not in model.id:
+            yield f"{where}: Claude Code's /model hides an id without `claude` or `anthropic`"
+
+
+def _of_routers(config: Config) -> Iterator[str]:
+    default = config.server.default_provider
+    for where, table in routing_tables(config.file):
+        for target in (*table.answerers, *table.judges):
+            if not config.explicit_chain(public_id(target)):
+                yield f"{where}: {target!r} matches no route, so it goes to {default!r}"
+        if table.tiers and table.tiers.capable == table.tiers.efficient:
+            yield f"{where}: both tiers are the same model"
+        if isinstance(table, Stage) and table.deescalate_threshold < table.confidence_threshold:
+            yield f"{where}: `deescalate_threshold` is below `confidence_threshold`"
+
+
+def notes(config: Config) -> Iterator[str]:
+    """Consequences of the config that could surprise. `shunt check` prints them."""
+    for where, table in routing_tables(config.file):
+        stage = table.stage if isinstance(table, routers.Auto) else table
+        if isinstance(stage, Stage) and not _can_descend(stage):
+            yield (
+                f"{where}: with these thresholds a session that goes up stays up;"
+                ' type = "adaptive" comes down again'
+            )
+        if isinstance(table, routers.Bounded) and (fate := _past_the_budget(table)):
+            yield f"{where}: after {table.max_judge_calls} judge calls (`max_judge_calls`), {fate}"
+
+
+def _can_descend(table: Stage) -> bool:
+    return max(table.confidence_threshold, table.deescalate_threshold) <= _STRONGEST_DESCENT
+
+
+def _past_the_budget(table: routers.Bounded) -> str | None:
+    match table:
+        case routers.Classifying(classify_trigger="new_session"):
+            return None
+        case routers.Capability():
+            return f"the rest of a session goes to {table.strong_target!r}"
+        case routers.Custom():
+            return f"the rest of a session goes to {table.groups[table.default_target][0]!r}"
+        case routers.Escalation():
+            return f"a session that has not moved up stays on {table.weak_target!r}"
+        case routers.Pinned(classifier=routers.JudgeFallback()) | routers.Composite():
+            return "only tool signals move the rest of a session"
+    return None

@@ -11,18 +11,18 @@ from shunt_trio.config.secrets import Secret
 from shunt_trio.config.upstreams import Upstream
 
 
-class Hop(Struct, frozen=True):
-    """One element of a chain: a backend model behind an upstream."""
+class Backend(Struct, frozen=True):
+    """A model behind an upstream. A chain is the backends of one id, in failover order."""
 
     upstream: Upstream
-    backend: str
+    model: str  # the id that the upstream knows it by
     catalog: CatalogEntry | None
     effort: str | None
     service_tier: str | None
 
     @property
     def is_claude(self) -> bool:
-        is_named_so = self.backend.lstrip("~").startswith(("claude", "anthropic/"))
+        is_named_so = self.model.lstrip("~").startswith(("claude", "anthropic/"))
         return is_named_so and self.upstream.kind == "anthropic"
 
     @property
@@ -30,7 +30,7 @@ class Hop(Struct, frozen=True):
         return self.upstream.auth == "passthrough"
 
 
-Chain = tuple[Hop, ...]
+Chain = tuple[Backend, ...]
 
 
 class Config(Struct, frozen=True):
@@ -58,26 +58,28 @@ class Config(Struct, frozen=True):
 
     def chain(self, model: str) -> Chain:
         model = public_id(model)
-        return self.explicit_chain(model) or (self.hop(self.server.default_provider, model),)
+        return self.explicit_chain(model) or (self.backend(self.server.default_provider, model),)
 
     def explicit_chain(self, model: ModelId) -> Chain:
         """Empty for an id that falls to the default provider."""
         if (entry := self.models.get(model)) and (mapped := entry.upstream_model):
-            return tuple(self.hop(name, mapped[name]) for name in self.upstreams if name in mapped)
+            return tuple(
+                self.backend(name, mapped[name]) for name in self.upstreams if name in mapped
+            )
         if route := self.routes.get(model):
-            return (self.hop(route.provider, route.upstream_model or model, route),)
+            return (self.backend(route.provider, route.upstream_model or model, route),)
         for rule in self.file.route_prefixes:
             if model.startswith(rule.prefix):
-                return (self.hop(rule.provider, model),)
+                return (self.backend(rule.provider, model),)
         return ()
 
-    def hop(self, name: str, backend: str, route: Route | None = None) -> Hop:
+    def backend(self, name: str, model: str, route: Route | None = None) -> Backend:
         upstream = self.upstreams[name]
         tier = (route and route.service_tier) or upstream.service_tier
-        return Hop(
+        return Backend(
             upstream,
-            backend,
-            self.catalog_entry(backend),
+            model,
+            self.catalog_entry(model),
             effort=(route and route.effort) or upstream.effort,
             service_tier={"fast": "priority", "default": None}.get(tier or "", tier),
         )
@@ -86,5 +88,5 @@ class Config(Struct, frozen=True):
         """Whether an entry or the catalog has this very id."""
         return any(model in ids for ids in (self.models, self.routes, self.targets, self.catalog))
 
-    def catalog_entry(self, backend: str) -> CatalogEntry | None:
-        return self.catalog.get(backend) or self.catalog.get(undated(backend))
+    def catalog_entry(self, model: str) -> CatalogEntry | None:
+        return self.catalog.get(model) or self.catalog.get(undated(model))

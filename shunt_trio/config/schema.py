@@ -149,7 +149,7 @@ class AuthTable(Table):
             raise ConfigError("accounts", "expected one or more accounts, with different names")
 
 
-class Endpoint(Table):
+class UpstreamKeys(Table):
     """The keys that `[[upstreams]]` and `[providers.*]` share."""
 
     tuning: ClassVar = ("websocket", "request_compression", "count_tokens", "tool_search")
@@ -175,7 +175,7 @@ class Endpoint(Table):
                 raise ConfigError(f"headers.{name}", problem)
 
 
-class UpstreamTable(Endpoint, kw_only=True):
+class UpstreamTable(UpstreamKeys, kw_only=True):
     """A place to send requests. They are tried in file order, and replace the built-in ones."""
 
     name: Annotated[Text, doc("What routes call it. Unique.")]
@@ -183,7 +183,7 @@ class UpstreamTable(Endpoint, kw_only=True):
     auth: AuthTable | None = None
 
 
-class ProviderTable(Endpoint):
+class ProviderTable(UpstreamKeys):
     """The upstream NAME, without failover. `anthropic`, `openai` and `xai` exist already."""
 
     auth: Annotated[AuthMode | None, doc("As `auth.mode` of an upstream.")] = None

@@ -1,30 +1,87 @@
-"""Upstreams as the gateway uses them: presets applied, keys read, both spellings made one."""
+"""Upstreams as the gateway uses them: presets applied and keys read.
+
+`[[upstreams]]` and `[providers.*]` are two spellings of the same thing, and become one here. A
+config of the Rust shunt may name upstreams that cannot be served, which are set aside.
+"""
 
 from collections.abc import Mapping
 from ipaddress import IPv4Address
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from msgspec import Struct
 
 from shunt_trio.config.address import is_loopback
-from shunt_trio.config.errors import ConfigError, child, entry, nearest
-from shunt_trio.config.presets import BUILT_IN, PRESETS, Preset, refusal
+from shunt_trio.config.errors import ConfigError, child, entry, nearest, unsupported
 from shunt_trio.config.schema import (
     AccountTable,
     AuthMode,
     AuthTable,
-    Endpoint,
     File,
     KeyHeader,
     Kind,
     ProviderTable,
     Retry,
+    UpstreamKeys,
     UpstreamTable,
 )
 from shunt_trio.config.secrets import Secret, shown
 from shunt_trio.config.tables import keys_of
+from shunt_trio.net import Network
 from shunt_trio.wire.headers import is_value
+
+
+class Preset(NamedTuple):
+    kind: Kind
+    base_url: str
+    env: str | None = None
+    header: KeyHeader = "bearer"
+    mode: AuthMode = "api_key"
+
+
+PRESETS = {
+    "anthropic": Preset("anthropic", "https://api.anthropic.com", None, "x_api_key", "passthrough"),
+    "openai": Preset("responses", "https://api.openai.com/v1", "OPENAI_API_KEY"),
+    "xai": Preset("responses", "https://api.x.ai/v1", "XAI_API_KEY"),
+    "kimi": Preset("anthropic", "https://api.moonshot.ai/anthropic", "MOONSHOT_API_KEY"),
+    "zhipu": Preset("anthropic", "https://open.bigmodel.cn/api/anthropic", "ZHIPUAI_API_KEY"),
+    "minimax-cn": Preset("anthropic", "https://api.minimax.cn/anthropic", "MINIMAX_API_KEY"),
+    "openrouter": Preset("anthropic", "https://openrouter.ai/api", "OPENROUTER_API_KEY"),
+    "deepseek": Preset("anthropic", "https://api.deepseek.com/anthropic", "DEEPSEEK_API_KEY"),
+    "ollama": Preset("openai_chat", "http://127.0.0.1:11434/v1", mode="none"),
+    "opencode": Preset("anthropic", "https://opencode.ai/zen", "OPENCODE_API_KEY", "x_api_key"),
+}
+
+# These exist without being declared, unless the file has [[upstreams]].
+BUILT_IN = ("anthropic", "openai", "xai")
+
+REFUSED_PRESETS = (
+    "codex",
+    "grok",
+    "cursor",
+    "kimi-code",
+    "gemini",
+    "antigravity",
+    "antigravity-cli",
+)
+_REFUSED_KINDS = ("cursor", "gemini", "antigravity", "antigravity_cli")
+_REFUSED_KEYS = ("classifier_model", "sandbox", "workspace_roots", "profile_dir")
+_REFUSED_AUTH = [
+    f"{name}_oauth"
+    for name in ("claude", "chatgpt", "kimi", "xai", "cursor", "google", "antigravity")
+]
+
+
+def refusal(table: dict[str, Any], preset: object) -> str | None:
+    """Why an upstream, as written, cannot be served."""
+    auth = table.get("auth")
+    suspects = [
+        (preset, REFUSED_PRESETS),
+        (table.get("kind"), _REFUSED_KINDS),
+        (auth.get("mode") if isinstance(auth, dict) else auth, _REFUSED_AUTH),
+        *((key, _REFUSED_KEYS) for key in table),
+    ]
+    return next((unsupported(str(name)) for name, refused in suspects if name in refused), None)
 
 
 class Account(Struct, frozen=True):
@@ -37,13 +94,6 @@ class Account(Struct, frozen=True):
     @property
     def missing(self) -> str:
         return f"{shown(self.variable)} is not set"
-
-
-class Network(Struct, frozen=True):
-    """How an upstream is reached."""
-
-    proxy: Secret | None = None
-    ca_file: str | None = None
 
 
 class Upstream(Struct, frozen=True):
@@ -116,7 +166,7 @@ def _as_upstream(name: str, provider: ProviderTable) -> UpstreamTable:
             problem = 'expected "api_key" beside `api_key_env` or `api_key_header`'
             raise ConfigError(f"providers.{name}.auth", problem)
     auth = mode and AuthTable(mode=mode, env=provider.api_key_env, header=provider.api_key_header)
-    shared = {key: getattr(provider, key) for key in keys_of(Endpoint)}
+    shared = {key: getattr(provider, key) for key in keys_of(UpstreamKeys)}
     return UpstreamTable(name=name, provider=preset, auth=auth, **shared)
 
 

@@ -1,1 +1,7 @@
-"""Which target serves a turn. Decisions do no I/O: a router is handed a way to ask a model."""
+"""Which target serves a turn.
+
+Nothing here does I/O. `dispatch` takes a turn through the steps that all routers share, and is
+handed a `Delivery` with which to call models: the network in the server, a simulation in replay.
+Each of the `routers` only chooses, from tool `signals` or by `judging`, and what it remembers is in
+`state`.
+"""

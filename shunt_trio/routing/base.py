@@ -1,19 +1,23 @@
-"""The seam: what a router is given, and what it gives back."""
+"""What a router is given, and what it gives back.
+
+A router works in two steps, so that admission can come between them. `plan` reads the `Turn` and
+names every model that it may call. Only then does the plan's `settle` ask a judge, write a pin and
+give the `Decision`.
+"""
 
 from collections.abc import Awaitable, Callable, Iterable
 from enum import StrEnum, auto
 from functools import cached_property
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 from msgspec import Struct
 
 from shunt_trio.config.routers import ModelId, Tiers
-from shunt_trio.routing.store import Key
-from shunt_trio.wire.caching import cache_life
+from shunt_trio.cost.prompt_cache import Prompt
 from shunt_trio.wire.facts import Facts
 from shunt_trio.wire.hints import Hints
-from shunt_trio.wire.history import History
-from shunt_trio.wire.message import Message
+from shunt_trio.wire.markers import cache_life
+from shunt_trio.wire.message import History, Message
 from shunt_trio.wire.request import Request
 from shunt_trio.wire.response import Response
 
@@ -63,6 +67,7 @@ class Source(StrEnum):
 
     @property
     def is_evidence(self) -> bool:
+        """Whether the turn's own signals were strong enough to decide it."""
         return self is Source.OVERRIDE or self is Source.DIMENSIONS
 
 
@@ -84,6 +89,14 @@ def tools_called_in(messages: Iterable[Message]) -> set[str]:
     return {block.name or "" for block in blocks if block.type == "tool_use"}
 
 
+class Key(NamedTuple):
+    """Whose state this is."""
+
+    model: str
+    session: bytes  # a digest, as is `agent`: raw ids are never kept
+    agent: bytes = b""
+
+
 class Turn:
     """One request, as routers see it. Replay has no request, and sets what is derived from it."""
 
@@ -96,6 +109,7 @@ class Turn:
         self.now = now
         self.is_probe = is_probe
         self.facts: Facts = []
+        self.decision: Decision | None = None  # once it has been settled
         self.key = Key(model, hints.session, hints.agent) if hints.session else None
 
     @cached_property
@@ -109,6 +123,14 @@ class Turn:
     @cached_property
     def cache_life(self) -> int:
         return cache_life(self.request)
+
+    @cached_property
+    def prompt(self) -> Prompt:
+        return Prompt(self.history.messages, self.now, self.cache_life, self.hints.compacted)
+
+    @cached_property
+    def size(self) -> int:
+        return self.request.size
 
     @cached_property
     def is_side(self) -> bool:
@@ -131,12 +153,16 @@ class Turn:
 
 class Decision(Struct, frozen=True):
     target: ModelId
-    source: Source
+    source: Source | None  # None where no router chose: a probe, or a request for a plain id
     request: Request | None = None  # to send in place of the client's
+    system_note: str | None = None  # to add to `system`
     answer: Response | None = None  # to give without calling the target (again)
+    on_answer: Callable[[], object] | None = None  # called once an answer has come whole
 
 
-class Limits(Struct, frozen=True):
+class Bounds(Struct, frozen=True):
+    """On a judge call or a held turn."""
+
     seconds: float
     max_bytes: int
     idle_seconds: float = float("inf")
@@ -152,23 +178,23 @@ class Held(Struct, frozen=True):
 
 
 class Models(Protocol):
-    async def ask(self, judge: ModelId, request: Request, limits: Limits) -> str | Outcome:
+    async def ask(self, judge: ModelId, request: Request, bounds: Bounds) -> str | Outcome:
         """The text of the judge's reply, or how the call failed."""
 
-    async def hold(self, target: ModelId, limits: Limits) -> Held | None:
+    async def hold(self, target: ModelId, bounds: Bounds) -> Held | None:
         """Send the client's own request and keep the answer. None if it was cut."""
 
 
 class Plan(Struct, frozen=True):
     target: ModelId  # the answer if nobody is asked; a probe stops here
     reaches: tuple[ModelId, ...]  # every id that settling may call; admission checks these
-    settle: Callable[[Models], Awaitable[Decision]]  # asks the judge if need be, and commits
+    settle: Callable[[Models], Awaitable[Decision]]  # asks the judge if need be
     answer: Response | None = None  # for a probe that needs no upstream
 
     @classmethod
-    def fixed(cls, decision: Decision, commit: Callable[[], object] = lambda: None) -> Self:
+    def fixed(cls, decision: Decision, on_settle: Callable[[], object] = lambda: None) -> Self:
         async def settle(models: Models) -> Decision:
-            commit()
+            on_settle()
             return decision
 
         return cls(decision.target, (decision.target,), settle, decision.answer)

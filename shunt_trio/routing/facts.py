@@ -1,8 +1,10 @@
 """What routing notes about a turn."""
 
+from shunt_trio.config.resolved import Backend
 from shunt_trio.routing.base import Outcome, Source, Tier
 from shunt_trio.routing.signals import Signals
 from shunt_trio.wire.facts import Fact
+from shunt_trio.wire.usage import Usage
 
 
 class Staged(Fact):
@@ -25,3 +27,10 @@ class Judged(Fact):
 
 class Bookmarked(Fact):
     hit: bool
+
+
+class Baseline(Fact):
+    """The tokens that the capable backend would have used, had it served every turn."""
+
+    backend: Backend
+    usage: Usage

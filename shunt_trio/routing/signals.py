@@ -1,4 +1,9 @@
-"""What recent tool calls show. They are judged by names, ids and `is_error`, not their output."""
+"""What recent tool calls show, and the tier that this calls for.
+
+Calls are judged by names, ids and `is_error`, never by their output. `extract` reduces them to four
+signals. Failures and stalls push the score up and edits push it down, and `estimate` turns the
+score into a tier. A *batch* is the results that one message brings.
+"""
 
 import math
 from itertools import islice
@@ -6,8 +11,8 @@ from itertools import islice
 from msgspec import Struct
 
 from shunt_trio.config.vocabulary import Category, Vocabulary
-from shunt_trio.wire.history import History
-from shunt_trio.wire.message import Message
+from shunt_trio.routing.base import Source, Tier
+from shunt_trio.wire.message import History, Message
 
 HARD = 0.7
 CRITICAL = 1.0
@@ -76,3 +81,32 @@ def extract(
         exploring=stalled and read > 0,
         production=produced / (produced + read) if produced else 0.0,
     )
+
+
+class Estimate(Struct, frozen=True):
+    tier: Tier
+    source: Source
+    confidence: float = 0.0
+
+    @property
+    def demands_capable(self) -> bool:
+        return self.tier is Tier.CAPABLE and self.source.is_evidence
+
+
+def estimate(
+    signals: Signals | None,
+    threshold: float,
+    default: Tier = Tier.EFFICIENT,
+    *,
+    compacted: bool = False,
+) -> Estimate:
+    if compacted or (signals and signals.severity >= CRITICAL):
+        return Estimate(Tier.CAPABLE, Source.OVERRIDE, 1.0)
+    if signals is None:
+        return Estimate(default, Source.NO_SIGNAL)
+    score = signals.score
+    if abs(score) > threshold:
+        return Estimate(
+            Tier.CAPABLE if score > 0 else Tier.EFFICIENT, Source.DIMENSIONS, abs(score)
+        )
+    return Estimate(default, Source.FALL_OPEN, abs(score))

@@ -1,1 +1,5 @@
-"""The running process."""
+"""The running process.
+
+`process` listens, and `connection` speaks HTTP on each socket. `app` picks the endpoint, and `turn`
+is the one that matters. `gateway` holds what they share, and `reload` swaps in an edited config.
+"""

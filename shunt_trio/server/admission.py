@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from shunt_trio.config.address import Address, is_loopback
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import ModelId, Noop
-from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.headers import Headers, bare_credential, find
+from shunt_trio.wire.response import ApiError
 
 
 def keep_out_web_pages(headers: Headers, listening: Address) -> None:
@@ -49,7 +49,7 @@ def _spends_our_keys(config: Config, targets: Iterable[ModelId], *, is_probe: bo
         entry, chain = config.models.get(target), config.chain(target)
         if entry and isinstance(entry.router, Noop):
             return True
-        if not all(hop.is_passthrough for hop in (chain[:1] if is_probe else chain)):
+        if not all(backend.is_passthrough for backend in (chain[:1] if is_probe else chain)):
             return True
     return False
 

@@ -7,16 +7,15 @@ from typing import NamedTuple
 import trio
 
 from shunt_trio import __version__
-from shunt_trio.insight.journal import log
-from shunt_trio.insight.text import printable
-from shunt_trio.server import directory, faults, reports
+from shunt_trio.report.log import log
+from shunt_trio.server import faults, model_list, reports
 from shunt_trio.server.admission import identify, keep_out_web_pages, require_token
 from shunt_trio.server.exchange import ClientLeft, Exchange, Receive, Scope, Send
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.turn import serve_turn
+from shunt_trio.text import printable
 from shunt_trio.upstream.call import COUNT_TOKENS, MESSAGES
-from shunt_trio.wire.errors import ApiError
-from shunt_trio.wire.response import Response
+from shunt_trio.wire.response import ApiError, Response
 
 
 class Endpoint(NamedTuple):
@@ -34,8 +33,8 @@ async def _banner(gateway: Gateway, exchange: Exchange) -> None:
 ENDPOINTS = {
     MESSAGES: Endpoint("POST", serve_turn),
     COUNT_TOKENS: Endpoint("POST", serve_turn),
-    "/v1/models": Endpoint("GET", directory.list_models, needs_token=True),
-    "/routes": Endpoint("GET", directory.list_routes),
+    "/v1/models": Endpoint("GET", model_list.list_models, needs_token=True),
+    "/routes": Endpoint("GET", model_list.list_routes),
     "/status": Endpoint("GET", reports.status, needs_token=True),
     "/statusline": Endpoint("POST", reports.statusline, needs_token=True),
     "/ui": Endpoint("GET", reports.page),

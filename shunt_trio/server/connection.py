@@ -20,11 +20,11 @@ from hypercorn.protocol.http_stream import HTTPStream
 from hypercorn.trio.worker_context import EventWrapper, WorkerContext
 from hypercorn.typing import ConnectionState
 
-from shunt_trio.insight.journal import log
+from shunt_trio.net.sockets import TcpStream
+from shunt_trio.report.log import log
 from shunt_trio.server.exchange import CORK, Scope, Send
-from shunt_trio.upstream.eager import EagerStream
-from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.headers import render
+from shunt_trio.wire.response import ApiError
 
 IDLE_SECONDS = 120  # from one request's end until the next one's headers are in
 BODY_IDLE_SECONDS = 60
@@ -116,7 +116,7 @@ class _Connection:
 
     def __init__(self, stream: trio.SocketStream, shared: Connections) -> None:
         self.is_idle = True
-        self._stream = EagerStream(stream)
+        self._stream = TcpStream(stream)
         self._shared = shared
         self._alive = trio.CancelScope()
         self._request: tuple[Scope, Any] | None = None

@@ -8,11 +8,10 @@ from typing import Any
 import trio
 
 from shunt_trio.wire import sse
-from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.headers import EVENT_STREAM, Headers, find
 from shunt_trio.wire.rawjson import view
 from shunt_trio.wire.request import Buffer
-from shunt_trio.wire.response import Response
+from shunt_trio.wire.response import ApiError, Response
 
 Scope = dict[str, Any]
 Receive = Callable[[], Awaitable[dict[str, Any]]]

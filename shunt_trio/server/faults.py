@@ -2,8 +2,8 @@
 
 import traceback
 
-from shunt_trio.insight.journal import log
-from shunt_trio.wire.errors import ApiError
+from shunt_trio.report.log import log
+from shunt_trio.wire.response import ApiError
 
 SHUTTING_DOWN = ApiError(503, "the gateway is shutting down")
 FAULT = ApiError(500, "a fault in the gateway; its log says where")

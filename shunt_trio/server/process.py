@@ -12,7 +12,7 @@ from functools import partial
 import trio
 
 from shunt_trio.config.address import Address
-from shunt_trio.insight.journal import log
+from shunt_trio.report.log import log
 from shunt_trio.server.app import App
 from shunt_trio.server.connection import Connections
 from shunt_trio.server.gateway import Gateway
@@ -76,7 +76,7 @@ async def serve(
                 await connections.drain()
                 clients.cancel_scope.relative_deadline = seconds + FAREWELL_SECONDS
                 background.start_soon(_abort_after, seconds, app)
-            await gateway.upstreams.links.aclose()
+            await gateway.upstreams.http.aclose()
             background.cancel_scope.cancel()
 
 

@@ -1,6 +1,16 @@
-"""Taking up an edited config. A bad one is refused, and the last good one goes on."""
+"""Noticing that the config was saved, however that was done, and taking it up.
+
+A bad config is refused, and the last good one goes on.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import aclosing, suppress
+from pathlib import Path
 
 import trio
+import watchfiles
 from msgspec.structs import replace
 
 from shunt_trio.config.checks import check_exposure
@@ -8,11 +18,11 @@ from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.schema import File, Server
-from shunt_trio.insight.journal import log
-from shunt_trio.insight.text import printable
+from shunt_trio.report.log import log
+from shunt_trio.server import faults
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.systemd import Supervisor
-from shunt_trio.server.watch import watch
+from shunt_trio.text import printable
 
 QUIET_SECONDS = 0.1  # an editor may save in several steps
 
@@ -54,15 +64,17 @@ class Reloader:
         gateway, status = self._gateway, self._gateway.config_status
         try:
             config, is_built_in = await trio.to_thread.run_sync(self._load, abandon_on_cancel=True)
-        except ConfigError as error:
+            is_new = is_demanded or config != gateway.runtime.config
+            if is_new:
+                gateway.adopt(config)
+        except Exception as error:  # running turns must outlive it, whatever it is
             self._supervisor.reloading()
-            status.error = "\n".join(printable(line, 2000) for line in str(error).split("\n"))
+            status.error = self._explain(error)
             log.error("config refused; the last good one goes on. %s", status.error)
         else:
             status.built_in = is_built_in
-            if is_demanded or config != gateway.runtime.config:
+            if is_new:
                 self._supervisor.reloading()
-                gateway.adopt(config)
                 status.reloads += 1
                 log.info("config reloaded")
             elif status.error:
@@ -72,6 +84,13 @@ class Reloader:
             status.error = None
         self.announce()
 
+    def _explain(self, error: Exception) -> str:
+        if not isinstance(error, ConfigError):  # its text may hold a key
+            faults.log_fault(error)
+            problem = f"a fault in the gateway ({type(error).__name__}) while reading it"
+            error = ConfigError(str(self._location.path), problem)
+        return "\n".join(printable(line, 2000) for line in str(error).split("\n"))
+
     def _load(self) -> tuple[Config, bool]:
         """A file that is gone or empty is most likely being saved, unless it was so before."""
         gateway, location = self._gateway, self._location
@@ -79,12 +98,94 @@ class Reloader:
             location = replace(location, required=True)
         is_built_in = location.is_built_in
         blank = File(server=Server(bind=str(location.bind))) if location.bind else File()
-        try:
-            config = location.load(may_be_empty=gateway.runtime.config.file == blank)
-        except ConfigError:
-            raise
-        except Exception as error:  # running turns must outlive it, and its text may hold a key
-            problem = f"a fault in the gateway ({type(error).__name__}) while reading it"
-            raise ConfigError(str(location.path), problem) from None
+        config = location.load(may_be_empty=gateway.runtime.config.file == blank)
         check_exposure(config, gateway.listening)
         return config, is_built_in
+
+
+_POLL_MS = 40
+# A folder further up, or a link while the watch is being set, can be swapped without any event.
+_SURVEY_MS = 120
+_MAX_LINKS = 40
+
+
+def _entries(path: Path, links_left: int = _MAX_LINKS) -> set[Path]:
+    """Each name whose change would change what `path` holds: its links, and where they end."""
+    reached = Path(path.anchor)
+    for index, part in enumerate(path.parts[1:], 2):
+        reached = reached.parent if part == ".." else reached / part
+        with suppress(OSError):  # it is no link
+            rest = (reached.parent / reached.readlink()).joinpath(*path.parts[index:])
+            return {reached} | (_entries(rest, links_left - 1) if links_left else set())
+        if not os.path.isdir(reached):  # noqa: PTH112 - `is_dir` raises on a locked folder
+            break
+    return {reached}
+
+
+def _survey(paths: Iterable[Path]) -> set[tuple[Path, int]]:
+    """With the inode of each entry's folder, since a watch dies with the folder it was set on."""
+    return {(entry, entry.parent.stat().st_ino) for path in paths for entry in _entries(path)}
+
+
+async def watch(paths: list[Path], changed: Callable[[], None]) -> None:
+    """Returns only if the system will not watch. A file need not exist, nor its folder."""
+    stop = threading.Event()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(_set_when_cancelled, stop)
+        while True:
+            try:
+                await _watch_as_laid_out(paths, changed, stop)
+            except Exception as error:
+                if not _is_passing(error):
+                    why = error if isinstance(error, OSError | RuntimeError) else repr(error)
+                    log.warning("the config cannot be watched (%s); send SIGHUP to reload it", why)
+                    nursery.cancel_scope.cancel()
+                    return
+                await trio.sleep(_SURVEY_MS / 1000)
+
+
+def _is_passing(error: Exception) -> bool:
+    """Whether to watch again.
+
+    A folder may go while we look at it. A watch that has begun may also fail in the library's own
+    thread, and so in a group, as it does on a neighbour whose name is not UTF-8.
+    """
+    if isinstance(error, ExceptionGroup):
+        return error.split((FileNotFoundError, RuntimeError))[1] is None
+    return isinstance(error, FileNotFoundError)
+
+
+async def _set_when_cancelled(stop: threading.Event) -> None:
+    """The watch waits in a thread, which a cancellation does not reach."""
+    try:
+        await trio.sleep_forever()
+    finally:
+        stop.set()
+
+
+async def _watch_as_laid_out(
+    paths: list[Path], changed: Callable[[], None], stop: threading.Event
+) -> None:
+    layout = _survey(paths)
+    entries = {str(entry) for entry, _ in layout}
+    # Folders, because a watch on the file itself does not outlive a save by rename.
+    folders = {str(entry.parent) for entry, _ in layout}
+    changes = watchfiles.awatch(
+        *folders,
+        watch_filter=None,
+        recursive=False,
+        step=_POLL_MS,
+        debounce=_POLL_MS,
+        stop_event=stop,  # type: ignore[arg-type]
+        rust_timeout=_SURVEY_MS,
+        yield_on_timeout=True,
+    )
+    changed()  # for whatever happened before this watch began
+    async with aclosing(changes):
+        async for batch in changes:
+            touched = {path for _, path in batch}
+            if touched & entries:
+                changed()
+            # A folder that is removed and made again often gets the same inode.
+            if touched & folders or _survey(paths) != layout:
+                return

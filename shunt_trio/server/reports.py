@@ -8,17 +8,15 @@ import trio
 from msgspec import Struct
 
 from shunt_trio import __version__
-from shunt_trio.insight import metrics
-from shunt_trio.insight.page import live_page
-from shunt_trio.insight.status import CoolingKey, status_json
-from shunt_trio.insight.statusline import status_line
+from shunt_trio.report import metrics
+from shunt_trio.report.page import live_page
+from shunt_trio.report.status import RestingAccount, status_json, status_line
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
-from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.headers import JSON
 from shunt_trio.wire.hints import digest
 from shunt_trio.wire.rawjson import mend_surrogates, view
-from shunt_trio.wire.response import Response
+from shunt_trio.wire.response import ApiError, Response
 
 MAX_STATUSLINE_BYTES = 64 << 10
 
@@ -50,14 +48,12 @@ async def status(gateway: Gateway, exchange: Exchange) -> None:
         since = int(parse_qs(exchange.query).get("since", ["0"])[0])
     except ValueError:
         raise ApiError(400, "since: an integer is required") from None
-    cooling = [
-        CoolingKey(upstream, account, math.ceil(seconds))
-        for (upstream, account), seconds in gateway.upstreams.pools.cooling(
-            trio.current_time()
-        ).items()
+    resting = [
+        RestingAccount(upstream, account, math.ceil(seconds))
+        for (upstream, account), seconds in gateway.upstreams.pools.resting().items()
     ]
     await exchange.begin(200, [JSON, *_GUARDS])
-    for piece in status_json(gateway.ledger, gateway.config_status, cooling, since):
+    for piece in status_json(gateway.ledger, gateway.config_status, resting, since):
         await exchange.write(piece)
         await trio.lowlevel.checkpoint()
 

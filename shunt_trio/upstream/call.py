@@ -1,18 +1,71 @@
-"""What is asked of a chain, and its form on the wire for each element."""
+"""What is asked of a chain, its form on the wire for each backend, and the facts that it leaves."""
 
 import math
+from collections.abc import Callable
+from enum import StrEnum, auto
+from typing import TypeVar
 
+import trio
 from msgspec import Struct
 
-from shunt_trio.config.resolved import Chain, Config, Hop
-from shunt_trio.upstream.adapters import chat, responses
-from shunt_trio.upstream.adapters.base import Adapter, Backend, Translator
+from shunt_trio.config.resolved import Backend, Chain, Config
+from shunt_trio.upstream.accounts import Rotation
 from shunt_trio.upstream.credentials import forwarded
-from shunt_trio.upstream.facts import Caller
 from shunt_trio.upstream.fit import capped, fit, with_schema_as_prose
-from shunt_trio.wire.facts import Facts
+from shunt_trio.upstream.translate.chat_request import to_chat
+from shunt_trio.upstream.translate.options import Recipient
+from shunt_trio.upstream.translate.responses_request import to_responses
+from shunt_trio.upstream.translate.translator import Translator
+from shunt_trio.wire.facts import Fact, Facts
 from shunt_trio.wire.headers import JSON, Headers
+from shunt_trio.wire.monitor import Ending
 from shunt_trio.wire.request import Request
+from shunt_trio.wire.usage import Usage
+
+
+class Caller(StrEnum):
+    CLIENT = auto()
+    ROUTER = auto()
+
+
+class Failover(StrEnum):
+    ATTEMPTED = auto()
+    ADVANCED = auto()
+    EXHAUSTED = auto()
+
+
+class Attempted(Fact):
+    backend: Backend
+    model: str
+    caller: Caller
+    status: int
+    seconds: float  # until headers
+    cause: str | None  # why there were none
+
+
+class Answered(Fact):
+    """A 2xx, and so something to pay for."""
+
+    backend: Backend
+    model: str
+    caller: Caller
+    usage: Usage
+    ending: Ending | None  # of a stream
+
+
+class Walked(Fact):
+    upstream: str
+    step: Failover
+
+
+class Retried(Fact):
+    upstream: str
+
+
+class Rotated(Fact):
+    upstream: str
+    reason: Rotation
+
 
 MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
@@ -20,7 +73,7 @@ COUNT_TOKENS = "/v1/messages/count_tokens"
 MAX_ANSWER_BYTES = 64 << 20  # of an answer that is not streamed
 MIN_UNSTREAMED_SECONDS = 600  # its headers come only when it is complete
 
-_ADAPTERS: dict[str, Adapter] = {"responses": responses.translate, "openai_chat": chat.translate}
+_TRANSLATE = {"responses": to_responses, "openai_chat": to_chat}
 
 
 class Call(Struct, frozen=True):
@@ -57,13 +110,33 @@ class Outbound(Struct, frozen=True):
     translator: Translator | None = None
 
 
-def prepare(call: Call, chain: Chain, hop: Hop) -> Outbound:
-    request, upstream = call.request, hop.upstream
-    if call.caller is Caller.ROUTER and hop.catalog and not hop.catalog.structured_output:
+def prepare(call: Call, chain: Chain, backend: Backend) -> Outbound:
+    request, upstream = call.request, backend.upstream
+    if call.caller is Caller.ROUTER and backend.catalog and not backend.catalog.structured_output:
         request = with_schema_as_prose(request)
     if upstream.kind == "anthropic":
-        request, headers = fit(request, forwarded(call.headers, call.config, chain, hop), hop)
+        request, headers = fit(
+            request, forwarded(call.headers, call.config, chain, backend), backend
+        )
         return Outbound(call.path, headers, request.parts())
-    backend = Backend(upstream.name, upstream.host, hop.backend, hop.effort, hop.service_tier)
-    sent = _ADAPTERS[upstream.kind](capped(request, hop), backend)
+    to = Recipient(
+        upstream.name, upstream.host, backend.model, backend.effort, backend.service_tier
+    )
+    sent = _TRANSLATE[upstream.kind](capped(request, backend), to)
     return Outbound(sent.path, [JSON, *sent.headers], [memoryview(sent.body)], sent.translator)
+
+
+T = TypeVar("T")
+
+# Up to here the work takes a few milliseconds, and a thread would only add to them.
+INLINE_BYTES = 4 << 20
+
+# More threads would only take turns at the interpreter, and leave the event loop fewer.
+_ONE_AT_A_TIME = trio.CapacityLimiter(1)
+
+
+async def by_size(size: int, work: Callable[[], T]) -> T:
+    """Do pure work on a body of `size` bytes where it will not hold up other streams."""
+    if size <= INLINE_BYTES:
+        return work()
+    return await trio.to_thread.run_sync(work, limiter=_ONE_AT_A_TIME)

@@ -1,4 +1,4 @@
-"""Walking a target's chain until one element gives an answer that is worth relaying."""
+"""Trying a target's backends in order, until one gives an answer that is worth relaying."""
 
 import random
 from collections.abc import AsyncIterator
@@ -7,131 +7,149 @@ from contextlib import asynccontextmanager
 import httpx
 import trio
 
-from shunt_trio.config.resolved import Chain, Hop
+from shunt_trio import clock
+from shunt_trio.config.resolved import Backend, Chain
 from shunt_trio.config.upstreams import Account
-from shunt_trio.upstream.adapters.estimate import estimate_tokens
-from shunt_trio.upstream.call import Call, Outbound, prepare
+from shunt_trio.net.client import HttpClient, Incoming, OpenTransport
+from shunt_trio.upstream.accounts import AccountPools, Rotation, rest_seconds, rotation_for
+from shunt_trio.upstream.call import (
+    Answered,
+    Attempted,
+    Call,
+    Failover,
+    Outbound,
+    Retried,
+    Rotated,
+    Walked,
+    by_size,
+    prepare,
+)
 from shunt_trio.upstream.credentials import signed
-from shunt_trio.upstream.facts import Answered, Attempted, Failover, Retried, Rotated, Walked
-from shunt_trio.upstream.keys import KeyPools, Rotation, cooldown, rotation_for
-from shunt_trio.upstream.link import Incoming, Links, OpenTransport
-from shunt_trio.upstream.offload import by_size
 from shunt_trio.upstream.reply import Reply, receive
-from shunt_trio.wire.errors import ApiError
+from shunt_trio.upstream.translate.estimate import estimate_tokens
 from shunt_trio.wire.headers import find, legal
-from shunt_trio.wire.response import Response
-from shunt_trio.wire.tap import Ending
+from shunt_trio.wire.monitor import Ending
+from shunt_trio.wire.response import ApiError, Response
 
-# The statuses that move on to the next element. If all fail, the client gets the lowest rank.
+# The statuses that move on to the next backend. If all fail, the client gets the lowest rank.
 _RANKS = {429: 0, 401: 1, 403: 1, 404: 2, **dict.fromkeys(range(500, 1000), 3)}
 
 _NO_CONNECTION = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
 
 
 class Upstreams:
-    """All that sending keeps across a reload: connections and key cooldowns."""
+    """All that sending keeps across a reload: connections and accounts' rests."""
 
     def __init__(self, open_transport: OpenTransport) -> None:
-        self.links = Links(open_transport)
-        self.pools = KeyPools()
+        self.http = HttpClient(open_transport)
+        self.pools = AccountPools()
 
     @asynccontextmanager
-    async def send(self, call: Call, chain: Chain) -> AsyncIterator[Reply]:
-        """Leaving the block closes the upstream call."""
-        hop, reply = await (
+    async def send(self, call: Call, chain: Chain) -> AsyncIterator[tuple[Backend, Reply]]:
+        """Gives the backend that answered, and its reply. Leaving the block closes the call."""
+        backend, reply = await (
             self._count(call, chain[0]) if call.is_probe else self._walk(call, chain)
         )
         named = [
-            (b"x-gateway-upstream", hop.upstream.name),
+            (b"x-gateway-upstream", backend.upstream.name),
             (b"x-gateway-model", call.request.model),
-            (b"x-gateway-upstream-model", hop.backend),
+            (b"x-gateway-upstream-model", backend.model),
         ]
         reply.response = reply.response.with_headers(legal(named))
         try:
-            yield reply
+            yield backend, reply
         finally:
             if 200 <= reply.raw_status < 300:
                 ending = (
-                    (reply.events.tap.ending or Ending.CLIENT_DISCONNECT) if reply.events else None
+                    (reply.events.monitor.ending or Ending.CLIENT_DISCONNECT)
+                    if reply.events
+                    else None
                 )
-                call.facts.append(Answered(hop, call.model, call.caller, reply.usage, ending))
+                call.facts.append(Answered(backend, call.model, call.caller, reply.usage, ending))
             if reply.events:
                 await reply.events.aclose()
 
-    async def _walk(self, call: Call, chain: Chain) -> tuple[Hop, Reply]:
+    async def _walk(self, call: Call, chain: Chain) -> tuple[Backend, Reply]:
         candidates = []
-        for hop in chain:
-            call.facts.append(Walked(hop.upstream.name, Failover.ATTEMPTED))
-            reply = await self._try_element(call, chain, hop)
+        for backend in chain:
+            call.facts.append(Walked(backend.upstream.name, Failover.ATTEMPTED))
+            reply = await self._try_backend(call, chain, backend)
             if reply and reply.raw_status not in _RANKS:
-                return hop, reply
+                return backend, reply
             if reply:
-                candidates.append((hop, reply))
-            step = Failover.EXHAUSTED if hop is chain[-1] else Failover.ADVANCED
-            call.facts.append(Walked(hop.upstream.name, step))
+                candidates.append((backend, reply))
+            step = Failover.EXHAUSTED if backend is chain[-1] else Failover.ADVANCED
+            call.facts.append(Walked(backend.upstream.name, step))
         nothing = (chain[-1], _all_failed(len(chain)))
         return min(candidates, key=lambda pair: _RANKS[pair[1].raw_status], default=nothing)
 
-    async def _count(self, call: Call, hop: Hop) -> tuple[Hop, Reply]:
-        if hop.upstream.kind == "anthropic":
-            reply = await self._try_element(call, (hop,), hop) or _all_failed(1)
+    async def _count(self, call: Call, backend: Backend) -> tuple[Backend, Reply]:
+        if backend.upstream.kind == "anthropic":
+            reply = await self._try_backend(call, (backend,), backend) or _all_failed(1)
             if reply.raw_status not in (404, 501):
-                return hop, reply
+                return backend, reply
         count = await by_size(call.request.size, lambda: estimate_tokens(call.request))
-        return hop, Reply(Response.json({"input_tokens": count}), 200)
+        return backend, Reply(Response.json({"input_tokens": count}), 200)
 
-    async def _try_element(self, call: Call, chain: Chain, hop: Hop) -> Reply | None:
+    async def _try_backend(self, call: Call, chain: Chain, backend: Backend) -> Reply | None:
         """None for a failure of the transport."""
-        upstream = hop.upstream
-        outbound = await by_size(call.request.size, lambda: prepare(call, chain, hop))
+        upstream = backend.upstream
+        outbound = await by_size(call.request.size, lambda: prepare(call, chain, backend))
         try:
             if upstream.is_pool:
-                return await self._try_pool(call, hop, outbound)
+                return await self._try_pool(call, backend, outbound)
             retries = 0 if call.is_probe else upstream.retry.max_retries
             account = next(iter(upstream.accounts), None)
-            return await self._attempt(call, hop, outbound, account, retries)
+            return await self._attempt(call, backend, outbound, account, retries)
         except trio.TooSlowError:
             why = f"{upstream.name} sent no response headers in {call.header_seconds:g} s"
             return Reply.error(ApiError(504, why))
 
-    async def _try_pool(self, call: Call, hop: Hop, outbound: Outbound) -> Reply | None:
-        upstream = hop.upstream
+    async def _try_pool(self, call: Call, backend: Backend, outbound: Outbound) -> Reply | None:
+        """What `count_tokens` meets says nothing of inference, which has limits of its own."""
+        upstream = backend.upstream
         reply: Reply | None = Reply.error(
             ApiError(401, f"every key of {upstream.name} is disabled")
         )
-        for account in self.pools.order(upstream, call.session, trio.current_time()):
-            reply = await self._attempt(call, hop, outbound, account, retries=0)
+        for account in self.pools.order(upstream, call.session):
+            began = clock.now()
+            reply = await self._attempt(call, backend, outbound, account, retries=0)
             reason = rotation_for(reply.raw_status) if reply else Rotation.TRANSPORT
             if reason is None:
                 assert reply
-                self.pools.rest(upstream, account, until=0)
+                if not call.is_probe:
+                    self.pools.answered(upstream, account, began)
                 reply.response = reply.response.with_headers(
                     legal([(b"x-shunt-account", account.name)])
                 )
                 return reply
-            seconds = cooldown(
-                reason, find(reply.response.headers, b"retry-after") if reply else b""
-            )
-            self.pools.rest(upstream, account, until=trio.current_time() + seconds)
+            if not call.is_probe:
+                retry_after = find(reply.response.headers, b"retry-after") if reply else b""
+                self.pools.rest(upstream, account, rest_seconds(reason, retry_after))
             call.facts.append(Rotated(upstream.name, reason))
         call.facts.append(Rotated(upstream.name, Rotation.EXHAUSTED))
         return reply
 
     async def _attempt(
-        self, call: Call, hop: Hop, outbound: Outbound, account: Account | None, retries: int
+        self,
+        call: Call,
+        backend: Backend,
+        outbound: Outbound,
+        account: Account | None,
+        retries: int,
     ) -> Reply | None:
         """Only a failure to connect is retried: any status may already have been billed."""
         started = trio.current_time()
 
         def note(status: int, cause: str | None = None) -> None:
             seconds = trio.current_time() - started
-            call.facts.append(Attempted(hop, call.model, call.caller, status, seconds, cause))
+            call.facts.append(Attempted(backend, call.model, call.caller, status, seconds, cause))
 
         if account and not account.key:
             note(401, account.missing)
             return Reply.error(ApiError(401, account.missing))
         try:
-            incoming = await self._connect(call, hop, outbound, account, retries)
+            incoming = await self._connect(call, backend, outbound, account, retries)
         except trio.TooSlowError:
             note(504, "no response headers in time")
             raise
@@ -141,18 +159,24 @@ class Upstreams:
             note(502, str(error) if isinstance(error, _NO_CONNECTION) else type(error).__name__)
             return None
         note(incoming.status)
-        return await receive(incoming, call, hop, outbound.translator)
+        return await receive(incoming, call, backend, outbound.translator)
 
     async def _connect(
-        self, call: Call, hop: Hop, outbound: Outbound, account: Account | None, retries: int
+        self,
+        call: Call,
+        backend: Backend,
+        outbound: Outbound,
+        account: Account | None,
+        retries: int,
     ) -> Incoming:
-        upstream, retry = hop.upstream, hop.upstream.retry
+        upstream, retry = backend.upstream, backend.upstream.retry
         headers = signed(outbound.headers, upstream, account)
+        address = upstream.base_url + outbound.path
         backoff_ms = float(retry.initial_backoff_ms)
         while True:
             try:
                 with trio.move_on_after(call.header_seconds):
-                    return await self.links.call(upstream, outbound.path, headers, outbound.body)
+                    return await self.http.call(upstream.network, address, headers, outbound.body)
                 raise trio.TooSlowError
             except _NO_CONNECTION:
                 if not retries:

@@ -1,6 +1,6 @@
 """Which headers, and above all which credential, each upstream gets."""
 
-from shunt_trio.config.resolved import Chain, Config, Hop
+from shunt_trio.config.resolved import Backend, Chain, Config
 from shunt_trio.config.upstreams import Account, Upstream
 from shunt_trio.wire.headers import (
     CREDENTIALS,
@@ -21,13 +21,13 @@ _NEVER_FORWARDED = HOP_BY_HOP | frozenset(
 )
 
 
-def forwarded(headers: Headers, config: Config, chain: Chain, hop: Hop) -> Headers:
-    """The client's headers as the `anthropic` upstream of `hop` may see them."""
+def forwarded(headers: Headers, config: Config, chain: Chain, backend: Backend) -> Headers:
+    """The client's headers as the `anthropic` upstream of `backend` may see them."""
     auth = config.server.auth
     token_header = auth.header.lower().encode() if auth else b""
     kept = [pair for pair in headers if pair[0] not in _NEVER_FORWARDED and pair[0] != token_header]
     own = [pair for pair in kept if pair[0] in CREDENTIALS]
-    allowed = _without_tokens(own, config) if _is_trusted(hop, chain) else []
+    allowed = _without_tokens(own, config) if _is_trusted(backend, chain) else []
     if len(allowed) > 1 and bare_credential(find(allowed, b"authorization")).startswith(_OAUTH):
         allowed = [pair for pair in allowed if pair[0] != b"x-api-key"]
     if len(allowed) < len(own):
@@ -35,10 +35,10 @@ def forwarded(headers: Headers, config: Config, chain: Chain, hop: Hop) -> Heade
     return kept if allowed else without_betas(kept, (b"oauth-",))
 
 
-def _is_trusted(hop: Hop, chain: Chain) -> bool:
+def _is_trusted(backend: Backend, chain: Chain) -> bool:
     """The caller's credential is for one origin: that of the chain's first passthrough."""
     origins = (each.upstream.origin for each in chain if each.is_passthrough)
-    return hop.is_passthrough and hop.upstream.origin == next(origins)
+    return backend.is_passthrough and backend.upstream.origin == next(origins)
 
 
 def _without_tokens(credentials: Headers, config: Config) -> Headers:

@@ -6,11 +6,10 @@ a pure function of request and config, because prompt caches need the same bytes
 
 from msgspec import Raw
 
-from shunt_trio.config.resolved import Hop
+from shunt_trio.config.resolved import Backend
 from shunt_trio.config.routers import public_id
 from shunt_trio.config.schema import CatalogEntry
-from shunt_trio.upstream.reminders import system_messages_as_reminders
-from shunt_trio.wire.edits import rewrite_blocks
+from shunt_trio.wire.edits import rewrite_blocks, system_messages_as_reminders
 from shunt_trio.wire.headers import Headers, without_betas
 from shunt_trio.wire.message import GATEWAY_SIGNATURE, THINKING, Block, string
 from shunt_trio.wire.rawjson import ABSENT, edit, elements, encode, updated, view
@@ -22,12 +21,12 @@ EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _Object = dict[str, Raw]
 
 
-def fit(request: Request, headers: Headers, hop: Hop) -> tuple[Request, Headers]:
+def fit(request: Request, headers: Headers, backend: Backend) -> tuple[Request, Headers]:
     """For an upstream of kind `anthropic`."""
     betas: list[bytes] = []
-    entry = _facts_to_fit(request, hop)
-    request = capped(_without_unreadable_thinking(request, hop), hop)
-    if not hop.is_claude:
+    entry = _facts_to_fit(request, backend)
+    request = capped(_without_unreadable_thinking(request, backend), backend)
+    if not backend.is_claude:
         request = _without_claude_features(request)
         betas.append(b"dangerous-tool-use-")
     if entry:
@@ -40,20 +39,20 @@ def fit(request: Request, headers: Headers, hop: Hop) -> tuple[Request, Headers]
             betas.append(b"mid-conversation-")
         if entry.context_window and entry.context_window < 1_000_000:
             betas.append(b"context-1m-")
-    if hop.backend != request.model:
-        request = request.replace(model=hop.backend)
+    if backend.model != request.model:
+        request = request.replace(model=backend.model)
     return request, without_betas(headers, tuple(betas)) if betas else headers
 
 
-def capped(request: Request, hop: Hop) -> Request:
+def capped(request: Request, backend: Backend) -> Request:
     """With `max_tokens`, and any thinking budget, within what the upstream and backend take."""
-    entry = _facts_to_fit(request, hop) or CatalogEntry()
-    ceiling = min(filter(None, (hop.upstream.max_tokens, entry.max_output)), default=0)
+    entry = _facts_to_fit(request, backend) or CatalogEntry()
+    ceiling = min(filter(None, (backend.upstream.max_tokens, entry.max_output)), default=0)
     if not 0 < ceiling < (request.get("max_tokens", int) or 0):
         return request
     request = request.replace(max_tokens=ceiling)
     budget = view(_member(request.raw("thinking"), "budget_tokens"), int) or 0
-    is_relayed = hop.upstream.kind == "anthropic"
+    is_relayed = backend.upstream.kind == "anthropic"
     return _with_budget(request, ceiling - 1) if is_relayed and budget >= ceiling else request
 
 
@@ -66,17 +65,17 @@ def with_schema_as_prose(request: Request) -> Request:
     return request.replace(system=f"{request.get('system', str)}\n\n{demand}", output_config=None)
 
 
-def _facts_to_fit(request: Request, hop: Hop) -> CatalogEntry | None:
+def _facts_to_fit(request: Request, backend: Backend) -> CatalogEntry | None:
     """The client has already shaped the request for the id that it asked for."""
-    return hop.catalog if hop.backend != public_id(request.model) else None
+    return backend.catalog if backend.model != public_id(request.model) else None
 
 
 def _member(value: Raw, name: str) -> Raw:
     return (view(value, _Object) or {}).get(name, ABSENT)
 
 
-def _without_unreadable_thinking(request: Request, hop: Hop) -> Request:
-    needs_signature = hop.is_claude
+def _without_unreadable_thinking(request: Request, backend: Backend) -> Request:
+    needs_signature = backend.is_claude
 
     def is_unreadable(block: Block) -> bool:
         seal = block.signature or block.data

@@ -6,19 +6,17 @@ from typing import Self
 import trio
 from msgspec import Raw, Struct
 
-from shunt_trio.config.resolved import Hop
-from shunt_trio.upstream.adapters.base import Translator
-from shunt_trio.upstream.adapters.failures import overflow, translate_error
-from shunt_trio.upstream.call import Call
-from shunt_trio.upstream.facts import Caller
-from shunt_trio.upstream.link import Cut, Incoming, Oversized
+from shunt_trio.config.resolved import Backend
+from shunt_trio.net.client import Cut, Incoming, Oversized
+from shunt_trio.upstream.call import Call, Caller
+from shunt_trio.upstream.translate.errors import overflow, translate_error
+from shunt_trio.upstream.translate.translator import Translator
 from shunt_trio.wire import sse
-from shunt_trio.wire.errors import TOO_LONG, ApiError
-from shunt_trio.wire.fold import Fold
+from shunt_trio.wire.assemble import Assembler
 from shunt_trio.wire.headers import EVENT_STREAM, JSON, Headers, find
+from shunt_trio.wire.monitor import Monitor, renamed, usage_of
 from shunt_trio.wire.rawjson import mend_surrogates, view
-from shunt_trio.wire.response import Response
-from shunt_trio.wire.tap import Tap, renamed, usage_of
+from shunt_trio.wire.response import TOO_LONG, ApiError, Response
 from shunt_trio.wire.usage import Usage
 
 MAX_ERROR_BYTES = 1 << 20
@@ -29,8 +27,10 @@ LINGER_SECONDS = 1
 class Events:
     """Whole frames of Anthropic events. The last is `message_stop` or `error`, come what may."""
 
-    def __init__(self, incoming: Incoming, translator: Translator | None, tap: Tap, idle: float):
-        self.tap = tap
+    def __init__(
+        self, incoming: Incoming, translator: Translator | None, monitor: Monitor, idle: float
+    ):
+        self.monitor = monitor
         self.has_begun = incoming.has_begun
         self._incoming = incoming
         self._translator = translator
@@ -40,29 +40,29 @@ class Events:
 
     @property
     def pending(self) -> int:
-        return self.tap.pending + (self._translator.pending if self._translator else 0)
+        return self.monitor.pending + (self._translator.pending if self._translator else 0)
 
     async def read(self) -> bytes | None:
         """What one read of the socket completes, which may be nothing. None at the end."""
         if self._is_over:
             return None
-        tap, translator, idle = self.tap, self._translator, self._idle
-        if tap.ending:
+        monitor, translator, idle = self.monitor, self._translator, self._idle
+        if monitor.ending:
             now = trio.current_time()
             self._leave_at = min(self._leave_at, now + LINGER_SECONDS)
             idle = max(self._leave_at - now, 0)
         try:
             chunk = await self._incoming.read(idle)
             if chunk is not None:
-                frames = tap.feed(translator.feed(chunk) if translator else chunk)
+                frames = monitor.feed(translator.feed(chunk) if translator else chunk)
                 self._is_over = bool(translator and translator.hung_up)
                 return frames
-            last = tap.feed(translator.end()) if translator and not tap.ending else b""
+            last = monitor.feed(translator.end()) if translator and not monitor.ending else b""
             why = "the upstream ended its stream before the answer was complete"
         except (Cut, sse.FrameTooLarge) as error:
             last, why = b"", str(error)
         self._is_over = True
-        return last + tap.end(why)
+        return last + monitor.end(why)
 
     async def aclose(self) -> None:
         await self._incoming.aclose()
@@ -91,10 +91,12 @@ class Reply(Struct):
 
     @property
     def usage(self) -> Usage:
-        return self.events.tap.usage if self.events else self.whole_usage
+        return self.events.monitor.usage if self.events else self.whole_usage
 
 
-async def receive(incoming: Incoming, call: Call, hop: Hop, translator: Translator | None) -> Reply:
+async def receive(
+    incoming: Incoming, call: Call, backend: Backend, translator: Translator | None
+) -> Reply:
     """Takes `incoming` over: it is closed here, or with the reply's `events`."""
     reply = None
     try:
@@ -103,7 +105,7 @@ async def receive(incoming: Incoming, call: Call, hop: Hop, translator: Translat
         elif translator:
             reply = await _translated(incoming, call, translator)
         else:
-            reply = await _relayed(incoming, call, hop)
+            reply = await _relayed(incoming, call, backend)
     except Cut as cut:
         error = Response.error(ApiError(502, str(cut)))
         reply = Reply(error, incoming.status, is_oversized=isinstance(cut, Oversized))
@@ -127,17 +129,17 @@ async def _refusal(incoming: Incoming, call: Call, *, is_translated: bool) -> Re
     return Reply(Response(error.status, [JSON, *retry_after], error.body()), status)
 
 
-async def _relayed(incoming: Incoming, call: Call, hop: Hop) -> Reply:
+async def _relayed(incoming: Incoming, call: Call, backend: Backend) -> Reply:
     status, headers = incoming.status, incoming.headers
     asked = call.request.model
     if _is_plain(headers, EVENT_STREAM):
-        tap = Tap(None if asked == hop.backend else asked)
-        events = Events(incoming, None, tap, call.idle_seconds)
+        monitor = Monitor(None if asked == backend.model else asked)
+        events = Events(incoming, None, monitor, call.idle_seconds)
         return Reply(Response(status, headers, b""), status, events)
     body = await incoming.read_all(call.idle_seconds, call.max_bytes)
     if call.caller is Caller.CLIENT and _is_plain(headers, JSON):
         body = _whole_json(body)
-    response = Response(status, headers, body if asked == hop.backend else renamed(body, asked))
+    response = Response(status, headers, body if asked == backend.model else renamed(body, asked))
     return Reply(response, status, whole_usage=usage_of(body, Usage()))
 
 
@@ -156,18 +158,20 @@ def _whole_json(body: bytes) -> bytes:
 
 
 async def _translated(incoming: Incoming, call: Call, translator: Translator) -> Reply:
-    events = Events(incoming, translator, Tap(None), call.idle_seconds)
+    events = Events(incoming, translator, Monitor(None), call.idle_seconds)
     if call.request.stream:
         headers = [EVENT_STREAM, (b"cache-control", b"no-cache")]
         return Reply(Response(200, headers, b""), incoming.status, events)
-    fold = Fold()
+    assembler = Assembler()
     while (frames := await events.read()) is not None:
-        fold.feed(frames)
-        if fold.size + events.pending > call.max_bytes:
+        assembler.feed(frames)
+        if assembler.size + events.pending > call.max_bytes:
             raise Oversized(call.max_bytes)
-    if fold.error is None:
-        response = Response(200, [JSON], fold.message())
+    if assembler.error is None:
+        response = Response(200, [JSON], assembler.message())
     else:
-        response = Response(400 if TOO_LONG.encode() in fold.error else 502, [JSON], fold.error)
-    usage = events.tap.usage
+        response = Response(
+            400 if TOO_LONG.encode() in assembler.error else 502, [JSON], assembler.error
+        )
+    usage = events.monitor.usage
     return Reply(response, incoming.status, is_garbled=translator.is_garbled, whole_usage=usage)

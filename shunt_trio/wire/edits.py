@@ -4,8 +4,17 @@ from collections.abc import Callable, Collection
 
 from msgspec import Raw
 
-from shunt_trio.wire.message import THINKING, Block, content_of, string, text_block, with_blocks
-from shunt_trio.wire.rawjson import raw
+from shunt_trio.wire.message import (
+    REMINDER,
+    THINKING,
+    Block,
+    Message,
+    content_of,
+    string,
+    text_block,
+    with_blocks,
+)
+from shunt_trio.wire.rawjson import edit, is_string, raw
 from shunt_trio.wire.request import Request
 
 
@@ -45,3 +54,56 @@ def with_user_text(request: Request, text: str) -> Request:
     else:
         messages.append(raw({"role": "user", "content": [text_block(text)]}))
     return request.replace(messages=messages)
+
+
+_OPEN, _CLOSE = f'"{REMINDER}\\n'.encode(), b'\\n</system-reminder>"'
+
+
+def system_messages_as_reminders(request: Request) -> Request:
+    """For a backend that takes `role: "system"` messages only as text on the user's side."""
+    if "system" not in [message.role for message in request.messages]:
+        return request
+    rebuilt: list[Raw] = []
+    notes: list[Block] = []
+    previous, awaits_results = Message(), False
+    for message, original in zip(request.messages, request.raw_messages(), strict=True):
+        if message.role == "system":
+            notes += message.blocks
+            continue
+        if notes and message.role == "user" and (message.results or previous.role != "user"):
+            original, notes = _after_results(message, original, notes), []
+        elif notes and not awaits_results:
+            _append(rebuilt, previous, notes)
+            notes = []
+        rebuilt.append(original)
+        previous = message
+        awaits_results = message.role == "assistant" and (awaits_results or bool(message.calls))
+    if notes:
+        _append(rebuilt, previous, notes)
+    return request.replace(messages=rebuilt)
+
+
+def _after_results(message: Message, original: Raw, notes: list[Block]) -> Raw:
+    """Results must come first in their message, straight after their calls."""
+    results = (at for at, block in enumerate(message.blocks, 1) if block.type == "tool_result")
+    cut, content = max(results, default=0), content_of(original)
+    return with_blocks(original, _with_reminders(content[:cut], notes) + content[cut:])
+
+
+def _append(rebuilt: list[Raw], last: Message, notes: list[Block]) -> None:
+    if last.role == "user":
+        rebuilt[-1] = with_blocks(rebuilt[-1], _with_reminders(content_of(rebuilt[-1]), notes))
+    elif content := _with_reminders([], notes):
+        rebuilt.append(raw({"role": "user", "content": content}))
+
+
+def _with_reminders(content: list[Raw], notes: list[Block]) -> list[Raw]:
+    """Only text has a form on the user's side. A marker on anything else moves back a block."""
+    for note in notes:
+        if note.type == "text" and is_string(note.text):
+            text = bytes(note.text)
+            text = text if text.startswith(_OPEN[:-2]) else _OPEN + text[1:-1] + _CLOSE
+            content.append(raw({"type": "text", "text": Raw(text)}))
+        if note.marked and content and bytes(content[-1]).startswith(b"{"):
+            content[-1] = edit(content[-1], cache_control=note.cache_control)
+    return content

@@ -1,4 +1,7 @@
-"""What lower layers note about a turn. They count nothing: `insight` reads these at its end."""
+"""What lower layers note about a turn, as it goes.
+
+They count nothing themselves. The ledger, the metrics and the log read the facts when it is over.
+"""
 
 from typing import dataclass_transform
 

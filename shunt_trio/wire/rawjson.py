@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw
 
-from shunt_trio.wire.errors import ApiError
+from shunt_trio.wire.response import ApiError
 
 T = TypeVar("T")
 Json = Raw | bytes | bytearray

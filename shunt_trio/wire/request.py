@@ -6,7 +6,6 @@ from typing import Self, TypeVar
 from msgspec import Raw
 
 from shunt_trio.wire import rawjson
-from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.message import (
     Block,
     Message,
@@ -15,6 +14,7 @@ from shunt_trio.wire.message import (
     read_messages,
     text_block,
 )
+from shunt_trio.wire.response import ApiError
 
 T = TypeVar("T")
 Buffer = bytes | bytearray

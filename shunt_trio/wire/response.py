@@ -1,12 +1,52 @@
-"""A response that is at hand in full."""
+"""Responses that are at hand in full, and errors in the shape that Anthropic's clients expect."""
 
 from typing import Self
 
+import msgspec
 from msgspec import Struct
 
 from shunt_trio.wire import headers as http
-from shunt_trio.wire.errors import ApiError
-from shunt_trio.wire.rawjson import encode
+from shunt_trio.wire import sse
+
+# Claude Code compacts the conversation when an error holds these words.
+TOO_LONG = "prompt is too long"
+
+ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    405: "invalid_request_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    501: "not_supported",
+    503: "overloaded_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+
+
+class ApiError(Exception):
+    """An error for the client. Its type follows from its status unless one is given."""
+
+    def __init__(self, status: int, message: str, type: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.type = type or ERROR_TYPES.get(status, "api_error")
+
+    def body(self) -> bytes:
+        error = {"type": self.type, "message": self.message}
+        return msgspec.json.encode({"type": "error", "error": error})
+
+    def frame(self) -> bytes:
+        return sse.frame("error", self.body())
+
+
+def broken_stream(message: str, *, after_content: bool) -> ApiError:
+    """Before any content, `overloaded_error` makes Claude Code simply stream again."""
+    return ApiError(502, message, "api_error" if after_content else "overloaded_error")
 
 
 class Response(Struct, frozen=True):
@@ -16,7 +56,7 @@ class Response(Struct, frozen=True):
 
     @classmethod
     def json(cls, value: object) -> Self:
-        return cls(200, [http.JSON], encode(value))
+        return cls(200, [http.JSON], msgspec.json.encode(value))
 
     @classmethod
     def error(cls, error: ApiError) -> Self:

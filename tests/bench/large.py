@@ -12,7 +12,7 @@ from functools import partial
 from http.client import HTTPConnection
 from statistics import median
 
-from shunt_trio.routing.store import CAPACITY
+from shunt_trio.routing.state.table import CAPACITY
 from tests.bench import measure
 from tests.bench.client import Client, Wrong
 from tests.bench.gateways import running, shunt, shunt_with_judge

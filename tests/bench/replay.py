@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from tests.bench.traces import read_traces, transcribe
-from tests.insight.scribe import Scribe
+from tests.replay.scribe import Scribe
 from tests.support.process import SHUNT, scratch_env
 
 FILLER = '    total += price("naïve", quantity)  # a line of source\n'

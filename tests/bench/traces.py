@@ -14,15 +14,15 @@ from pathlib import Path
 import trio
 
 from shunt_trio.config.load import parse
-from shunt_trio.insight.replay.recordings import find_recordings
-from shunt_trio.insight.replay.report import Tally
-from shunt_trio.insight.replay.runs import replay_session
-from shunt_trio.insight.replay.steps import SessionReader
+from shunt_trio.replay.requests import SessionReader
+from shunt_trio.replay.results import Tally
+from shunt_trio.replay.simulation import replay_session
+from shunt_trio.replay.transcripts import find_recordings
 from shunt_trio.routing.base import Tier
 from shunt_trio.routing.dispatch import Dispatcher
-from shunt_trio.routing.memory import Memory
-from shunt_trio.routing.scorer import estimate
-from tests.insight.scribe import Scribe
+from shunt_trio.routing.signals import estimate
+from shunt_trio.routing.state import State
+from tests.replay.scribe import Scribe
 from tests.support import configs
 from tests.support.anthropic_streams import text, thinking
 from tests.support.process import SHUNT, scratch_env
@@ -60,16 +60,16 @@ def shunt_replay(config, folder):
 class WithoutBookmarks(Dispatcher):
     """No config gives this: a router that comes down as if it had bookmarks, and has none."""
 
-    def bookmark(self, turn, target):
+    def bookmark(self, turn, decision):
         return None
 
 
 async def replay_in_process(config, folder, dispatcher):
     config, tally, entries = parse(config, {}), Tally("claude-auto"), []
     for recording in find_recordings([folder], []):
-        steps = SessionReader(recording, []).steps()
+        steps = SessionReader(recording, []).turns()
         [run] = await replay_session(
-            config, dispatcher(config, Memory()), [tally.model], steps, keep_rows=True
+            config, dispatcher(config, State()), [tally.model], steps, keep_rows=True
         )
         tally.add(run)
         entries += [row.entry for row in run.rows]

@@ -3,10 +3,10 @@ import stat
 
 import pytest
 
-from shunt_trio.config import advice
+from shunt_trio.config import checks
 from shunt_trio.config.load import BUILT_IN, Location
-from shunt_trio.config.presets import PRESETS
 from shunt_trio.config.secrets import read_variables
+from shunt_trio.config.upstreams import PRESETS
 from tests.cli.commands import needs_namespaces
 from tests.support.process import SHUNT
 
@@ -20,7 +20,7 @@ async def test_every_preset_gives_a_config_that_loads_and_reaches_it(user):
     await user.shunt("init", *(f"--upstream={name}" for name in [*PRESETS, "openai"]))
     keys = {preset.env: "dummy" for preset in PRESETS.values() if preset.env}
     config = Location(user.config, keys).load()
-    assert advice.warnings(config) == []
+    assert checks.warnings(config) == []
     assert next(iter(config.models)) == "claude-auto"
     for name in PRESETS.keys() - {"anthropic"}:
         tiers = config.models[f"claude-auto-{name}"].router.tiers

@@ -10,8 +10,8 @@ import time
 import pytest
 
 from shunt_trio.cli import main
-from shunt_trio.insight.ledger import MAX_SESSIONS
-from tests.insight.scribe import START, Scribe, session
+from shunt_trio.ledger.totals import MAX_SESSIONS
+from tests.replay.scribe import START, Scribe, session
 from tests.support import configs
 from tests.support.process import SHUNT, scratch_env
 

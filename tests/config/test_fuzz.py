@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shunt_trio.config import advice, tables
+from shunt_trio.config import checks, tables
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import parse
 from shunt_trio.config.schema import AuthTable, File, Model, ProviderTable, UpstreamTable
 from shunt_trio.routing.dispatch import Dispatcher
-from shunt_trio.routing.memory import Memory
+from shunt_trio.routing.state import State
 from tests.config.examples import BASE, MINIMAL, entry
 from tests.support.configs import table, upstream
 
@@ -28,9 +28,9 @@ def load_or_refuse(text):
     """Gives whether it loaded."""
     with suppress(ConfigError):
         config = parse(text, {})
-        Dispatcher(config, Memory())
-        assert all(advice.warnings(config))
-        assert all(advice.notes(config))
+        Dispatcher(config, State())
+        assert all(checks.warnings(config))
+        assert all(checks.notes(config))
         for each in config.upstreams.values():
             assert httpx.URL(each.base_url + "/v1/messages").host
         return True

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from shunt_trio.config import advice
+from shunt_trio.config import checks
 from shunt_trio.config.address import Address
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location, parse
@@ -51,7 +51,7 @@ def test_without_a_file_the_built_in_config_routes_claude_auto(tmp_path):
     routed = config.models["claude-auto"].router
     assert (routed.type, *routed.tiers) == ("adaptive", "claude-opus-5-5", "claude-sonnet-5-5")
     assert config.chain("anything")[0].is_passthrough
-    assert not advice.warnings(config)
+    assert not checks.warnings(config)
 
 
 def test_a_file_replaces_the_built_in_config(load):
@@ -296,7 +296,7 @@ LADDER = (
     ],
 )
 def test_the_first_step_of_the_ladder_to_match_decides(model, chain):
-    assert [(hop.upstream.name, hop.backend) for hop in parse(LADDER, {}).chain(model)] == chain
+    assert [(hop.upstream.name, hop.model) for hop in parse(LADDER, {}).chain(model)] == chain
 
 
 def test_a_routes_effort_and_tier_beat_its_upstreams():
@@ -331,7 +331,7 @@ def test_the_catalog_is_overridden_field_by_field_and_matched_without_dates():
     ],
 )
 def test_a_doubtful_config_loads_with_one_warning(text, words):
-    [warning] = advice.warnings(parse(text + "\n" + CLAUDE, {}))
+    [warning] = checks.warnings(parse(text + "\n" + CLAUDE, {}))
     assert words in warning
 
 
@@ -345,7 +345,7 @@ def test_a_doubtful_config_loads_with_one_warning(text, words):
     ],
 )
 def test_notes_tell_of_surprising_consequences(text, expected):
-    notes = advice.notes(parse(upstream("http://h") + judge("http://h") + text, {}))
+    notes = checks.notes(parse(upstream("http://h") + judge("http://h") + text, {}))
     assert all(words in note for words, note in zip(expected, notes, strict=True))
 
 
@@ -355,4 +355,4 @@ DOCS = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
 @pytest.mark.parametrize("text", re.findall(r"(?s)```toml\n(.*?)```", DOCS), ids=lambda t: t[:30])
 def test_each_config_in_the_manual_loads_without_a_warning(text):
     environ = dict.fromkeys(re.findall(r"[A-Z_]+_(?:KEY|TOKENS)", DOCS), "me:dummy")
-    assert not advice.warnings(parse(text, environ))
+    assert not checks.warnings(parse(text, environ))

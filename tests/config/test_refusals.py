@@ -327,6 +327,6 @@ def test_the_remedy_for_a_passthrough_judge_loads_when_pasted_in(upstreams):
         text += routed.replace("TARGET", name) + remedy + "\n"
         config = parse(text, {"JUDGE_KEY": "dummy"})
         [hop] = config.chain(name)
-        assert (hop.backend, hop.upstream.key_header) == (backend, "x_api_key")
+        assert (hop.model, hop.upstream.key_header) == (backend, "x_api_key")
         assert (hop.upstream.host, hop.upstream.accounts[0].key) == ("api.anthropic.com", "dummy")
         assert config.chain(backend)[0].is_passthrough

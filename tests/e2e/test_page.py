@@ -11,7 +11,7 @@ from contextlib import closing
 
 import pytest
 
-from shunt_trio.insight.page import standalone_page
+from shunt_trio.report.page import standalone_page
 from shunt_trio.routing.base import Outcome, Source
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic, in_order

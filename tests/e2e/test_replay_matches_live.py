@@ -6,12 +6,12 @@ from collections import defaultdict
 import pytest
 import trio
 
-from shunt_trio.insight.replay.recordings import find_recordings
-from shunt_trio.insight.replay.steps import SessionReader
+from shunt_trio.replay.requests import SessionReader
+from shunt_trio.replay.transcripts import find_recordings
 from shunt_trio.wire.hints import Hints
-from shunt_trio.wire.history import History
+from shunt_trio.wire.message import History
 from shunt_trio.wire.request import Request
-from tests.insight.scribe import outline
+from tests.replay.scribe import outline
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic
 from tests.support.anthropic_streams import tool_use
@@ -67,7 +67,7 @@ async def test_replay_rebuilds_every_history_that_the_client_sent(claude, serve,
         history = History(Request.parse(seen.body).messages)
         sent[hints.session, hints.agent, hints.agent_type].append(outline(history))
     for recording in find_recordings([claude.transcripts], []):
-        for step in SessionReader(recording, []).steps():
+        for step in SessionReader(recording, []).turns():
             hints = step.hints
             rebuilt[hints.session, hints.agent, hints.agent_type].append(outline(step.history))
     assert sorted(map(len, sent.values())) == [2, 4, 6]

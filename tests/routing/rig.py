@@ -133,6 +133,10 @@ class Rig(InProcess):
         self._api = Anthropic(self._play, **billing) if strict else self._accept
         super().__init__(UPSTREAMS + config, Upstream(self._hear), TOKENS)
 
+    @property
+    def billing(self):
+        return self._api.billing
+
     def reload(self, config):
         super().reload(UPSTREAMS + config)
 

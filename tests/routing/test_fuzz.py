@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shunt_trio.routing.verdicts import last_object
+from shunt_trio.routing.judging.verdicts import last_object
 from tests.routing.rig import EASY, EVERY_ROUTER, HARD, Rig, escalate
 from tests.support.anthropic_streams import frame, message, text, thinking, tool_use
 from tests.support.conversation import headers, history, request, system, tool_result, user

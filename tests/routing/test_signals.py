@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from shunt_trio.config.vocabulary import ToolSemantics, Vocabulary
 from shunt_trio.routing.signals import Signals, extract
-from shunt_trio.wire.history import History
-from shunt_trio.wire.message import read_messages
+from shunt_trio.wire.message import History, read_messages
 from tests.routing.rig import Rig
 from tests.support.anthropic_streams import tool_use
 from tests.support.configs import CAPABLE, EFFICIENT, tiers

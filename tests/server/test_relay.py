@@ -6,7 +6,7 @@ import logging
 import pytest
 import trio
 
-from shunt_trio.wire.errors import ApiError
+from shunt_trio.wire.response import ApiError
 from shunt_trio.wire.sse import PING
 from tests.support.anthropic_streams import frame, frames, message, tool_use
 from tests.support.configs import table, tiers, upstream

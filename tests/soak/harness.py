@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import trio
 
-from shunt_trio.upstream.transport import MAX_IDLE_CONNECTIONS
+from shunt_trio.net.transport import MAX_IDLE_CONNECTIONS
 from shunt_trio.wire import sse
 from tests.soak import world
 from tests.support import conversation

@@ -4,8 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 
-import trio
-
+from shunt_trio import clock
 from tests.support.anthropic_streams import blocks_of
 
 LOOKBACK = 20
@@ -53,6 +52,7 @@ class _Prefix:
     tokens: int
     role: str
     marker: dict | None
+    position: int  # a run of calls, or of results, takes one
 
 
 def _prefixes(body):
@@ -60,12 +60,18 @@ def _prefixes(body):
     parts += [("prompt", block) for block in blocks_of(body.get("system", []))]
     parts += [(m["role"], block) for m in body["messages"] for block in blocks_of(m["content"])]
     running, tokens, prefixes = hashlib.sha256(body["model"].encode()), 0, []
+    position, previous = 0, None
     for role, block in parts:
+        kind = block.get("type")
+        position += kind != previous or kind not in ("tool_use", "tool_result")
+        previous = kind
         bare = {key: value for key, value in block.items() if key != "cache_control"}
         encoded = json.dumps([role, bare], sort_keys=True).encode()
         running.update(encoded)
         tokens += len(encoded) // 4
-        prefixes.append(_Prefix(running.digest(), tokens, role, block.get("cache_control")))
+        prefixes.append(
+            _Prefix(running.digest(), tokens, role, block.get("cache_control"), position)
+        )
     prefixes[-1].marker = prefixes[-1].marker or body.get("cache_control")
     return prefixes
 
@@ -87,7 +93,7 @@ class Billing:
         return sum(charge.dollars for charge in self.charges)
 
     def charge(self, body, content):
-        prefixes, now = _prefixes(body), trio.current_time()
+        prefixes, now = _prefixes(body), clock.now()
         marked = [at for at, prefix in enumerate(prefixes) if prefix.marker]
         if not self._bookmarks:
             fixed = [at for at in marked[:-1] if prefixes[at].role in ("tools", "prompt")]
@@ -105,7 +111,9 @@ class Billing:
         return charge
 
     def _look_back(self, prefixes, now):
-        for prefix in reversed(prefixes[-LOOKBACK:]):
+        for prefix in reversed(
+            [p for p in prefixes if prefixes[-1].position - p.position < LOOKBACK]
+        ):
             used, life = self._entries.get(prefix.digest, (now, -1))
             if now - used <= life:
                 self._entries[prefix.digest] = (now, life)

@@ -3,10 +3,11 @@
 import json
 import re
 
-from shunt_trio.upstream.adapters import chat, responses
-from shunt_trio.upstream.adapters.base import Backend
+from shunt_trio.upstream.translate.chat_request import to_chat
+from shunt_trio.upstream.translate.options import Recipient
+from shunt_trio.upstream.translate.responses_request import to_responses
 from shunt_trio.wire import sse
-from shunt_trio.wire.fold import Fold
+from shunt_trio.wire.assemble import Assembler
 from shunt_trio.wire.request import Request
 from tests.support import openai_rules, openai_streams
 from tests.support.anthropic_streams import thinking, tool_use
@@ -76,7 +77,7 @@ class Heard:
     @property
     def message(self):
         assert not self.error
-        fold = Fold()
+        fold = Assembler()
         fold.feed(self.frames)
         return json.loads(fold.message())
 
@@ -95,7 +96,7 @@ class Kind:
 
     def translate(self, host="localhost", backend=None, **fields):
         settings = {"upstream": "up", "host": host, "model": "m", **(backend or {})}
-        return self.adapter(request(**fields), Backend(**settings))
+        return self.adapter(request(**fields), Recipient(**settings))
 
     def send(self, host="localhost", **fields):
         return json.loads(self.translate(host, **fields).body)
@@ -108,12 +109,10 @@ class Kind:
         return Heard(b"".join(map(translator.feed, chunks)) + translator.end())
 
 
-CHAT = Kind(
-    "openai_chat", chat.translate, "messages", openai_rules.check_chat, openai_streams.chat_stream
-)
+CHAT = Kind("openai_chat", to_chat, "messages", openai_rules.check_chat, openai_streams.chat_stream)
 RESPONSES = Kind(
     "responses",
-    responses.translate,
+    to_responses,
     "input",
     openai_rules.check_responses,
     openai_streams.responses_stream,

@@ -28,9 +28,9 @@ class Run:
 
 def _play(modules):
     def routine(count):
-        """Eight blocks a turn, so that three turns outrun the cache's lookback."""
+        """Eight positions a turn, so that three turns outrun the cache's lookback."""
         return [
-            [thinking(f"Step {step}."), "Checking.", *(bash(f"echo {n}") for n in range(3))]
+            [thinking(f"Step {step}."), *["Checking."] * 5, *(bash(f"echo {n}") for n in range(3))]
             for step in range(count)
         ]
 

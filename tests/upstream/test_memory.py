@@ -3,8 +3,8 @@ import gc
 import pytest
 import trio.testing
 
-from shunt_trio.config.upstreams import Network
-from shunt_trio.upstream.transport import open_transport
+from shunt_trio.net import Network
+from shunt_trio.net.transport import open_transport
 from shunt_trio.wire.request import Request
 from tests.support import configs
 from tests.support.anthropic_streams import frames, message

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from shunt_trio.config.load import parse
 from shunt_trio.upstream.fit import fit
 from shunt_trio.wire.edits import thinking_as_text, with_user_text
-from shunt_trio.wire.errors import ApiError
 from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.request import Request
+from shunt_trio.wire.response import ApiError
 from tests.support.conversation import request, system, user
 
 CONFIG = parse("", {})
@@ -106,7 +106,7 @@ def read_and_edit(body):
         thinking_as_text(parsed),
         with_user_text(parsed, "more"),
         parsed.with_system_note("note"),
-        *(fit(parsed, [], CONFIG.hop("anthropic", backend))[0] for backend in BACKENDS),
+        *(fit(parsed, [], CONFIG.backend("anthropic", backend))[0] for backend in BACKENDS),
     ]
 
 

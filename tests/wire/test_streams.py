@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shunt_trio.wire import sse
-from shunt_trio.wire.tap import Ending, Tap
+from shunt_trio.wire.monitor import Ending, Monitor
 from tests.support.anthropic_streams import frames, message
 
 ENDINGS = [b"\n", b"\r\n", b"\r"]
@@ -17,7 +17,7 @@ FRAMES = frames(message(TEXT, "backend", {"input_tokens": 7, "output_tokens": 9}
 
 
 def relay(chunks, model=None):
-    tap = Tap(model)
+    tap = Monitor(model)
     return [*map(tap.feed, chunks), tap.end("cut")], tap
 
 
@@ -59,13 +59,13 @@ def test_only_cr_and_lf_end_a_line():
 
 def test_a_message_start_on_several_data_lines_is_renamed():
     start = b'event: message_start\ndata: {"message": {\ndata: "model": "backend"}}\n\n'
-    [(_, data)] = sse.parse(Tap("asked").feed(start))
+    [(_, data)] = sse.parse(Monitor("asked").feed(start))
     assert json.loads(data) == {"message": {"model": "asked"}}
 
 
 def test_a_first_frame_over_64_kib_passes_as_it_is():
     start = FRAMES[0].replace(b'"role"', b'"pad":"%b","role"' % (b"x" * (64 << 10)))
-    assert Tap("asked").feed(start) == start
+    assert Monitor("asked").feed(start) == start
 
 
 def test_a_frame_without_end_is_bounded():

@@ -1,0 +1,32 @@
+"""The clock for all that the gateway remembers: pins, caches, rests and kept connections.
+
+trio's clock stands still while the machine sleeps, but a provider's caches go on expiring and its
+connections go on closing. So this one adds the time asleep, which shows as the wall clock getting
+ahead of the monotonic one. That holds in a virtual machine too, where no kernel clock counts the
+host's sleep. A wall clock that is set back is ignored, so the time never runs backwards.
+
+Timeouts stay on trio's clock: setting the date must not cut a running turn.
+"""
+
+import time
+
+import trio
+
+_SHORTEST_SLEEP = 1  # seconds; less is the two clocks being read one after the other
+
+_lead = time.time() - time.monotonic()
+_slept = 0.0
+
+
+def slept() -> float:
+    """The seconds that the machine has slept since the process began."""
+    global _lead, _slept
+    lead = time.time() - time.monotonic()
+    if lead - _lead > _SHORTEST_SLEEP:
+        _slept += lead - _lead
+    _lead = lead
+    return _slept
+
+
+def now() -> float:
+    return trio.current_time() + slept()

@@ -1,0 +1,4 @@
+"""What a turn costs.
+
+`prices` turns tokens into dollars, and `prompt_cache` knows which tokens a backend has cached.
+"""

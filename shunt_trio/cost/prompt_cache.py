@@ -1,0 +1,163 @@
+"""The one model of the prompt cache: what each backend holds of one conversation.
+
+A backend that answers a request keeps the prompt for five minutes or an hour, counted from the
+request's start. A later prompt that begins with the same messages reads them at a fraction of the
+price. So a conversation leaves *prefixes* behind, on every backend that has served it.
+
+A prefix is known by its length and a fingerprint of its last messages, never by its text. That is
+all it takes to tell growth from a rewind or a compaction: after either, the prefixes that the new
+history still begins with are found, and the others are not.
+
+Bookmarks, `adaptive`, the baseline and replay all ask this object.
+"""
+
+import zlib
+from collections.abc import Sequence
+from itertools import groupby
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shunt_trio.config.resolved import Backend
+from shunt_trio.wire.markers import LONG_LIFE, SHORT_LIFE
+from shunt_trio.wire.message import Message, string
+from shunt_trio.wire.usage import Usage
+
+LOOKBACK = 20  # positions, a marker's own included, in which Anthropic looks for a prefix
+PREFIXES_KEPT = 16  # for each backend; a rewind past them all counts as a loss of the cache
+_FINGERPRINTED_MESSAGES = 3  # an answer, its results, and a system message
+
+Holder = tuple[str, str]  # an upstream's name, and a model behind it
+# Stands for the capable model, had it served every turn.
+_BASELINE: Holder = ("", "")
+
+
+def holder(backend: Backend) -> Holder:
+    return backend.upstream.name, backend.model
+
+
+class Prompt(Struct, frozen=True):
+    """A request, as far as a cache is concerned."""
+
+    messages: Sequence[Message]
+    at: float
+    life: int  # the seconds that its markers ask for
+    is_compacted: bool = False  # the client says that the history has just been replaced
+    system_note: str = ""  # what the gateway adds to `system`, which comes before any message
+
+
+class Prefix(Struct, frozen=True, gc=False):
+    length: int  # in messages
+    fingerprint: int
+    note_fingerprint: int
+    tokens: int
+    at: float
+    life: int
+
+    def is_warm(self, now: float) -> bool:
+        return now - self.at <= self.life
+
+    def begins(self, prompt: Prompt) -> bool:
+        return (
+            self.length <= len(prompt.messages)
+            and self.note_fingerprint == _text_fingerprint(prompt.system_note)
+            and self.fingerprint == fingerprint(prompt.messages, self.length)
+        )
+
+    def is_within_lookback(self, prompt: Prompt) -> bool:
+        """Whether a marker on the last message finds it. Parallel calls or results count once."""
+        types = (b.type for message in prompt.messages[self.length :] for b in message.blocks)
+        positions = sum(
+            1 if type in ("tool_use", "tool_result") else len(list(run))
+            for type, run in groupby(types)
+        )
+        return positions < LOOKBACK
+
+
+class PromptCache(Struct):
+    prefixes: dict[Holder, list[Prefix]] = {}  # the newest last
+    latest: Holder | None = None  # who served the last turn
+
+    def find(self, backend: Backend, prompt: Prompt) -> Prefix | None:
+        """The newest prefix of `prompt` that `backend` still holds."""
+        return self._find(holder(backend), prompt)
+
+    def left_behind(self, backend: Backend, prompt: Prompt) -> Prefix | None:
+        """The same, unless it is the last turn's prompt, which the client's own marker finds."""
+        if self.latest == holder(backend):
+            last = self.prefixes[self.latest][-1]
+            if last.note_fingerprint == _text_fingerprint(prompt.system_note):
+                return None
+        return self.find(backend, prompt)
+
+    def last_tokens(self, backend: Backend, prompt: Prompt) -> int:
+        """The size of the last prompt that `backend` still holds, whatever its messages were."""
+        prefixes = () if prompt.is_compacted else self.prefixes.get(holder(backend), ())
+        return prefixes[-1].tokens if prefixes and prefixes[-1].is_warm(prompt.at) else 0
+
+    def has_expired(self, now: float) -> bool:
+        """Whether the conversation has idled for longer than its last prompt was kept."""
+        return self.latest is not None and not self.prefixes[self.latest][-1].is_warm(now)
+
+    def write(self, backend: Backend, prompt: Prompt, usage: Usage) -> None:
+        """`backend` has answered `prompt` in full."""
+        life, kept = self._life(prompt, usage), {}
+        for name, prefixes in () if prompt.is_compacted else self.prefixes.items():
+            if warm := [prefix for prefix in prefixes if prefix.is_warm(prompt.at)]:
+                kept[name] = warm
+        self.prefixes, self.latest = kept, holder(backend)
+        length = len(prompt.messages)
+        known_by = fingerprint(prompt.messages, length)
+        for name, note in ((self.latest, prompt.system_note), (_BASELINE, "")):
+            prefix = Prefix(
+                length, known_by, _text_fingerprint(note), usage.prompt, prompt.at, life
+            )
+            kept[name] = [*kept.get(name, ())[1 - PREFIXES_KEPT :], prefix]
+
+    def baseline(self, capable: Backend, backend: Backend, prompt: Prompt, usage: Usage) -> Usage:
+        """What `usage` would have been, had `capable` served every turn. Ask before `write`."""
+        prefix = self._find(_BASELINE, replace(prompt, system_note=""))
+        if holder(backend) == holder(capable) and self.find(backend, prompt) == prefix:
+            return usage
+        # A prompt of under half the size has lost more than its messages show.
+        cached = prefix.tokens if prefix and prefix.tokens <= 2 * usage.prompt else 0
+        # What this backend really read from its cache, or was not asked to cache, would have
+        # been so on the capable one too. To ignore that would invent a saving.
+        uncached = usage.input if backend.is_claude else 0
+        cached = min(max(cached, usage.cache_read), usage.prompt - uncached)
+        return with_cached(usage, cached, self._life(prompt, usage), uncached)
+
+    def _find(self, name: Holder, prompt: Prompt) -> Prefix | None:
+        held = () if prompt.is_compacted else reversed(self.prefixes.get(name, ()))
+        return next((p for p in held if p.is_warm(prompt.at) and p.begins(prompt)), None)
+
+    def _life(self, prompt: Prompt, usage: Usage) -> int:
+        """A provider may grant less than the markers ask for, and the answer says what it wrote."""
+        if usage.cache_creation_1h is None:
+            return prompt.life
+        if usage.cache_creation:
+            return LONG_LIFE if usage.cache_creation_1h == usage.cache_creation else SHORT_LIFE
+        return self.prefixes[self.latest][-1].life if self.latest else prompt.life
+
+
+def with_cached(usage: Usage, cached: int, life: int, uncached: int = 0) -> Usage:
+    """`usage`, had `cached` tokens been read and the rest written, but for `uncached`."""
+    written = usage.prompt - cached - uncached
+    return replace(
+        usage,
+        input=uncached,
+        cache_read=cached,
+        cache_creation=written,
+        cache_creation_1h=written if life == LONG_LIFE else 0,
+    )
+
+
+def fingerprint(messages: Sequence[Message], length: int) -> int:
+    """Of the first `length` messages. It holds wherever the client has moved its markers."""
+    last = messages[max(length - _FINGERPRINTED_MESSAGES, 0) : length]
+    blocks = (block for message in last for block in message.blocks)
+    return _text_fingerprint("\0".join([b.id or b.tool_use_id or string(b.text) for b in blocks]))
+
+
+def _text_fingerprint(text: str) -> int:
+    return zlib.crc32(text.encode())

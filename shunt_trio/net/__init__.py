@@ -1,0 +1,14 @@
+"""Getting bytes to a host and back. Nothing here knows of models, configs or turns.
+
+`client` makes one HTTP call, through a transport that keeps connections open. `transport` is ours,
+on h11, and `sockets` is the TCP stream under it and under the server's connections.
+"""
+
+from msgspec import Struct
+
+
+class Network(Struct, frozen=True):
+    """How an upstream is reached."""
+
+    proxy: str | None = None
+    ca_file: str | None = None

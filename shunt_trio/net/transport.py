@@ -1,0 +1,256 @@
+"""HTTP/1.1 on trio and h11, behind httpx's transport interface.
+
+It hands over all that one socket read brought and never waits for more. That, and a turn
+that takes few `await`s, is why it stands in for httpx's own, which serves behind a proxy.
+"""
+
+import ssl
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from functools import cache, partial
+
+import h11
+import httpx
+import trio
+
+from shunt_trio.net import Network
+from shunt_trio.net.sockets import TcpStream
+from shunt_trio.wire.headers import render
+from shunt_trio.wire.request import COPIED_BYTES
+
+CONNECT_SECONDS = 10
+IDLE_SECONDS = 60
+ROUND_TRIP_SECONDS = 2
+MAX_IDLE_CONNECTIONS = 64
+MAX_HEADER_BYTES = 100 << 10  # as in httpx's own
+
+# A response extension: some of the body came with the headers, so one read will not wait.
+HAS_BEGUN = "has_begun"
+
+_READ_BYTES = 64 << 10
+_NOT_HTTP = "the response is cut short or is not HTTP"
+_BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
+
+_Origin = tuple[bytes, bytes, int | None]
+
+
+def open_transport(network: Network) -> httpx.AsyncBaseTransport:
+    if network.proxy is None:
+        return H11Transport(partial(_tls_context, network.ca_file))
+    limits = httpx.Limits(
+        max_connections=None,
+        max_keepalive_connections=MAX_IDLE_CONNECTIONS,
+        keepalive_expiry=IDLE_SECONDS,
+    )
+    verify = _tls_context(network.ca_file)
+    return httpx.AsyncHTTPTransport(proxy=network.proxy, verify=verify, limits=limits)
+
+
+@cache
+def _tls_context(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise httpx.ConnectError(f"SSL_CERT_FILE cannot be used: {error}") from None
+
+
+def _head(request: httpx.Request) -> bytes:
+    """h11 would check each header again, and that is a tenth of a turn's delay."""
+    line = (request.method.encode(), request.url.raw_path)
+    return b"%b %b HTTP/1.1\r\n%b\r\n" % (*line, render(request.headers.raw))
+
+
+@cache
+def _stand_in(method: str) -> h11.Request:
+    return h11.Request(method=method, target="/", headers=[("host", "")])
+
+
+class _Connection:
+    def __init__(self, origin: _Origin, tcp: TcpStream, stream: trio.abc.Stream) -> None:
+        self.origin = origin
+        self.http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEADER_BYTES)
+        self.expires = 0.0
+        self._has_answered = False
+        self._sent_at = 0.0
+        self._tcp = tcp
+        self._stream = stream
+
+    @property
+    def is_stale(self) -> bool:
+        """An idle connection has nothing to read unless the server has closed it."""
+        return self._tcp.socket.is_readable()
+
+    @property
+    def was_already_closed(self) -> bool:
+        """Of one that has just failed. If not, the server may have begun work that it bills."""
+        return not self._has_answered and trio.current_time() - self._sent_at < ROUND_TRIP_SECONDS
+
+    def close(self) -> None:
+        self._tcp.close()
+
+    async def exchange(self, method: str, writes: list[bytes]) -> h11.Response:
+        self._has_answered = False
+        with suppress(*_BROKEN):  # the read below reports it
+            for data in writes:
+                await self._stream.send_all(data)
+        self._sent_at = trio.current_time()
+        # While the server reads, tell h11 all that it needs to frame the response.
+        self.http.send(_stand_in(method))
+        self.http.send(h11.EndOfMessage())
+        while not isinstance(event := self.next_event(), h11.Response):
+            if event is h11.NEED_DATA:
+                await self.read()
+        return event
+
+    def next_event(self) -> object:
+        try:
+            return self.http.next_event()
+        except h11.RemoteProtocolError as error:  # its text may quote the answer
+            error.__traceback__ = None  # h11 makes a cycle of it, which would keep the request
+            raise httpx.RemoteProtocolError(_NOT_HTTP) from None
+
+    async def read(self) -> None:
+        try:
+            data = await self._stream.receive_some(_READ_BYTES)
+        except _BROKEN:
+            raise httpx.ReadError("the connection broke") from None
+        self._has_answered = self._has_answered or bool(data)
+        self.http.receive_data(bytes(data))
+
+
+class _Body(httpx.AsyncByteStream):
+    def __init__(self, connection: _Connection, keep: Callable[[_Connection], None]) -> None:
+        self._connection: _Connection | None = connection
+        self._keep = keep
+        self._pieces: list[bytes] = []
+        self._is_broken = False
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        while not self._pieces:
+            if self._is_broken:
+                raise httpx.RemoteProtocolError(_NOT_HTTP)
+            if self._connection is None:
+                raise StopAsyncIteration
+            await self._connection.read()
+            self.gather()
+        pieces, self._pieces = self._pieces, []
+        return b"".join(pieces)
+
+    def gather(self) -> bool:
+        """Take in all that has been read. True if there is something to hand over."""
+        while connection := self._connection:
+            try:
+                event = connection.next_event()
+            except httpx.RemoteProtocolError:
+                self._is_broken = True  # what came before it is good, and goes first
+                break
+            if type(event) is h11.Data:
+                self._pieces.append(event.data)
+            elif event is h11.NEED_DATA:
+                break
+            else:
+                self._connection = None
+                self._keep(connection)
+        return bool(self._pieces)
+
+    async def aclose(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+
+class H11Transport(httpx.AsyncBaseTransport):
+    def __init__(self, tls_context: Callable[[], ssl.SSLContext]) -> None:
+        self._tls_context = tls_context
+        self._idle: list[_Connection] = []  # oldest first
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        url = request.url
+        assert isinstance(request.stream, httpx.AsyncByteStream)
+        writes = [_head(request), *[piece async for piece in request.stream]]
+        if len(writes) > 1 and len(writes[1]) <= COPIED_BYTES:
+            writes[:2] = [writes[0] + writes[1]]
+        origin = (url.raw_scheme, url.raw_host, url.port)
+        if connection := self._take_idle(origin):
+            try:
+                return await self._exchange(connection, request.method, writes)
+            except httpx.TransportError:
+                if not connection.was_already_closed:
+                    raise
+        return await self._exchange(await self._connect(origin), request.method, writes)
+
+    async def aclose(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    async def _exchange(
+        self, connection: _Connection, method: str, writes: list[bytes]
+    ) -> httpx.Response:
+        try:
+            response = await connection.exchange(method, writes)
+        except BaseException:
+            connection.close()
+            raise
+        stream = _Body(connection, self._keep)
+        return httpx.Response(
+            response.status_code,
+            headers=response.headers.raw_items(),
+            stream=stream,
+            extensions={HAS_BEGUN: stream.gather()},
+        )
+
+    async def _connect(self, origin: _Origin) -> _Connection:
+        scheme, host, port = origin
+        is_tls = scheme == b"https"
+        try:
+            with trio.fail_after(CONNECT_SECONDS):
+                port = port or (443 if is_tls else 80)
+                tcp = TcpStream(await trio.open_tcp_stream(host, port))
+                return _Connection(origin, tcp, await self._secure(tcp, host) if is_tls else tcp)
+        except trio.TooSlowError:
+            raise httpx.ConnectTimeout(f"no connection in {CONNECT_SECONDS} s") from None
+        except OSError as error:
+            raise httpx.ConnectError(str(error)) from None
+        except trio.BrokenResourceError as error:
+            raise httpx.ConnectError(f"TLS failed: {error.__cause__}") from None
+
+    async def _secure(self, tcp: TcpStream, host: bytes) -> trio.abc.Stream:
+        try:
+            context = self._tls_context()
+            tls = trio.SSLStream(tcp, context, server_hostname=host, https_compatible=True)
+            await tls.do_handshake()
+        except BaseException:
+            tcp.close()
+            raise
+        return tls
+
+    def _take_idle(self, origin: _Origin) -> _Connection | None:
+        self._trim()
+        for connection in [each for each in reversed(self._idle) if each.origin == origin]:
+            self._idle.remove(connection)
+            if not connection.is_stale:
+                return connection
+            connection.close()
+        return None
+
+    def _keep(self, connection: _Connection) -> None:
+        http = connection.http
+        if (
+            http.our_state is h11.DONE
+            and http.their_state is h11.DONE
+            and not http.trailing_data[0]
+        ):
+            http.start_next_cycle()
+            connection.expires = trio.current_time() + IDLE_SECONDS
+            self._idle.append(connection)
+            self._trim()
+        else:
+            connection.close()
+
+    def _trim(self) -> None:
+        idle, now = self._idle, trio.current_time()
+        while idle and (len(idle) > MAX_IDLE_CONNECTIONS or idle[0].expires < now):
+            idle.pop(0).close()

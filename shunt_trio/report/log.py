@@ -1,0 +1,95 @@
+"""The log: a line for each turn, and how lines look on a terminal and under systemd's journal.
+
+A line has no credential, no id in the clear and nothing of a body.
+"""
+
+import logging
+import select
+import sys
+import time
+from typing import TextIO
+
+from shunt_trio.ledger.record import Record
+from shunt_trio.ledger.totals import Entry, short_id
+from shunt_trio.routing.facts import Bookmarked, Judged
+from shunt_trio.text import dollars, printable
+from shunt_trio.upstream.call import Attempted
+
+log = logging.getLogger("shunt")
+
+
+def log_turn(record: Record, entry: Entry) -> None:
+    model, hints, served = printable(record.turn.model), record.turn.hints, record.served
+    for attempt in record.facts(Attempted):
+        if attempt.cause:
+            log.warning(
+                "upstream %s: %s", attempt.backend.upstream.name, printable(attempt.cause, 300)
+            )
+    if any(fact.is_first_refusal for fact in record.facts(Judged)):
+        log.warning("%s: session %s has spent `max_judge_calls`", model, short_id(hints.session))
+    usage = served.usage if served else None
+    fields = {
+        "model": model,
+        "target": record.decision and entry.target,
+        "source": entry.source,
+        "backend": entry.backend,
+        "upstream": served and served.backend.upstream.name,
+        "status": record.status,
+        "stream": entry.ending,
+        "judge": entry.judge,
+        "bookmark": next(("hit" if f.hit else "miss" for f in record.facts(Bookmarked)), None),
+        "in": usage and usage.prompt,
+        "cached": usage and usage.cache_read,
+        "out": usage and usage.output,
+        "cost": dollars(entry.cost, 4),
+        "baseline": record.tiers and dollars(entry.baseline, 4),
+        "time": f"{record.seconds:.2f}s",
+        "session": short_id(hints.session) or None,
+        "agent": short_id(hints.agent) or None,
+        "client": record.client,
+    }
+    log.info(" ".join([f"{name}={value}" for name, value in fields.items() if value is not None]))
+
+
+_SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
+_MAX_LINE = 2000
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, *, for_journal: bool) -> None:
+        super().__init__()
+        self._for_journal = for_journal
+
+    def format(self, record: logging.LogRecord) -> str:
+        first, *rest = (printable(line, _MAX_LINE) for line in record.getMessage().split("\n"))
+        if self._for_journal:
+            priority = _SYSLOG_PRIORITIES.get(record.levelno, 3)
+            return "\n".join(f"<{priority}>{line}" for line in (first, *rest))
+        level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
+        return "\n".join((f"{time.strftime('%F %T')} {level}{first}", *rest))
+
+
+class _NeverWaiting(logging.StreamHandler[TextIO]):
+    """A paused terminal or a pipe that nobody reads costs log lines, and not every stream."""
+
+    _dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._dropped and self._has_room():
+            dropped, self._dropped = self._dropped, 0
+            log.warning("%d lines were dropped while the log was not being read", dropped)
+        if self._has_room():
+            super().emit(record)
+        else:
+            self._dropped += 1
+
+    def _has_room(self) -> bool:
+        return bool(select.select([], [self.stream], [], 0)[1])
+
+
+def log_to_stderr(*, for_journal: bool) -> None:
+    handler = _NeverWaiting(sys.stderr)
+    handler.setFormatter(_Formatter(for_journal=for_journal))
+    # On the root, or libraries' warnings would go out by a write that can block.
+    logging.getLogger().addHandler(handler)
+    log.setLevel(logging.INFO)

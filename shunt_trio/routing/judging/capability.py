@@ -1,0 +1,67 @@
+"""The capability verdict: how likely is the cheaper model to finish this task?"""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from shunt_trio.routing.base import Models, Tier, Turn
+from shunt_trio.routing.judging import judge_input
+from shunt_trio.routing.judging.judge import Judge, packaged_prompt
+from shunt_trio.routing.judging.verdicts import last_object, object_schema
+
+# rule -> its boundary
+_RULES = {
+    **dict.fromkeys(("SUP-1", "SUP-2", "SUP-3", "SUP-4", "SUP-5"), "supported"),
+    **dict.fromkeys(("UNC-1", "UNC-2"), "uncertain"),
+    **dict.fromkeys(("LIM-1", "LIM-2"), "unsupported"),
+    "none": "unmatched",
+}
+# boundary -> how many steps it raises the threshold
+_STEPS = {"supported": 0, "uncertain": 1, "unsupported": 2, "unmatched": 1}
+
+_SCHEMA = object_schema(
+    crux={"type": "string"},
+    primary_rule={"type": "string", "enum": list(_RULES)},
+    capability_boundary={"type": "string", "enum": list(_STEPS)},
+    p_solve={"type": "number"},
+)
+
+
+class _Verdict(Struct, forbid_unknown_fields=True):
+    crux: Annotated[str, Meta(pattern=r"\S")]
+    primary_rule: str
+    capability_boundary: str
+    p_solve: Annotated[float, Meta(ge=0, le=1)]
+
+
+class CapabilityQuestion(Struct, frozen=True):
+    base_threshold: float
+    threshold_step: float = 0.0
+    window: int | None = None
+    prompt: str | None = None
+    max_tokens: int = 4096
+
+    async def put(self, judge: Judge, turn: Turn, models: Models) -> Tier | None:
+        prompt = self.prompt or packaged_prompt("capability")
+        return await judge.ask(
+            turn,
+            models,
+            lambda: judge_input.question(
+                prompt,
+                judge_input.task_messages(turn.history, self.window),
+                self.max_tokens,
+                _SCHEMA,
+            ),
+            self._read,
+        )
+
+    def _read(self, reply: str) -> Tier | None:
+        try:
+            verdict = msgspec.convert(last_object(reply), _Verdict)
+        except (msgspec.ValidationError, UnicodeError):
+            return None
+        if _RULES.get(verdict.primary_rule) != verdict.capability_boundary:
+            return None
+        threshold = self.base_threshold + _STEPS[verdict.capability_boundary] * self.threshold_step
+        return Tier.EFFICIENT if verdict.p_solve >= threshold - 1e-9 else Tier.CAPABLE

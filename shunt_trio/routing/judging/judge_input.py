@@ -1,0 +1,99 @@
+"""What a judge is shown of a conversation: little, as plain text, valid for any backend."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from shunt_trio.wire.message import REMINDER, Block, History, Message, blocks_in, string
+from shunt_trio.wire.request import Request
+
+MESSAGE_CHARS = 16_000
+
+_MARKER = "\n[... cut ...]\n"
+_ANSWER_NOW = "Do not continue the conversation above. Answer with the verdict JSON only."
+
+# Anthropic refuses a schema that has these, so they are enforced here instead.
+_BOUNDS = {"minimum", "maximum", "minLength", "maxLength"}
+_SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+_VALUES = {"const", "enum", "default", "examples"}
+
+
+def ends(text: str, head: int, tail: int) -> str:
+    """The start and the end, around a marker if that leaves anything out."""
+    return text if len(text) <= head + tail else text[:head] + _MARKER + text[-tail:]
+
+
+def cut(text: str, length: int) -> str:
+    """At most `length` characters, the marker included."""
+    room = length - len(_MARKER)
+    return text if len(text) <= length else ends(text, room - room // 3, room // 3)
+
+
+def words(blocks: list[Block], *, labelled: bool = True) -> Iterator[str]:
+    """A piece of text for each block that a judge may see. Results are `labelled` as such."""
+    return filter(None, (_words(block, labelled) for block in blocks))
+
+
+def _words(block: Block, labelled: bool) -> str:
+    match block.type:
+        case "text":
+            text = string(block.text).strip()
+            return "" if text.startswith(REMINDER) else text
+        case "image" | "document":
+            return f"[{block.type}]"
+        case "tool_use":
+            return f"tool_call {block.name}({bytes(block.input).decode(errors='replace')})"
+        case "tool_result":
+            inner = [b for b in blocks_in(block.content) if b.type != "tool_result"]
+            label = "tool_error: " if block.failed else "tool_result: "
+            return (label if labelled else "") + " ".join(words(inner))
+    return ""
+
+
+def task_messages(history: History, window: int | None) -> list[dict[str, str]]:
+    """The first prompt, then the latest one or the last `window` messages."""
+    first = history.first("user")
+    later = _after(first, history)
+    if window is None:
+        prompts = islice((message for message in later if message.is_human), 1)
+        shown = [Message("user", [b for b in m.blocks if b.type != "tool_result"]) for m in prompts]
+    else:
+        shown = [*reversed(later[:window]), Message("user", _ANSWER_NOW)]
+    return [
+        {"role": message.role, "content": _text(message)}
+        for message in (Message("user", first.content), *shown)
+    ]
+
+
+def _text(message: Message) -> str:
+    return cut("\n".join(words(message.blocks)), MESSAGE_CHARS) or "[no text]"
+
+
+def _after(first: Message, history: History) -> list[Message]:
+    """The user's and the assistant's messages that follow `first`, newest first."""
+    spoken = [message for message in history.messages if message.role in ("user", "assistant")]
+    start = next((at for at, message in enumerate(spoken) if message is first), len(spoken))
+    return spoken[:start:-1]
+
+
+def question(
+    prompt: str, messages: list[dict[str, str]], max_tokens: int, schema: dict[str, Any]
+) -> Request:
+    output = {"format": {"type": "json_schema", "schema": _without_bounds(schema)}}
+    return Request.of(
+        model="", system=prompt, max_tokens=max_tokens, messages=messages, output_config=output
+    )
+
+
+def _without_bounds(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_without_bounds(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _SCHEMA_MAPS and isinstance(value, dict):
+            kept[key] = {name: _without_bounds(each) for name, each in value.items()}
+        elif key not in _BOUNDS:
+            kept[key] = value if key in _VALUES else _without_bounds(value)
+    return kept

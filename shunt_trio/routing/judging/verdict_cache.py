@@ -1,0 +1,40 @@
+"""A judge's last word on a session, and when to ask for another."""
+
+from typing import Generic, TypeVar
+
+from shunt_trio.config.routers import Trigger
+from shunt_trio.routing.base import Key, Turn
+from shunt_trio.routing.state.table import SessionTable
+from shunt_trio.wire.hints import digest
+from shunt_trio.wire.message import text_of
+
+V = TypeVar("V")
+
+
+class VerdictCache(Generic[V]):
+    def __init__(self, kept: SessionTable[V], trigger: Trigger, *, hash_fallback: bool) -> None:
+        self._trigger = trigger
+        self._hash_fallback = hash_fallback
+        self._kept = kept
+
+    def get(self, turn: Turn) -> V | None:
+        return self._kept.get(self._key(turn))
+
+    def is_due(self, turn: Turn) -> bool:
+        """Whether the turn calls for a new verdict even though one is kept."""
+        return self._trigger == "user_turn" and turn.history.is_human_turn
+
+    def keep(self, turn: Turn, value: V) -> None:
+        """Under `new_session` the first result stays, even if turns raced."""
+        if self._trigger == "new_session":
+            self._kept.touch(self._key(turn), lambda: value)
+        else:
+            self._kept.put(self._key(turn), value)
+
+    def _key(self, turn: Turn) -> Key | None:
+        if self._trigger == "every_request" or turn.is_nameless_child:
+            return None
+        if turn.key or not self._hash_fallback or turn.is_probe or turn.hints.delegated:
+            return turn.key
+        text = text_of(turn.history.first("user").blocks)
+        return Key(turn.model, b"#" + digest(text.encode())) if text else None

@@ -1,0 +1,161 @@
+"""`advisor`: the executor writes every answer, and an advisor reviews the ones that would stop.
+
+It approves, or sends the executor back to work with a plan.
+"""
+
+import re
+
+import msgspec
+from msgspec import Struct
+
+from shunt_trio.config.routers import Advisor
+from shunt_trio.cost.prompt_cache import fingerprint
+from shunt_trio.routing.base import Decision, Held, Key, Models, Plan, Source, Turn
+from shunt_trio.routing.judging import judge_input
+from shunt_trio.routing.judging.judge import Judge, packaged_prompt
+from shunt_trio.routing.state import Context, Redo, Reviews
+from shunt_trio.wire.hints import digest
+from shunt_trio.wire.message import Message, string, text_of
+from shunt_trio.wire.request import Request
+from shunt_trio.wire.response import ApiError, Response
+
+MAX_FAILED_REVIEWS = 3
+
+_DECORATION = r"""[\s*_#>"'(\[`]*+"""
+_VERDICT = re.compile(
+    rf"{_DECORATION}(?:(?:final\s+)?verdict[*_]*:{_DECORATION})?(APPROVE|REDO)(?![^\W_])", re.I
+)
+
+
+class _Review(Struct):
+    plan: str | None  # None approves
+
+
+class AdvisorRouter:
+    def __init__(self, table: Advisor, context: Context) -> None:
+        self.default = Decision(table.executor_target, Source.CLASSIFIER_DEFAULT)
+        self._table = table
+        self._judge = Judge(table, context.own.judge_calls)
+        self._reviews = context.own.reviews
+        self._checkpoints = context.own.checkpoints
+        self._redos = context.own.redos
+
+    def plan(self, turn: Turn) -> Plan:
+        executor = self._table.executor_target
+        return Plan(executor, self._judge.reaches, lambda models: self._settle(turn, models))
+
+    async def _settle(self, turn: Turn, models: Models) -> Decision:
+        executor = self._table.executor_target
+        reviews = self._reviews.touch(turn.session_key, Reviews)
+        if redo := self._redos.get(turn.conversation_key):
+            if redo.history == _history(turn):  # the client is trying again
+                return self._redo(turn, redo)
+            self._redos.drop(turn.conversation_key)
+            reviews.taken = max(reviews.taken - 1, 0)  # nothing came of that review
+        if self._is_exhausted(reviews):
+            return Decision(executor, Source.ADVISOR_EXHAUSTED)
+        if self._judge.refuses(turn):
+            return Decision(executor, Source.ADVISOR_FAIL_OPEN)
+        held = await self._judge.hold(models, executor)
+        if held is None:
+            return self._failure("the executor's answer was cut short or passed a `gated_*` bound")
+        if (answer := held.message) is None:
+            return Decision(executor, Source.GATED_ERROR, answer=held.response)
+        if self._is_exhausted(reviews) or not (self._fires(turn, held) or self._is_stalled(turn)):
+            return Decision(executor, Source.ADVISOR_PASS, answer=held.response)
+
+        reviews.taken += 1
+        review = None
+        try:
+            review = await self._judge.ask(
+                turn, models, lambda: self._question(turn, answer), _read
+            )
+        finally:
+            reviews.taken -= review is None
+        if review is None:
+            reviews.failed += 1
+            if not self._table.fail_open:
+                return self._failure("the advisor's review failed, and `fail_open` is off")
+            return Decision(executor, Source.ADVISOR_FAIL_OPEN, answer=held.response)
+        if review.plan is None:
+            return Decision(executor, Source.ADVISOR_APPROVE, answer=held.response)
+        prefix = self._table.redo_feedback_prefix
+        feedback = (packaged_prompt("redo") + "\n\n" if prefix is None else prefix) + review.plan
+        redo = Redo(_history(turn), _said(answer), feedback)
+        return self._redo(turn, self._redos.put(turn.conversation_key, redo))
+
+    def _failure(self, why: str) -> Decision:
+        error = Response.error(ApiError(502, why))
+        return Decision(self._table.executor_target, Source.GATED_ERROR, answer=error)
+
+    def _is_exhausted(self, reviews: Reviews) -> bool:
+        return reviews.taken >= self._table.max_reviews or reviews.failed >= MAX_FAILED_REVIEWS
+
+    def _fires(self, turn: Turn, held: Held) -> bool:
+        blocks = held.message.blocks if held.message else []
+        if pattern := self._table.gate_trigger_pattern:
+            return bool(re.search(pattern, text_of(blocks)))
+        goes_on = held.stop_reason == "tool_use" or any(b.type == "tool_use" for b in blocks)
+        results = turn.history.result_counts.total()
+        return not goes_on and results >= self._table.gate_min_tool_results
+
+    def _is_stalled(self, turn: Turn) -> bool:
+        """True once for each conversation that has grown long."""
+        answers = sum(message.role == "assistant" for message in turn.history.messages)
+        if not 0 < self._table.gate_stall_turns <= answers:
+            return False
+        conversation = digest(text_of(turn.history.first("user").blocks).encode())
+        key = Key(turn.model, turn.hints.session, conversation)
+        return not self._checkpoints.get(key) and self._checkpoints.put(key, True)
+
+    def _question(self, turn: Turn, answer: Message) -> Request:
+        table, fields = self._table, turn.request.fields
+        seen = Request({name: fields[name] for name in ("system", "messages") if name in fields})
+        transcript = msgspec.json.format(seen.body, indent=-1).decode(errors="replace")
+        head = table.transcript_max_chars // 4
+        transcript = judge_input.ends(transcript, head, table.transcript_max_chars - head)
+        content = (
+            f"<transcript>\n{transcript}\n</transcript>\n\n"
+            f"<latest_answer>\n{_said(answer, '[thinking only] ')}\n</latest_answer>"
+        )
+        return Request.of(
+            model="",
+            system=table.reviewer_system_prompt or packaged_prompt("advisor"),
+            max_tokens=table.advisor_max_tokens,
+            messages=[{"role": "user", "content": content}],
+            temperature=table.advisor_temperature,
+        )
+
+    def _redo(self, turn: Turn, redo: Redo) -> Decision:
+        added = [
+            {"role": "assistant", "content": redo.discarded},
+            {"role": "user", "content": redo.feedback},
+        ]
+        return Decision(
+            self._table.executor_target,
+            Source.ADVISOR_REDO,
+            turn.request.replace(messages=[*turn.request.raw_messages(), *added]),
+            on_answer=lambda: self._redos.drop(turn.conversation_key),
+        )
+
+
+def _history(turn: Turn) -> tuple[int, int]:
+    messages = turn.history.messages
+    return len(messages), fingerprint(messages, len(messages))
+
+
+def _said(answer: Message, thinking_label: str = "") -> str:
+    text = text_of(answer.blocks)
+    if text.strip():
+        return text
+    thinking = "\n".join(string(block.thinking) for block in answer.blocks).strip()
+    return thinking_label + thinking if thinking else "[no text]"
+
+
+def _read(reply: str) -> _Review | None:
+    verdict = _VERDICT.match(reply)
+    if verdict is None:
+        return None
+    if verdict[1].upper() == "APPROVE":
+        return _Review(plan=None)
+    return _Review(reply[verdict.end() :].lstrip(" \r\n*_:-") or reply)

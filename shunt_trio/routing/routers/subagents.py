@@ -1,0 +1,15 @@
+"""`[models.subagents]` with `type = "passthrough"`: sub-agents go to a model of their own."""
+
+from shunt_trio.config.routers import FixedOverlay
+from shunt_trio.routing.base import Decision, Plan, Source, Turn
+from shunt_trio.routing.state import Context
+
+
+class FixedOverlayRouter:
+    def __init__(self, table: FixedOverlay, context: Context) -> None:
+        self.default = Decision(table.target, Source.SUBAGENT)
+        self._by_type = table.by_type
+
+    def plan(self, turn: Turn) -> Plan:
+        target = self._by_type.get(turn.hints.agent_type)
+        return Plan.fixed(Decision(target, Source.SUBAGENT_TYPE) if target else self.default)

@@ -1,0 +1,163 @@
+"""All that routing remembers of sessions. No router keeps a table of its own.
+
+A *conversation* is one agent's history under one model id: a session has its main one, and one for
+each sub-agent. Every table is a `SessionTable`, and so bounded. Times are those of `clock.now`.
+
+| Table | Written | A reload | Expires | A restart |
+|---|---|---|---|---|
+| `pins`, `pin_judge_calls` | Before the call | Kept, unless its router was edited | After `session_ttl_seconds` | Forgets |
+| `conversations` | After the answer | Kept | With the cache's life | Forgets |
+| `dice` | Before the call | Kept, unless its targets, weights or seed changed | Never | Forgets |
+| `overflows` | After the refusal | Forgets | When the history shrinks | Forgets |
+| `RouterState.handoffs`, `.redos` | Owed before the call, settled after the answer | Forgets | Never | Forgets |
+| `RouterState.streaks` | After the verdict | Forgets | After an idle hour | Forgets |
+| The rest of `RouterState` | Before the call, or after the verdict | Forgets | Never | Forgets |
+
+What a turn teaches is written only once its answer has come whole, so the retry of a turn that
+failed finds things as they were. Pins and counts of judge calls are the exception, because turns
+that run at the same time must see them.
+
+A reload makes a new `State`, which shares the tables that are kept. Turns that are still running
+write to the old one, so nothing that an old router decided reaches a new one.
+"""  # noqa: E501
+
+import random
+from collections import defaultdict
+from typing import Self
+
+from msgspec import Struct, field
+
+from shunt_trio.config.resolved import Config
+from shunt_trio.config.routers import Bounded, ModelId, Random
+from shunt_trio.cost.prompt_cache import PromptCache
+from shunt_trio.routing.base import Key, Tier, Turn
+from shunt_trio.routing.state.pins import Pin, Pins
+from shunt_trio.routing.state.table import SessionTable
+
+TOLERATED_MISSES = 1
+
+
+class Conversation(Struct):
+    cache: PromptCache = field(default_factory=PromptCache)
+    last_target: ModelId | None = None
+    misses: int = 0  # bookmarks in a row that did not find their cache
+
+    @property
+    def bookmarks_work(self) -> bool:
+        return self.misses <= TOLERATED_MISSES
+
+
+class Overflow(Struct, frozen=True):
+    """`target` has refused a request of `size` bytes as too long."""
+
+    target: ModelId
+    size: int
+
+
+class JudgeCalls(Struct):
+    """What a conversation has used of `max_judge_calls`."""
+
+    fingerprint: Bounded
+    last_turn: float
+    made: int = 0
+    was_refused: bool = False
+
+
+class Streak(Struct):
+    """Verdicts in a row that the work is stuck."""
+
+    last_turn: float
+    length: int = 0
+
+
+class Reviews(Struct):
+    taken: int = 0
+    failed: int = 0
+
+
+class Redo(Struct, frozen=True):
+    """An advisor's REDO that the executor has yet to answer."""
+
+    history: tuple[int, int]  # the length and fingerprint of the history that it was given for
+    discarded: str
+    feedback: str
+
+
+class Dice:
+    """The next draw is made ahead, so that a plan can read it without a write."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._generator = random.Random(seed)
+        self.roll()
+
+    def roll(self) -> None:
+        self.upcoming = self._generator.getrandbits(64)
+
+
+class RouterState:
+    """The tables of one `[[models]]` entry that a reload forgets."""
+
+    def __init__(self) -> None:
+        self.judge_calls: SessionTable[JudgeCalls] = SessionTable()
+        self.judged_targets: SessionTable[ModelId] = SessionTable()  # llm_classifier
+        self.streaks: SessionTable[Streak] = SessionTable()  # its escalation mode
+        self.judged_tiers: SessionTable[Tier] = SessionTable()  # composite
+        self.capable_turns_left: SessionTable[int] = SessionTable()  # composite
+        self.reviews: SessionTable[Reviews] = SessionTable()  # advisor
+        self.checkpoints: SessionTable[bool] = SessionTable()  # advisor
+        self.redos: SessionTable[Redo] = SessionTable()  # advisor
+        self.handoffs: SessionTable[bool] = SessionTable()  # plan_execute: True once answered
+
+
+class State:
+    def __init__(self) -> None:
+        self.pins = Pins()
+        self.pin_judge_calls: SessionTable[JudgeCalls] = SessionTable()
+        self.conversations: SessionTable[Conversation] = SessionTable()
+        self.dice: dict[ModelId, Dice] = {}
+        self.overflows: SessionTable[Overflow] = SessionTable()
+        self.routers: defaultdict[ModelId, RouterState] = defaultdict(RouterState)
+
+    def reloaded(self, old: Config, new: Config) -> Self:
+        """The state for `new`. This one is not changed, since the reload may yet be refused."""
+        state = type(self)()
+        state.pins, state.pin_judge_calls = self.pins, self.pin_judge_calls
+        state.conversations = self.conversations
+        state.dice = {m: dice for m, dice in self.dice.items() if _odds(old, m) == _odds(new, m)}
+        return state
+
+    def forget_edited(self, config: Config) -> None:
+        """Call once `config` is in force, or undoing an edit would bring old pins back."""
+        tables = {model.id: model.router for model in config.models.values()}
+
+        def is_current(key: Key, value: Pin | JudgeCalls) -> bool:
+            return value.fingerprint == tables.get(key.model)
+
+        self.pins.keep_only(is_current)
+        self.pin_judge_calls.keep_only(is_current)
+
+    def conversation(self, turn: Turn) -> Conversation:
+        """To read. One that is not known yet is blank, and is not stored."""
+        return self.conversations.get(turn.conversation_key) or Conversation()
+
+    def too_small_for(self, turn: Turn) -> ModelId | None:
+        """The target that has refused a request of this conversation no larger than this one."""
+        overflow = self.overflows.get(turn.conversation_key)
+        return overflow.target if overflow and turn.size >= overflow.size else None
+
+
+def _odds(config: Config, model: ModelId) -> object:
+    table = config.models[model].router if model in config.models else None
+    return (table.targets, table.shares, table.seed) if isinstance(table, Random) else None
+
+
+class Context(Struct, frozen=True):
+    """What a router is built with, beside its table."""
+
+    model: ModelId
+    config: Config
+    state: State
+
+    @property
+    def own(self) -> RouterState:
+        return self.state.routers[self.model]

@@ -1,0 +1,70 @@
+"""The tier that each conversation is on, under `stage_router`, `auto` and `adaptive`.
+
+Turns of one conversation can overlap, and one that waits for a judge writes its pin late. So each
+takes a sequence number when it is decided, and the highest number wins.
+"""
+
+import itertools
+import math
+from collections import OrderedDict
+
+from msgspec import Struct
+
+from shunt_trio.config.routers import Routing
+from shunt_trio.routing.base import Key, Tier
+from shunt_trio.routing.state.table import CAPACITY, SessionTable
+
+
+class Pin(Struct):
+    tier: Tier
+    dwell: int  # turns served on this tier
+    capable_turns_left: int  # of `capable_hold_turns`
+    by_judge: bool
+    compacted: bool  # the latch: the session has been compacted while this pin lived
+    last_seen: float
+    expires: float
+    fingerprint: Routing
+    sequence: int  # the order in which turns were decided
+    owed_note: str | None = None  # a handoff note that no answer has yet been given to
+
+
+class Pins(SessionTable[Pin]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.next_sequence = itertools.count().__next__
+        self._none_expires_before = math.inf  # spares a full store a sweep at each insert
+
+    def live(self, key: Key | None, fingerprint: Routing, now: float) -> Pin | None:
+        pin = self.get(key)
+        return pin if pin and now <= pin.expires and pin.fingerprint == fingerprint else None
+
+    def write(self, key: Key | None, pin: Pin) -> Pin | None:
+        """Store `pin`, and give the live pin that it replaced.
+
+        If a turn that was decided later has written already, `pin` is dropped. Either way, a
+        compaction that one of the two has seen is remembered.
+        """
+        stored, live = self.get(key), self.live(key, pin.fingerprint, pin.last_seen)
+        if live:
+            live.compacted = pin.compacted = live.compacted or pin.compacted
+        if stored and stored.sequence > pin.sequence:
+            return None
+        self._none_expires_before = min(self._none_expires_before, pin.expires)
+        self.put(key, pin)
+        return live
+
+    def _promote(self, entries: OrderedDict[Key, Pin], key: Key) -> None:
+        """Keep pins in the order of deciding: a turn that waited for a judge writes late."""
+        entries.move_to_end(key)
+        sequence = entries[key].sequence
+        newer = itertools.takewhile(lambda k: entries[k].sequence >= sequence, reversed(entries))
+        for overtaker in reversed(list(newer)[1:]):
+            entries.move_to_end(overtaker)
+
+    def _make_room(self, entries: OrderedDict[Key, Pin], newest: Pin) -> None:
+        now = newest.last_seen
+        if now > self._none_expires_before:
+            self.keep_only(lambda key, pin: now <= pin.expires)
+            self._none_expires_before = min(pin.expires for pin in self.values())
+        if len(entries) > CAPACITY:
+            super()._make_room(entries, newest)

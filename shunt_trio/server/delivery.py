@@ -1,0 +1,194 @@
+"""One turn's calls to upstreams, and its answer's way to the client.
+
+A turn may make three kinds of call: its own, which is relayed as it arrives; a judge's; and one
+whose answer is *held*, so that a judge can read it first.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+import trio
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from shunt_trio.config.resolved import Backend
+from shunt_trio.config.routers import ModelId, public_id
+from shunt_trio.ledger.record import Record
+from shunt_trio.routing.base import Bounds, Decision, Held, Outcome
+from shunt_trio.routing.dispatch import Answer, Refusal
+from shunt_trio.server.admission import admits
+from shunt_trio.server.exchange import Exchange
+from shunt_trio.upstream.call import MESSAGES, Call, Caller
+from shunt_trio.upstream.chain import Upstreams
+from shunt_trio.upstream.credentials import for_judge
+from shunt_trio.upstream.reply import Events, Reply
+from shunt_trio.upstream.translate.errors import overflow
+from shunt_trio.wire.assemble import Assembler
+from shunt_trio.wire.headers import legal
+from shunt_trio.wire.message import read_message, text_of
+from shunt_trio.wire.monitor import Ending
+from shunt_trio.wire.rawjson import view
+from shunt_trio.wire.request import Request
+from shunt_trio.wire.response import ApiError, Response
+
+# Claude Code gives up on a stream after 300 silent seconds.
+MAX_SILENT_HOLD_SECONDS = 240
+
+
+class _Whole(Struct):
+    """What makes a JSON body a message."""
+
+    content: list[Raw]
+    stop_reason: str | None = None
+
+
+class LiveDelivery:
+    def __init__(self, upstreams: Upstreams, exchange: Exchange, record: Record) -> None:
+        turn = record.turn
+        self._upstreams = upstreams
+        self._exchange = exchange
+        self._record = record
+        self._call = Call(
+            record.config,
+            turn.model,
+            turn.request,
+            exchange.headers,
+            exchange.target,
+            turn.hints.session,
+            turn.facts,
+        )
+
+    def admits(self, target: ModelId) -> bool:
+        return admits(self._record.config, self._record.client, [target])
+
+    async def serve(
+        self, decision: Decision, request: Request, commit: Callable[[Answer], None]
+    ) -> Refusal | None:
+        if decision.answer:
+            self._record.status = decision.answer.status
+            if held := self._record.served:
+                commit(Answer(held.backend, held.usage, held.ending in (None, Ending.COMPLETED)))
+            await self._begin(decision.answer)
+            return None
+        async with self._send(decision.target, request=request) as (backend, reply):
+            if not reply.is_success:
+                return Refusal(reply.response, reply.is_overflow)
+            if reply.events:
+                await self._relay(backend, reply, reply.events, commit)
+            else:
+                commit(Answer(backend, reply.usage, is_whole=True))
+                await self._begin(reply.response)
+        return None
+
+    async def refuse(self, response: Response) -> None:
+        await self._begin(response)
+
+    async def _begin(self, response: Response, first: bytes | None = None) -> None:
+        """Send a whole response, or the head of a stream with its `first` frames."""
+        if (decision := self._record.decision) and decision.source:
+            why = {
+                b"x-gateway-routed-model": decision.target,
+                b"x-gateway-route-source": decision.source,
+            }
+            response = response.with_headers(legal(why.items()))
+        self._record.status = response.status
+        if first is None:
+            await self._exchange.respond(response)
+        else:
+            await self._exchange.begin_events(response.status, response.headers, first)
+
+    async def _relay(
+        self, backend: Backend, reply: Reply, events: Events, commit: Callable[[Answer], None]
+    ) -> None:
+        """The client may send its next turn as soon as it has the last event, so commit first."""
+        record, has_head, is_committed = self._record, False, False
+        try:
+            frames = await events.read() if events.has_begun else b""
+            while frames is not None:
+                if not is_committed and events.monitor.ending is Ending.COMPLETED:
+                    is_committed = True
+                    commit(Answer(backend, reply.usage, is_whole=True))
+                if not has_head:
+                    has_head = True
+                    await self._begin(reply.response, frames)
+                elif frames:
+                    await self._exchange.write(frames)
+                if frames and record.first_event_seconds is None:
+                    record.first_event_seconds = trio.current_time() - self._exchange.arrived
+                frames = await events.read()
+        finally:
+            if not is_committed:
+                commit(Answer(backend, reply.usage, is_whole=False))
+
+    def _send(
+        self, target: ModelId, **changes: object
+    ) -> AbstractAsyncContextManager[tuple[Backend, Reply]]:
+        call = replace(self._call, **changes)
+        return self._upstreams.send(call, call.config.chain(target))
+
+    async def ask(self, judge: ModelId, request: Request, bounds: Bounds) -> str | Outcome:
+        model = public_id(judge)
+        try:
+            with trio.fail_after(bounds.seconds):
+                async with self._send(
+                    judge,
+                    model=model,
+                    request=request.replace(model=model),
+                    headers=for_judge(self._call.headers),
+                    path=MESSAGES,
+                    caller=Caller.ROUTER,
+                    max_bytes=bounds.max_bytes,
+                ) as (_, reply):
+                    pass
+        except trio.TooSlowError:
+            return Outcome.TIMEOUT
+        except ApiError:
+            return Outcome.TRANSLATION_FAILED
+        if reply.is_garbled:
+            return Outcome.TRANSLATION_FAILED
+        if reply.is_oversized:
+            return Outcome.OVERSIZED
+        if not reply.is_success:
+            return Outcome.UPSTREAM_ERROR
+        return text_of(read_message(reply.response.body).blocks, separator="")
+
+    async def hold(self, target: ModelId, bounds: Bounds) -> Held | None:
+        if self._call.request.stream:
+            self._exchange.begin_events_at(self._exchange.arrived + MAX_SILENT_HOLD_SECONDS)
+        with trio.move_on_after(bounds.seconds):
+            async with self._send(
+                target, max_bytes=bounds.max_bytes, max_idle_seconds=bounds.idle_seconds
+            ) as (_, reply):
+                return await _keep(reply, bounds)
+        return None
+
+
+async def _keep(reply: Reply, bounds: Bounds) -> Held | None:
+    response, message = reply.response, reply.response.body
+    if not reply.is_success:
+        was_cut = reply.raw_status < 300 and not reply.is_overflow
+        return None if was_cut else Held(response, is_overflow=reply.is_overflow)
+    if reply.events:
+        frames = await _read_within(reply.events, bounds)
+        if frames is None:
+            return None
+        assembler = Assembler()
+        assembler.feed(frames)
+        response, message = replace(response, body=frames), assembler.message()
+        if reply.events.monitor.ending is not Ending.COMPLETED:
+            return Held(response, is_overflow=True) if overflow(assembler.error or b"") else None
+    whole = view(message, _Whole)
+    return Held(response, read_message(message), whole.stop_reason) if whole else None
+
+
+async def _read_within(events: Events, bounds: Bounds) -> bytes | None:
+    kept = bytearray()
+    with trio.move_on_after(bounds.idle_seconds) as silence:
+        while not events.monitor.ending and (frames := await events.read()) is not None:
+            kept += frames
+            if len(kept) + events.pending > bounds.max_bytes:
+                return None
+            if frames:
+                silence.relative_deadline = bounds.idle_seconds
+        return bytes(kept)
+    return None

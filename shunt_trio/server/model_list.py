@@ -1,0 +1,88 @@
+"""`/v1/models` and `/routes`: what the config in force offers. They touch no state."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import asdict
+
+from shunt_trio.config.routers import Auto, Noop, Pinned, RouterTable, Stage, public_id
+from shunt_trio.config.schema import Model
+from shunt_trio.routing.base import Tier
+from shunt_trio.server.exchange import Exchange
+from shunt_trio.server.gateway import Gateway, Runtime
+from shunt_trio.upstream.model_list import provider_models
+from shunt_trio.wire.response import Response
+
+_Object = dict[str, object]
+
+_LISTED_FIELDS = (
+    "id",
+    "display_name",
+    "created_at",
+    "max_input_tokens",
+    "max_tokens",
+    "capabilities",
+)
+
+
+def _known(fields: Iterable[tuple[str, object]]) -> _Object:
+    return {name: value for name, value in fields if value is not None}
+
+
+async def list_models(gateway: Gateway, exchange: Exchange) -> None:
+    runtime = gateway.runtime
+    entries = {
+        model.id: _describe_model(runtime, model) for model in runtime.config.models.values()
+    }
+    if runtime.config.file.auto_include_builtin_models:
+        for found in await provider_models(
+            gateway.upstreams.http, runtime.config, exchange.headers
+        ):
+            if isinstance(model := found.get("id"), str) and model not in entries:
+                entries[model] = _known((name, found.get(name)) for name in _LISTED_FIELDS)
+    page = {
+        "data": [{"type": "model", **entry} for entry in entries.values()],
+        "has_more": False,
+        "first_id": next(iter(entries), None),
+        "last_id": next(reversed(entries), None),
+    }
+    await exchange.respond(Response.json(page))
+
+
+def _describe_model(runtime: Runtime, model: Model) -> _Object:
+    fields: _Object = {"id": model.id, "display_name": model.display_name}
+    if model.router:
+        fields |= _default_answer(runtime, model.id)
+    elif entry := runtime.config.chain(model.id)[0].catalog:
+        fields |= {"max_input_tokens": entry.context_window, "max_tokens": entry.max_output}
+    return _known(fields.items())
+
+
+def _default_answer(runtime: Runtime, model: str) -> _Object:
+    default = runtime.dispatcher.routers[model].default
+    return {"default_target": default.target, "default_source": default.source}
+
+
+async def list_routes(gateway: Gateway, exchange: Exchange) -> None:
+    runtime = gateway.runtime
+    file = runtime.config.file
+    routes = [
+        _known((asdict(route) | {"model": public_id(route.model)}).items()) for route in file.routes
+    ]
+    routers = [_describe_router(runtime, m.id, m.router) for m in file.models if m.router]
+    await exchange.respond(Response.json(_known([("data", routes), ("routers", routers or None)])))
+
+
+def _describe_router(runtime: Runtime, model: str, table: RouterTable) -> _Object:
+    fields: _Object = {
+        "model": model,
+        "algorithm": table.type,
+        "targets": list(dict.fromkeys(table.answerers)),
+        "judges": list(dict.fromkeys(table.judges)) or None,
+    }
+    if isinstance(table, Pinned | Auto):
+        is_capable_first = isinstance(table, Stage) and table.picker == "capable_first"
+        fields["capable_target"], fields["efficient_target"] = table.tiers
+        fields["default_tier"] = Tier.CAPABLE if is_capable_first else Tier.EFFICIENT
+    elif not isinstance(table, Noop):
+        fields |= _default_answer(runtime, model)
+    return _known(fields.items())

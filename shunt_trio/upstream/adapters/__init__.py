@@ -1,1 +1,0 @@
-"""Other providers' protocols, as pure translators: bytes in, bytes out."""

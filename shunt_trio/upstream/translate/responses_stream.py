@@ -1,0 +1,232 @@
+"""Responses events, read into an answer.
+
+Servers differ in what they stream and what they only state once it is complete, so an item's
+`done` event supplies whatever its deltas did not.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Raw, Struct
+from msgspec.json import Decoder
+
+from shunt_trio.upstream.translate.answer import Answer, Malformed, ToolCall, Unfinished
+from shunt_trio.upstream.translate.events import StopReason
+from shunt_trio.upstream.translate.translator import Translator, arguments_text, decode, figure
+from shunt_trio.wire.rawjson import ABSENT, raw, view
+
+_STOP_REASONS = {
+    "max_output_tokens": StopReason.MAX_TOKENS,
+    "max_tokens": StopReason.MAX_TOKENS,
+    "content_filter": StopReason.REFUSAL,
+}
+
+
+class _Part(Struct):
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Item(Struct):
+    type: str = ""
+    id: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: Any = None
+    content: list[_Part] | None = None
+    summary: list[_Part] | None = None
+    encrypted_content: str | None = None
+    action: dict[str, Any] | None = None
+    results: list[Any] | None = None
+
+
+class _Incomplete(Struct):
+    reason: str | None = None
+
+
+class _Response(Struct):
+    id: str | None = None
+    status: str | None = None
+    error: Any = None
+    incomplete_details: _Incomplete | None = None
+    output: Raw = ABSENT
+    usage: Any = None
+
+
+class _Annotation(Struct):
+    type: str = ""
+    url: str = ""
+    title: str | None = None
+    cited_text: str | None = None
+
+
+class _Named(Struct, gc=False):
+    type: str = ""
+
+
+class _Event(_Named, gc=False):
+    delta: str | None = None
+    arguments: Any = None
+    item_id: str | None = None
+    output_index: int | None = None
+    summary_index: int | None = None
+    item: _Item | None = None
+    annotation: _Annotation | None = None
+    response: _Response | None = None
+    error: Any = None
+
+
+_EVENT = Decoder(_Event)
+
+
+def _said(parts: list[_Part] | None, separator: str) -> str:
+    return separator.join(part.text or part.refusal or "" for part in parts or ())
+
+
+class ResponsesTranslator(Translator):
+    def __init__(self, answer: Answer, output_limit: int | None) -> None:
+        super().__init__(answer)
+        self._output_limit = output_limit
+        self._streams_text = False
+        self._streams_thinking = False
+        self._summary_index: int | None = None
+        self._calls: dict[object, ToolCall] = {}  # under each key by which an event may refer to it
+        self._latest: ToolCall | None = None
+
+    def read(self, name: bytes, data: bytes) -> None:
+        try:
+            event = decode(_EVENT, data)
+        except Malformed:
+            # An event that we do not know may use a familiar member for something else.
+            kind = (view(data, _Named) or _Named()).type or name.decode(errors="replace")
+            if not kind or kind in _HANDLERS or kind in _FAILURES:
+                raise
+            return
+        kind = event.type = event.type or name.decode(errors="replace")
+        response = event.response
+        if kind in _FAILURES or event.error or (response and response.error):
+            self.report(data)
+            return
+        if not self.answer.events.started:
+            self.answer.start(response.id if response else None)
+        if handler := _HANDLERS.get(kind):
+            handler(self, event)
+
+    def _text(self, event: _Event) -> None:
+        if event.delta:
+            self._streams_text = True
+            self.answer.text(event.delta)
+
+    def _text_done(self, event: _Event) -> None:
+        self.answer.end_text()
+
+    def _thinking(self, event: _Event) -> None:
+        if event.delta:
+            new_paragraph = self._summary_index not in (None, event.summary_index)
+            self._streams_thinking, self._summary_index = True, event.summary_index
+            self.answer.thinking("\n\n" + event.delta if new_paragraph else event.delta)
+
+    def _annotation(self, event: _Event) -> None:
+        if (note := event.annotation) and note.type == "url_citation":
+            citation = {
+                "type": "web_search_result_location",
+                "url": note.url,
+                "title": note.title,
+                "cited_text": note.cited_text or "",
+                "encrypted_index": "",
+            }
+            self.answer.cite(raw(citation))
+
+    def _item_added(self, event: _Event) -> None:
+        if event.item and event.item.type == "function_call":
+            self._open_call(event.item, event.output_index)
+
+    def _open_call(self, item: _Item, index: int | None) -> ToolCall:
+        if not item.name:
+            raise Malformed("sent a tool call without a name")
+        call = self._latest = self.answer.call(item.call_id, item.name)
+        self.answer.kept += len(item.id or "") + len(item.call_id or "")
+        keys = (item.id or item.call_id, index, (item.call_id, index))
+        self._calls |= {key: call for key in keys if key is not None}
+        return call
+
+    def _call_of(self, event: _Event) -> ToolCall:
+        call = self._calls.get(event.item_id) or self._calls.get(event.output_index)
+        if not call and event.output_index is None:
+            call = self._latest
+        if not call:
+            raise Malformed("sent arguments for a tool call that it had not begun")
+        return call
+
+    def _arguments(self, event: _Event) -> None:
+        self.answer.arguments(self._call_of(event), event.delta or "")
+
+    def _arguments_done(self, event: _Event) -> None:
+        call = self._call_of(event)
+        if event.arguments or call.has_arguments:
+            self._end_call(call, event.arguments)
+
+    def _end_call(self, call: ToolCall, arguments: Any) -> None:
+        if not call.has_arguments and not call.block.closed:
+            self.answer.arguments(call, arguments_text(arguments))
+        self.answer.end_call(call)
+
+    def _item_done(self, event: _Event) -> None:
+        item, answer, index = event.item or _Item(), self.answer, event.output_index
+        match item.type:
+            case "function_call":
+                call = self._calls.get(item.id) or self._calls.get((item.call_id, index))
+                self._end_call(call or self._open_call(item, index), item.arguments)
+            case "message":
+                if not self._streams_text:
+                    answer.text(_said(item.content, ""))
+                answer.end_text()
+            case "reasoning":
+                stated = _said(item.summary or item.content, "\n\n")
+                text = "" if self._streams_thinking else stated
+                if text or item.encrypted_content:
+                    answer.thinking(text)
+                answer.end_thinking(item.id or "", item.encrypted_content or "")
+                self._summary_index = None
+            case "web_search_call":
+                answer.web_search(item.id, item.action or {}, item.results or [])
+
+    def _finish(self, event: _Event) -> None:
+        response, answer = event.response or _Response(), self.answer
+        details = "input_tokens_details"
+        answer.count(
+            prompt=figure(response.usage, "input_tokens"),
+            cached=figure(response.usage, details, "cached_tokens"),
+            written=figure(response.usage, details, "cache_write_tokens"),
+            output=figure(response.usage, "output_tokens"),
+        )
+        why = (response.incomplete_details or _Incomplete()).reason
+        status = "incomplete" if event.type == "response.incomplete" else response.status
+        if status in ("incomplete", "failed", "cancelled") and why not in _STOP_REASONS:
+            raise Unfinished(f"gave up on the answer: {why or status}")
+        answer.end_text()
+        if not answer.events.blocks:
+            for index, item in enumerate(view(response.output, list[_Item]) or ()):
+                self._item_done(_Event(item=item, output_index=index))
+        if not why and answer.usage.output == self._output_limit:
+            why = "max_output_tokens"  # llama.cpp calls such an answer completed
+        answer.finish(_STOP_REASONS.get(why or ""))
+
+
+_FAILURES = {"error", "response.error", "response.failed"}
+_HANDLERS: dict[str, Callable[[ResponsesTranslator, _Event], None]] = {
+    "response.output_text.delta": ResponsesTranslator._text,
+    "response.refusal.delta": ResponsesTranslator._text,
+    "response.output_text.done": ResponsesTranslator._text_done,
+    "response.content_part.done": ResponsesTranslator._text_done,
+    "response.output_text.annotation.added": ResponsesTranslator._annotation,
+    "response.reasoning_summary_text.delta": ResponsesTranslator._thinking,
+    "response.reasoning_text.delta": ResponsesTranslator._thinking,
+    "response.function_call_arguments.delta": ResponsesTranslator._arguments,
+    "response.function_call_arguments.done": ResponsesTranslator._arguments_done,
+    "response.output_item.added": ResponsesTranslator._item_added,
+    "response.output_item.done": ResponsesTranslator._item_done,
+    "response.completed": ResponsesTranslator._finish,
+    "response.done": ResponsesTranslator._finish,
+    "response.incomplete": ResponsesTranslator._finish,
+}

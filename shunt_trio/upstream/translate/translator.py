@@ -1,0 +1,144 @@
+"""What reading either protocol's stream has in common: framing, limits and every bad ending."""
+
+from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.json import Decoder
+
+from shunt_trio.upstream.translate.answer import Answer, Malformed, StopSequenceMet, Unfinished
+from shunt_trio.upstream.translate.errors import error_message, member_at, overflow
+from shunt_trio.wire import sse
+from shunt_trio.wire.headers import Headers
+from shunt_trio.wire.rawjson import UNREADABLE, encode, mend_surrogates
+from shunt_trio.wire.response import broken_stream
+
+T = TypeVar("T")
+
+MAX_PENDING_BYTES = 32 << 20
+DONE = b"[DONE]"
+
+_MAX_PREAMBLE = 8192
+
+
+def decode(decoder: Decoder[T], data: bytes) -> T:
+    """Half a character, where a server cut its text between tokens, becomes U+FFFD."""
+    try:
+        return decoder.decode(data)
+    except UNREADABLE:
+        mended = mend_surrogates(data.decode(errors="replace").encode())
+    try:
+        return decoder.decode(mended)
+    except UNREADABLE as error:
+        raise Malformed(f"sent an event that cannot be read: {error}") from None
+
+
+def figure(usage: Any, *path: str) -> int:
+    """A token count, or 0: an odd one is no reason to lose the answer."""
+    count = member_at(usage, path)
+    return int(count) if type(count) in (int, float) and count > 0 else 0
+
+
+def arguments_text(arguments: Any) -> str:
+    """Some servers send a call's arguments as an object, not as JSON text."""
+    if isinstance(arguments, str):
+        return arguments
+    return encode(arguments).decode() if arguments else ""
+
+
+class Translator(ABC):
+    """Turns one 2xx event stream into whole frames of Anthropic events, and never raises.
+
+    Whatever goes wrong, the last frame is `message_stop` or an `error` event. A subclass says what
+    its protocol's events mean.
+    """
+
+    def __init__(self, answer: Answer) -> None:
+        self.answer = answer
+        self.hung_up = False  # the answer is over, though the upstream goes on: close the call
+        self.is_garbled = False  # the stream ended in an error because it made no sense
+        self._framer = sse.Framer()
+        self._preamble = b""  # the start of the body, in case it holds no event at all
+        self._framed = False
+
+    @abstractmethod
+    def read(self, name: bytes, data: bytes) -> None: ...
+
+    def read_end(self) -> None:
+        """The upstream has no more to say, and the answer is not finished."""
+        if not self.answer.events.started and self._preamble.lstrip().startswith((b"{", b"[")):
+            self.report(self._preamble, "the upstream answered without an event stream: ")
+        else:
+            raise Unfinished("ended its stream before the answer was complete")
+
+    @property
+    def pending(self) -> int:
+        """About how many bytes have been read and not yet passed on."""
+        return len(self._framer) + self.answer.pending
+
+    def feed(self, chunk: bytes) -> bytes:
+        return self._translate(chunk, last=False)
+
+    def end(self) -> bytes:
+        """The upstream's body has ended in good order."""
+        # Some servers leave out the last blank line. An event that was cut short will not parse.
+        return self._translate(b"\n\n", last=True)
+
+    def report(self, error: bytes, preface: str = "") -> None:
+        """End with an error that the upstream has sent."""
+        if too_long := overflow(error):
+            self.answer.events.fail(too_long)
+        else:
+            self._fail(preface + (error_message(error) or "the upstream failed"))
+
+    def _fail(self, message: str) -> None:
+        events = self.answer.events
+        events.fail(broken_stream(message, after_content=events.blocks > 0))
+        self.hung_up = True
+
+    def _translate(self, chunk: bytes, *, last: bool) -> bytes:
+        events = self.answer.events
+        if events.ended:
+            return b""
+        if not events.started:
+            self._preamble += chunk[: _MAX_PREAMBLE - len(self._preamble)]
+        try:
+            self._read_frames(self._framer.feed(chunk))
+            if last and not events.ended:
+                self.read_end()
+        except StopSequenceMet:
+            self.hung_up = True
+        except Malformed as fault:
+            self.is_garbled = not isinstance(fault, Unfinished)
+            self._fail(f"the upstream {fault}")
+        except RecursionError:
+            self._fail("the upstream sent an event that is nested too deeply")
+        except sse.FrameTooLarge as fault:
+            self._fail(str(fault))
+        return events.take()
+
+    def _read_frames(self, frames: bytes) -> None:
+        if frames and not self._framed:
+            frames, self._framed = frames.removeprefix(BOM_UTF8), True
+        answer = self.answer
+        for name, data in sse.parse(frames):
+            if name == b"error":
+                self.report(data)
+            elif data.startswith(DONE):
+                self.read_end()
+            elif data:
+                self.read(name, data)
+            if answer.events.ended:
+                return
+            if answer.pending > MAX_PENDING_BYTES:
+                raise Malformed(
+                    f"sent more than {MAX_PENDING_BYTES} bytes that had to be held back"
+                )
+
+
+class Translation(Struct, frozen=True):
+    path: str  # follows `base_url`
+    headers: Headers  # the protocol's own; no content type and no credential
+    body: bytearray
+    translator: Translator

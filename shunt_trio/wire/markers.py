@@ -1,0 +1,69 @@
+"""The `cache_control` markers of a request, which ask the provider to cache the prompt up to them.
+
+Claude Code marks its system prompt and its last message. A *bookmark* is one more marker, which
+the gateway puts on an earlier message.
+"""
+
+from msgspec import Raw, Struct
+
+from shunt_trio.wire.message import THINKING, blocks_in, content_of, is_marker, with_blocks
+from shunt_trio.wire.rawjson import ABSENT, edit, is_array, view
+from shunt_trio.wire.request import Request
+
+MAX_MARKERS = 4
+SHORT_LIFE = 300
+LONG_LIFE = 3600
+
+
+class _Marker(Struct):
+    ttl: str = ""
+
+
+def _life(marker: Raw) -> int:
+    return LONG_LIFE if (view(marker, _Marker) or _Marker()).ttl == "1h" else SHORT_LIFE
+
+
+def markers(request: Request) -> list[Raw]:
+    """Every marker, in the order of the prompt."""
+    blocks = blocks_in(request.raw("tools")) + request.system
+    for message in request.messages:
+        for block in message.blocks:
+            if block.type == "tool_result" and is_array(block.content):
+                blocks += blocks_in(block.content)
+            blocks.append(block)
+    found = [*(block.cache_control for block in blocks), request.raw("cache_control")]
+    return [marker for marker in found if is_marker(marker)]
+
+
+def cache_life(request: Request) -> int:
+    """In seconds, going by the last marker, which is nearly always in the last message."""
+    last = request.messages[-1].blocks[-1:] if request.messages else []
+    if last and last[0].marked and not request.raw("cache_control"):
+        return _life(last[0].cache_control)
+    return _life([ABSENT, *markers(request)][-1])
+
+
+def is_full(request: Request) -> bool:
+    """Whether the client has left no room for a marker of ours."""
+    return len(markers(request)) >= MAX_MARKERS
+
+
+def with_bookmark(request: Request, index: int) -> Request:
+    """Copy the last marker to message `index`. Gives `request` itself if that cannot be done."""
+    own = markers(request)
+    blocks = request.messages[index].blocks
+    places = [
+        at
+        for at, block in enumerate(blocks)
+        if block.type not in (*THINKING, "") and bytes(block.text) != b'""'
+    ]
+    if not 0 < len(own) < MAX_MARKERS or not places or blocks[places[-1]].marked:
+        return request
+    # The API refuses a short-lived marker before a long-lived one.
+    later = [b for message in request.messages[index:] for b in message.blocks if b.marked]
+    marker = max([own[-1], *(block.cache_control for block in later)], key=_life)
+    messages = request.raw_messages()
+    content = content_of(messages[index])
+    content[places[-1]] = edit(content[places[-1]], cache_control=marker)
+    messages[index] = with_blocks(messages[index], content)
+    return request.replace(messages=messages)

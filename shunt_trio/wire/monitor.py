@@ -1,0 +1,99 @@
+"""Watching a streamed answer on its way to the client.
+
+Frames pass through as they came. One regular expression finds the few that carry the model's id,
+the usage or the ending, and only those are parsed.
+"""
+
+import re
+from enum import StrEnum, auto
+
+from msgspec import Raw, Struct
+
+from shunt_trio.wire import sse
+from shunt_trio.wire.rawjson import ABSENT, encode, updated, view
+from shunt_trio.wire.response import broken_stream
+from shunt_trio.wire.usage import Usage
+
+MAX_RENAMED_FRAME = 64 << 10
+
+_NOTABLE = re.compile(rb"event: ?(message_start|message_delta|message_stop|error)[ \t]*[\r\n]")
+
+
+class Ending(StrEnum):
+    COMPLETED = auto()
+    ERROR_EVENT = auto()
+    UPSTREAM_CUT = auto()
+    CLIENT_DISCONNECT = auto()
+
+
+class _Metered(Struct):
+    usage: Raw = ABSENT
+    message: Raw = ABSENT
+
+
+def usage_of(message: Raw | bytes, before: Usage) -> Usage:
+    return before.updated((view(message, _Metered) or _Metered()).usage)
+
+
+def renamed(message: Raw | bytes, model: str) -> bytes:
+    """A message with the id that the client asked for, which it needs to resume a session."""
+    fields = view(message, dict[str, Raw]) or {}
+    return encode(updated(fields, {"model": model})) if "model" in fields else bytes(message)
+
+
+class Monitor:
+    """Gives whole frames, as they came, and sees to it that the stream has an ending."""
+
+    def __init__(self, model: str | None) -> None:
+        self.usage = Usage()
+        self.ending: Ending | None = None
+        self._model = model  # to put in `message_start`, if the upstream knows another
+        self._framer = sse.Framer()
+        self._has_content = False
+
+    @property
+    def pending(self) -> int:
+        return len(self._framer)
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Raises `sse.FrameTooLarge`."""
+        return self._inspect(self._framer.feed(chunk))
+
+    def end(self, why: str) -> bytes:
+        """No more will come. Unless the answer is over, `why` goes out as an `error` event."""
+        frames = self._inspect(self._framer.end())
+        if self.ending:
+            return frames
+        self.ending = Ending.UPSTREAM_CUT
+        return frames + broken_stream(why, after_content=self._has_content).frame()
+
+    def _inspect(self, frames: bytes) -> bytes:
+        self._has_content = self._has_content or b"content_block_" in frames
+        result, read_to = frames, 0
+        for match in _NOTABLE.finditer(frames):
+            at = match.start()
+            if at < read_to or (at and frames[at - 1] not in b"\r\n"):
+                continue
+            if match[1] in (b"message_stop", b"error"):
+                seen = Ending.ERROR_EVENT if match[1] == b"error" else Ending.COMPLETED
+                self.ending = self.ending or seen
+                continue
+            span = sse.frame_around(frames, at, since=read_to)
+            read_to = span.stop
+            _, data = next(sse.parse(frames[span]), (b"", b""))
+            event = view(data, _Metered) or _Metered()
+            self.usage = usage_of(event.message, self.usage.updated(event.usage))
+            if self._model and match[1] == b"message_start":
+                start = _renamed_start(frames[span], data, event.message, self._model)
+                result = b"".join((frames[: span.start], start, frames[span.stop :]))
+                self._model = None
+        return result
+
+
+def _renamed_start(frame: bytes, data: bytes, message: Raw, model: str) -> bytes:
+    if len(frame) > MAX_RENAMED_FRAME or not message:
+        return frame
+    old, new = bytes(message), renamed(message, model)
+    if b"\n" in old:  # it spans several `data:` lines
+        return sse.frame("message_start", data.replace(old, new, 1).replace(b"\n", b" "))
+    return frame.replace(old, new, 1)

@@ -1,0 +1,257 @@
+"""One contract for both transports: our own, and httpx's behind a proxy."""
+
+import random
+import ssl
+from contextlib import suppress
+
+import httpx
+import pytest
+import trio
+import trio.testing
+import trustme
+
+from shunt_trio.config.secrets import Secret
+from shunt_trio.net import Network
+from shunt_trio.net.client import HttpClient
+from shunt_trio.net.transport import IDLE_SECONDS, open_transport
+from tests.support.gateway import playing
+from tests.support.upstream import CUT, HANG, Answer
+
+
+@pytest.fixture(scope="module")
+def authority(tmp_path_factory):
+    ca = trustme.CA()
+    ca.path = str(tmp_path_factory.mktemp("ca") / "ca.pem")
+    ca.cert_pem.write_to_path(ca.path)
+    return ca
+
+
+def tls_for(authority, name="127.0.0.1"):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert(name).configure_cert(context)
+    return context
+
+
+async def listen(nursery, handler):
+    [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    nursery.start_soon(trio.serve_listeners, handler, [listener])
+    return f"http://127.0.0.1:{listener.socket.getsockname()[1]}"
+
+
+async def tunnel(client):
+    async def pump(source, sink):
+        with suppress(trio.BrokenResourceError):
+            async for data in source:
+                await sink.send_all(data)
+        pumps.cancel_scope.cancel()
+
+    if not (connect := await client.receive_some()):
+        return
+    port = int(connect.split()[1].rpartition(b":")[2])
+    async with await trio.open_tcp_stream("127.0.0.1", port) as server:
+        with suppress(trio.BrokenResourceError):
+            await client.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+        async with trio.open_nursery() as pumps:
+            pumps.start_soon(pump, client, server)
+            pumps.start_soon(pump, server, client)
+
+
+async def post(transport, url, body=b"{}"):
+    return await transport.handle_async_request(httpx.Request("POST", url, content=body))
+
+
+@pytest.fixture(params=["plain", "tls", "tls through a proxy"])
+async def line(request, serve, nursery, authority):
+    """`await line(handler)` gives the transport and the upstream."""
+    proxy = Secret(await listen(nursery, tunnel)) if "proxy" in request.param else None
+    tls = tls_for(authority) if "tls" in request.param else None
+    async with open_transport(Network(proxy, authority.path)) as transport:
+
+        async def connect(script):
+            async def handler(seen):
+                return Answer(script(seen) if callable(script) else script)
+
+            return transport, await serve(handler, tls)
+
+        yield connect
+
+
+@pytest.mark.parametrize("size", [2, 300_000, 5_000_000])
+async def test_a_body_arrives_whole_in_both_directions(line, size):
+    transport, upstream = await line(lambda seen: seen.body)
+    body = bytes(range(256)) * (size // 256) + b"{}"
+    assert await (await post(transport, upstream.url, body)).aread() == body
+
+
+async def test_turns_share_one_connection(line):
+    transport, upstream = await line([b"a", b"b"])
+    for _ in range(3):
+        assert await (await post(transport, upstream.url)).aread() == b"ab"
+    assert [seen.connection for seen in upstream.seen] == [0, 0, 0]
+
+
+async def test_a_chunk_is_handed_over_without_waiting_and_closing_hangs_up(line):
+    transport, upstream = await line([b"first", HANG])
+    response = await post(transport, upstream.url)
+    chunks = aiter(response.stream)
+    assert await anext(chunks) == b"first"
+    await response.aclose()
+    await upstream.seen[0].closed.wait()
+
+
+async def test_what_came_before_a_cut_is_delivered_and_then_it_fails(line):
+    transport, upstream = await line([b"first", 0.01, CUT])
+    chunks = aiter((await post(transport, upstream.url)).stream)
+    assert await anext(chunks) == b"first"
+    with pytest.raises(httpx.TransportError):
+        await anext(chunks)
+
+
+async def test_cancelled_requests_leave_the_transport_usable(line):
+    transport, upstream = await line(lambda seen: [HANG] if seen.body == b"hang" else b"ok")
+    for attempt in range(40):
+        with trio.move_on_after(attempt / 4000):
+            await (await post(transport, upstream.url, b"hang")).aread()
+    assert await (await post(transport, upstream.url)).aread() == b"ok"
+
+
+@pytest.mark.parametrize("fault", ["unknown authority", "another name", "unreadable CA file"])
+async def test_a_certificate_that_does_not_check_out_fails_to_connect(serve, authority, fault):
+    name = "example.invalid" if fault == "another name" else "127.0.0.1"
+    issuer = trustme.CA() if fault == "unknown authority" else authority
+    upstream = await serve(None, tls_for(issuer, name))
+    ca_file = authority.path + "x" * (fault == "unreadable CA file")
+    async with open_transport(Network(None, ca_file)) as transport:
+        with pytest.raises(httpx.ConnectError, match=r"CERTIFICATE_VERIFY_FAILED|SSL_CERT_FILE"):
+            await post(transport, upstream.url)
+    assert upstream.seen == []
+
+
+OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
+
+
+async def scripted(nursery, *connections):
+    """Each connection answers its requests with these bytes in turn, and then closes."""
+    scripts = list(connections)
+
+    async def handler(stream):
+        for answer in scripts.pop(0):
+            await stream.receive_some()
+            await stream.send_all(answer)
+
+    return await listen(nursery, handler)
+
+
+@pytest.mark.parametrize("first", [[OK], [OK, b""], [OK + b"extra"]], ids=str)
+async def test_a_kept_connection_that_went_bad_is_replaced_at_once(nursery, first):
+    url = await scripted(nursery, first, [OK])
+    async with open_transport(Network()) as transport:
+        for _ in range(2):
+            assert await (await post(transport, url)).aread() == b"ok"
+
+
+async def test_a_request_that_got_part_of_an_answer_is_never_sent_again(nursery):
+    url = await scripted(nursery, [OK, b"HTTP/1.1 2"], [OK])
+    async with open_transport(Network()) as transport:
+        await (await post(transport, url)).aread()
+        with pytest.raises(httpx.RemoteProtocolError):
+            await post(transport, url)
+
+
+async def test_a_request_that_the_server_has_worked_on_is_never_sent_again(serve, mock_clock):
+    async def handler(seen):
+        if seen.body == b"slow":
+            await trio.testing.wait_all_tasks_blocked()
+            mock_clock.jump(30)
+            return CUT
+        return Answer(b"ok")
+
+    upstream = await serve(handler)
+    async with open_transport(Network()) as transport:
+        await (await post(transport, upstream.url)).aread()
+        with pytest.raises(httpx.TransportError):
+            await post(transport, upstream.url, b"slow")
+    assert [seen.body for seen in upstream.seen] == [b"{}", b"slow"]
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_a_refusal_that_comes_before_the_body_is_read_is_heard(nursery, authority, scheme):
+    async def refuse(stream):
+        if scheme == "https":
+            stream = trio.SSLStream(stream, tls_for(authority), server_side=True)
+        await stream.receive_some()
+        await stream.send_all(b"HTTP/1.1 413 No\r\ncontent-length: 0\r\n\r\n")
+
+    url = (await listen(nursery, refuse)).replace("http", scheme)
+    async with open_transport(Network(None, authority.path)) as transport:
+        assert (await post(transport, url, bytes(20 << 20))).status_code == 413
+
+
+@pytest.mark.parametrize("size", [50_000, 300_000])
+async def test_long_response_headers_are_taken_up_to_a_limit(line, size):
+    transport, upstream = await line(b"ok")
+    upstream.handler = playing(lambda seen: Answer(b"ok", headers={"x-a": "a" * size}))
+    status = None
+    with suppress(httpx.RemoteProtocolError):
+        response = await post(transport, upstream.url)
+        status = response.status_code
+        await response.aclose()
+    assert status == (200 if size < 100_000 else None)
+
+
+async def test_a_header_cannot_smuggle_another(nursery):
+    request = httpx.Request("POST", await scripted(nursery, [OK]), headers={"a": "b\nc: d"})
+    async with open_transport(Network()) as transport:
+        with pytest.raises(ValueError, match="line break"):
+            await transport.handle_async_request(request)
+
+
+async def test_an_idle_connection_is_dropped_after_a_minute(serve, mock_clock):
+    async def handler(seen):
+        return Answer(b"ok")
+
+    upstream = await serve(handler)
+    async with open_transport(Network()) as transport:
+        for pause in (0, IDLE_SECONDS - 1, IDLE_SECONDS + 1):
+            mock_clock.jump(pause)
+            await (await post(transport, upstream.url)).aread()
+    assert [seen.connection for seen in upstream.seen] == [0, 0, 1]
+
+
+async def test_mangled_replies_give_a_response_or_a_transport_error_that_quotes_nothing(nursery):
+    rng = random.Random(7)
+    good = (
+        b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nx-a: SECRET\r\n"
+        b"transfer-encoding: chunked\r\n\r\n6;x=y\r\nSECRET\r\n2\r\nok\r\n0\r\nt: u\r\n\r\n"
+    )
+    replies = []
+    for _ in range(300):
+        at = rng.randrange(len(good))
+        junk = rng.choice([b"", b"\r\n", b"\xff", b"-1", b"101", b"f" * 30, rng.randbytes(3)])
+        replies.append(good[:at] + junk + good[at + rng.randrange(4) :])
+    url = await scripted(nursery, *([reply] for reply in replies))
+    errors = []
+    for _ in replies:
+        async with open_transport(Network()) as transport:
+            try:
+                await (await post(transport, url)).aread()
+            except httpx.TransportError as error:
+                errors.append(str(error))
+    assert 0 < len(errors) < len(replies)
+    assert "SEC" not in "".join(errors)
+
+
+@pytest.mark.parametrize("is_proxied", [False, True])
+async def test_a_connection_is_not_used_again_after_a_sleep(
+    is_proxied, serve, nursery, authority, suspend
+):
+    upstream = await serve(playing(lambda seen: Answer(b"ok")), tls_for(authority))
+    network = Network(await listen(nursery, tunnel) if is_proxied else None, authority.path)
+    client = HttpClient(open_transport)
+    for asleep in (0, 0, 30):
+        suspend(asleep)
+        incoming = await client.call(network, upstream.url, [])
+        await incoming.read_all(10, 10)
+        await incoming.aclose()
+    await client.aclose()
+    assert [seen.connection for seen in upstream.seen] == [0, 0, 1]

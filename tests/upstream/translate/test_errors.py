@@ -1,0 +1,108 @@
+import json
+
+import pytest
+
+from shunt_trio.upstream.translate.errors import overflow, translate_error
+
+
+def saying(message, **more):
+    return json.dumps({"error": {"message": message, **more}}).encode()
+
+
+@pytest.mark.parametrize(
+    ("upstream", "status", "type"),
+    [
+        (400, 400, "invalid_request_error"),
+        (401, 401, "authentication_error"),
+        (403, 403, "permission_error"),
+        (413, 413, "request_too_large"),
+        (429, 429, "rate_limit_error"),
+        (501, 501, "not_supported"),
+        (529, 529, "overloaded_error"),
+        *((status, status, "api_error") for status in (500, 502, 503, 504)),
+        *((status, 502, "api_error") for status in (302, 402, 404, 408, 422)),
+    ],
+)
+def test_a_status_becomes_one_that_the_client_knows(upstream, status, type):
+    error = translate_error(upstream, saying("boom"))
+    assert (error.status, error.type, error.message) == (status, type, "boom")
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b'{"message":"b","error":{"message":"a"}}', "a"),
+        (b'{"response":{"error":{"message":"a"}}}', "a"),
+        (b'{"message":"a","detail":"b"}', "a"),
+        (b'{"detail":"a","error":"b"}', "a"),
+        (b'{"message":7,"error":"a"}', "a"),
+        (b'[{"error":{"message":"a"}}]', "a"),
+        (b'{"detail":[{"msg":"a"}]}', '{"detail":[{"msg":"a"}]}'),
+        (b"<h1>Bad \xff</h1>\r\n", "<h1>Bad \ufffd</h1>"),
+        (b"", "the upstream answered with status 500"),
+    ],
+)
+def test_the_message_is_found_wherever_the_provider_puts_it(body, message):
+    assert translate_error(500, body).message == message
+
+
+@pytest.mark.parametrize(
+    ("body", "figures"),
+    [
+        (
+            saying("request (9238 tokens) exceeds the available context size (8192 tokens)"),
+            (9238, 8192),
+        ),
+        (
+            saying(
+                "Maximum context length is 128,000 tokens; you asked for 131,000 (127,000 + 4000)"
+            ),
+            (131000, 128000),
+        ),
+        (saying("prompt token count of 9_000 exceeds the limit of 8_000"), (9000, 8000)),
+        (
+            saying("The input (9000 tokens) is longer than the model's context length (8000)"),
+            (9000, 8000),
+        ),
+        (
+            saying("maximum prompt length is 8000 but the request contains 9000 tokens"),
+            (9000, 8000),
+        ),
+        (saying("The input token count (9000) exceeds the maximum allowed (8000)"), (9000, 8000)),
+        (saying("9000 is over 8000", type="exceed_context_size_error"), (9000, 8000)),
+        (saying("prompt is too long: 900 tokens > 800 maximum"), (900, 800)),
+        (
+            saying(
+                "Provider returned error",
+                metadata={"raw": "prompt is too long: 9000 tokens > 8000 maximum"},
+            ),
+            (9000, 8000),
+        ),
+        (saying("no", code="context_length_exceeded"), None),
+        (saying("Your input exceeds the context window of this model"), None),
+        (saying("maximum context length is 8192 tokens"), None),
+        (saying("the context length is only 512"), None),
+        (saying("Input exceeds the maximum allowed input length"), None),
+        (b"Context length exceeded", None),
+    ],
+    ids=range(15),
+)
+def test_an_overflow_is_put_in_the_words_that_make_the_client_compact(body, figures):
+    expected = "prompt is too long" + (
+        ": {} tokens > {} maximum".format(*figures) if figures else ""
+    )
+    for error in overflow(body), translate_error(500, body):
+        assert (error.status, error.type, error.message) == (400, "invalid_request_error", expected)
+
+
+@pytest.mark.parametrize("message", ["image exceeds the limit", "unknown context window", ""])
+def test_other_errors_are_no_overflow(message):
+    assert overflow(saying(message)) is None
+
+
+def test_a_rate_limit_is_never_taken_for_an_overflow():
+    assert translate_error(429, saying("token count exceeds the limit per minute")).status == 429
+
+
+def test_a_huge_error_is_cut_short():
+    assert len(translate_error(400, saying("maximum context length " + "9" * 99999)).message) < 5000

@@ -21,7 +21,7 @@ KEYS = {
     "ANTHROPIC_KEY_SECOND": "second",
     "OPENROUTER_API_KEY": "third",
 }
-OPUS, SONNET = "claude-opus-5-5", "claude-sonnet-5-5"
+OPUS, SONNET = "claude-opus-5-6", "claude-sonnet-5-6"
 
 # file -> a history, what every model says, and the route of a sub-agent's turn
 TURNS = {
@@ -35,9 +35,9 @@ TURNS = {
     "composite": ("", HARD, (OPUS, "llm-classifier")),
     "advisor": ("Read Edit Bash", "APPROVE", (SONNET, "advisor_approve")),
     "plan_execute": ("Edit", "ok", (SONNET, "handoff")),
-    "random": ("", "ok", ("claude-sonnet-4-6", "random_session")),
+    "random": ("", "ok", ("claude-sonnet-5-5", "random_session")),
     "subagents": (FAILING, "ok", (SONNET, "subagent")),
-    "judged_subagents": (FAILING, '{"kind": "search"}', ("claude-haiku-4-5", "llm-classifier")),
+    "judged_subagents": (FAILING, '{"kind": "search"}', ("claude-haiku-5-5", "llm-classifier")),
 }
 
 
@@ -59,7 +59,7 @@ async def test_an_example_routes_a_turn(name):
 
 async def test_the_failover_example_tries_both_keys_and_then_the_other_provider():
     shunt, upstream = serving("failover", lambda seen: "ok" if "/" in seen.model else error(429))
-    received = await shunt.turn(request(model="claude-sonnet-4-6"), headers())
+    received = await shunt.turn(request(model="claude-sonnet-5-6"), headers())
     assert (received.status, received.headers["x-gateway-upstream"]) == (200, "openrouter")
     assert {seen.headers["x-api-key"] for seen in upstream.seen[:-1]} == {"first", "second"}
 

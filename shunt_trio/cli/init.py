@@ -24,7 +24,7 @@ _FIRST_MODELS = {
     "openrouter": "qwen/qwen3-coder",
     "deepseek": "deepseek-chat",
     "ollama": "qwen3-coder",
-    "opencode": "claude-sonnet-4-6",
+    "opencode": "claude-sonnet-5-6",
 }
 _TOKENS = InboundAuth().tokens_env
 
@@ -56,7 +56,7 @@ display_name = "Auto with {name} (shunt)"
 
 [models.router]
 type = "adaptive"
-capable_target = "claude-opus-5-5"
+capable_target = "claude-opus-5-6"
 efficient_target = "claude-via-{name}"
 
 # To see its costs, give its prices, in US dollars a million tokens.

@@ -37,6 +37,4 @@ def main(arguments: Namespace) -> None:
 
 
 def _chain(config: Config, model: str) -> str:
-    return ", then ".join(
-        f"{backend.model} at {backend.upstream.name}" for backend in config.chain(model)
-    )
+    return ", then ".join(map(str, config.chain(model)))

@@ -167,6 +167,13 @@ def _of_routers(config: Config) -> Iterator[str]:
 def notes(config: Config) -> Iterator[str]:
     """Consequences of the config that could surprise. `shunt check` prints them."""
     for where, table in routing_tables(config.file):
+        for target in dict.fromkeys((*table.answerers, *table.judges)):
+            for backend in config.chain(target):
+                if not (backend.catalog and backend.catalog.is_priced):
+                    yield (
+                        f"{where}: {backend.model!r} has no price, so its cost is unknown; set"
+                        f" input_price and output_price under [catalog.{json.dumps(backend.model)}]"
+                    )
         stage = table.stage if isinstance(table, routers.Auto) else table
         if isinstance(stage, Stage) and not _can_descend(stage):
             yield (

@@ -1,6 +1,7 @@
 """The config in force: one immutable value, and the ladder from a model id to its chain."""
 
 import hmac
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -20,10 +21,23 @@ class Backend(Struct, frozen=True):
     effort: str | None
     service_tier: str | None
 
+    def __str__(self) -> str:
+        return f"{self.model} at {self.upstream.name}"
+
     @property
     def is_claude(self) -> bool:
         is_named_so = self.model.lstrip("~").startswith(("claude", "anthropic/"))
         return is_named_so and self.upstream.kind == "anthropic"
+
+    @property
+    def binds_thinking(self) -> bool:
+        """A Claude model that the catalog does not know is taken for a new one."""
+        return self.is_claude and not (self.catalog and self.catalog.binds_thinking is False)
+
+    @property
+    def takes_message_effort(self) -> bool:
+        stated = self.catalog.message_effort if self.catalog else None
+        return self.is_claude if stated is None else stated
 
     @property
     def is_passthrough(self) -> bool:
@@ -33,7 +47,7 @@ class Backend(Struct, frozen=True):
 Chain = tuple[Backend, ...]
 
 
-class Config(Struct, frozen=True):
+class Config(Struct, frozen=True, dict=True):
     file: File
     upstreams: dict[str, Upstream]  # in failover order
     models: dict[ModelId, Model]
@@ -57,8 +71,18 @@ class Config(Struct, frozen=True):
         return names[0] if names else None
 
     def chain(self, model: str) -> Chain:
-        model = public_id(model)
+        return self._chains_of_targets.get(model) or self._resolve(public_id(model))
+
+    @cached_property
+    def _chains_of_targets(self) -> dict[ModelId, Chain]:
+        """A routed turn asks for these several times."""
+        return {target: self._resolve(target) for target in self.targets}
+
+    def _resolve(self, model: ModelId) -> Chain:
         return self.explicit_chain(model) or (self.backend(self.server.default_provider, model),)
+
+    def binds_thinking(self, model: str) -> bool:
+        return any(backend.binds_thinking for backend in self.chain(model))
 
     def explicit_chain(self, model: ModelId) -> Chain:
         """Empty for an id that falls to the default provider."""

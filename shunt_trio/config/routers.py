@@ -38,6 +38,9 @@ class Tiers(NamedTuple):
     capable: ModelId
     efficient: ModelId
 
+    def other(self, target: ModelId) -> ModelId:
+        return self.efficient if target == self.capable else self.capable
+
 
 class Routing(Table):
     """What the rest of the gateway may ask of any router's table."""
@@ -53,6 +56,11 @@ class Routing(Table):
     @property
     def judges(self) -> tuple[ModelId, ...]:
         return ()
+
+    @property
+    def adds_notes(self) -> bool:
+        """Whether it may add text to a request."""
+        return False
 
 
 class TwoTiers(Routing, kw_only=True):
@@ -81,7 +89,7 @@ _Hold = Annotated[Count, doc("Turns that stay capable after evidence, whatever t
 
 
 class HandoffNotes(Table, kw_only=True):
-    """Text added to `system` on a turn that changes tier. Each costs two prompt-cache misses."""
+    """Text added to a turn that changes tier."""
 
     escalation_note: Annotated[Text, doc("On the way up.")]
     deescalation_note: Annotated[Text | None, doc("On the way down.")] = None
@@ -115,6 +123,10 @@ class Pinned(Bounded, kw_only=True):
     @property
     def judges(self) -> tuple[ModelId, ...]:
         return (self.classifier.target,) if self.classifier else ()
+
+    @property
+    def adds_notes(self) -> bool:
+        return self.handoff_notes is not None
 
 
 class Adaptive(Pinned, kw_only=True):
@@ -344,7 +356,9 @@ class Advisor(Bounded, kw_only=True):
         Count, doc("`no_tool_call` waits for this many tool results.")
     ] = 0
     advisor_max_tokens: _OutputTokens = 2048
-    advisor_temperature: Annotated[float | None, doc("Sent only if set.")] = None
+    advisor_temperature: Annotated[
+        float | None, doc("Sent only if set, and if the model takes it.")
+    ] = None
     transcript_max_chars: Annotated[
         int, doc("How much of the conversation the advisor reads.", ge=256)
     ] = 200_000
@@ -372,6 +386,10 @@ class Advisor(Bounded, kw_only=True):
     def judges(self) -> tuple[ModelId, ...]:
         return (self.advisor_target,)
 
+    @property
+    def adds_notes(self) -> bool:
+        return True
+
 
 class PlanExecute(TwoTiers, kw_only=True):
     """The capable model plans, and from the first edit on the efficient one works."""
@@ -383,6 +401,10 @@ class PlanExecute(TwoTiers, kw_only=True):
         bool, doc("At the handoff, show the planner's thinking as text.")
     ] = False
     tool_semantics: ToolSemantics = ToolSemantics()
+
+    @property
+    def adds_notes(self) -> bool:
+        return True
 
 
 class Random(Routing, kw_only=True):

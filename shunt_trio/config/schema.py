@@ -47,7 +47,7 @@ class Timeouts(Table):
     """How long an upstream may keep a turn waiting. 0 turns a timeout off."""
 
     upstream_ttfb_ms: Annotated[
-        Count, doc("Until response headers. A request that does not stream gets at least 600000.")
+        Count, doc("From the end of the upload to the headers. Without streaming, 600000 or more.")
     ] = 120_000
     upstream_idle_ms: Annotated[Count, doc("The longest silence in a response body.")] = 300_000
 
@@ -246,12 +246,29 @@ class CatalogEntry(Table):
         doc("The effort levels it takes; a string is split at spaces."),
     ] = None
     system_messages: Annotated[bool, doc("It takes role `system` inside `messages`.")] = True
+    message_effort: Annotated[
+        bool | None, doc("It takes an effort on such a message. By default, if it is Claude.")
+    ] = None
+    binds_thinking: Annotated[
+        bool | None,
+        doc("It refuses its thinking after an edit to the history. By default, if it is Claude."),
+    ] = None
+    forced_tools: Annotated[bool, doc("It takes a `tool_choice` of `any` or `tool`.")] = True
+    sampling: Annotated[bool, doc("It takes `temperature`, `top_p` and `top_k`.")] = True
+    fast: Annotated[bool, doc("It takes `speed`.")] = True
+    between_tools: Annotated[bool, doc("It takes thinking of that type.")] = False
     structured_output: Annotated[bool, doc("As a judge, it takes a JSON schema.")] = True
     input_price: Annotated[Price | None, doc("Without it, costs are unknown.")] = None
     output_price: Annotated[Price | None, doc("Without it, costs are unknown.")] = None
     cache_read_price: Annotated[Price | None, doc("By default, the input price.")] = None
     cache_write_price: Annotated[Price | None, doc("By default, the input price.")] = None
     cache_write_1h_price: Annotated[Price | None, doc("By default, the write price.")] = None
+    long_prompt_tokens: Annotated[Positive | None, doc("A larger prompt is a long one.")] = None
+    long_prompt_factor: Annotated[Price, doc("Multiplies every price of a long request.")] = 1.0
+
+    @property
+    def is_priced(self) -> bool:
+        return self.input_price is not None and self.output_price is not None
 
 
 class File(Table):

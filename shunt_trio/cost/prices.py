@@ -3,11 +3,17 @@
 None is an unknown amount, and any sum that has one in it is unknown too.
 """
 
+from msgspec.structs import replace
+
 from shunt_trio.config.schema import CatalogEntry
 from shunt_trio.wire.markers import LONG_LIFE
 from shunt_trio.wire.usage import Usage
 
 Dollars = float | None
+
+FAST_FACTOR = 2
+US_FACTOR = 1.1  # for inference that is kept to the United States
+SEARCH_DOLLARS = 0.01
 
 
 def plus(a: Dollars, b: Dollars) -> Dollars:
@@ -15,7 +21,7 @@ def plus(a: Dollars, b: Dollars) -> Dollars:
 
 
 def price(entry: CatalogEntry | None, usage: Usage, cache_life: int) -> Dollars:
-    """`cache_life` picks the price of cache writes when the usage does not split them."""
+    """Of `usage` without its passes. `cache_life` prices the writes that it does not split."""
     if entry is None or entry.input_price is None or entry.output_price is None:
         return None
     read = _or(entry.cache_read_price, entry.input_price)
@@ -23,13 +29,32 @@ def price(entry: CatalogEntry | None, usage: Usage, cache_life: int) -> Dollars:
     long_lived = usage.cache_creation_1h
     if long_lived is None:
         long_lived = usage.cache_creation if cache_life == LONG_LIFE else 0
-    return (
+    dollars = (
         usage.input * entry.input_price
         + usage.output * entry.output_price
         + usage.cache_read * read
         + max(usage.cache_creation - long_lived, 0) * write
         + long_lived * _or(entry.cache_write_1h_price, write)
     ) / 1e6
+    if entry.long_prompt_tokens and usage.prompt > entry.long_prompt_tokens:
+        dollars *= entry.long_prompt_factor
+    if usage.is_fast:
+        dollars *= FAST_FACTOR
+    if usage.is_in_us:
+        dollars *= US_FACTOR
+    return dollars + usage.searches * SEARCH_DOLLARS
+
+
+def by_model(model: str, usage: Usage) -> list[tuple[str, Usage]]:
+    """An answer of `model`, as the parts that are priced apart.
+
+    A pass runs where the request does. It runs as fast only if it is the same model's.
+    """
+    parts = [(model, replace(usage, passes=()) if usage.passes else usage)]
+    for other, used in usage.passes:
+        is_fast = used.is_fast or (usage.is_fast and other is None)
+        parts.append((other or model, replace(used, is_fast=is_fast, is_in_us=usage.is_in_us)))
+    return parts
 
 
 def _or(given: float | None, default: float) -> float:

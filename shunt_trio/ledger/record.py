@@ -1,17 +1,17 @@
 """All that is known of a turn when it is over."""
 
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
 
-from shunt_trio.config.resolved import Backend, Config
+from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import Tiers
-from shunt_trio.cost.prices import Dollars, plus, price
+from shunt_trio.cost.prices import Dollars, by_model, plus, price
 from shunt_trio.routing.base import Decision, Tier, Turn
 from shunt_trio.routing.facts import Baseline
 from shunt_trio.upstream.call import Answered, Caller
 from shunt_trio.wire.facts import Fact
-from shunt_trio.wire.usage import Usage
 
 F = TypeVar("F", bound=Fact)
 
@@ -44,27 +44,29 @@ class Record(Struct):
     @property
     def cost(self) -> Dollars:
         """Of every answer, a judge's and a discarded one's too."""
-        total: Dollars = 0.0
-        for answer in self.facts(Answered):
-            total = plus(total, self.price(answer.backend, answer.usage))
-        return total
+        return self._total(self.facts(Answered))
 
     @property
     def baseline(self) -> Dollars:
         """A request that no router with two tiers handled is its own baseline."""
-        if (served := self.served) is None:
-            return 0.0
-        billed: Answered | Baseline = next(iter(self.facts(Baseline)), served)
-        return self.price(billed.backend, billed.usage)
+        served = self.served
+        return self._total(self.facts(Baseline) or [served]) if served else 0.0
 
     @property
     def unpriced(self) -> list[str]:
-        billed: list[Answered | Baseline] = [*self.facts(Answered), *self.facts(Baseline)]
-        models = (b.backend.model for b in billed if self.price(b.backend, b.usage) is None)
-        return list(dict.fromkeys(models))
+        prices = self._prices([*self.facts(Answered), *self.facts(Baseline)])
+        return list(dict.fromkeys(model for model, cost in prices if cost is None))
 
-    def price(self, backend: Backend, usage: Usage) -> Dollars:
-        return price(backend.catalog, usage, self.turn.cache_life)
+    def _total(self, billed: Sequence[Answered | Baseline]) -> Dollars:
+        total: Dollars = 0.0
+        for _, cost in self._prices(billed):
+            total = plus(total, cost)
+        return total
+
+    def _prices(self, billed: Sequence[Answered | Baseline]) -> Iterator[tuple[str, Dollars]]:
+        for each in billed:
+            for model, usage in by_model(each.backend.model, each.usage):
+                yield model, price(self.config.catalog_entry(model), usage, self.turn.cache_life)
 
     @property
     def target(self) -> str:

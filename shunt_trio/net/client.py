@@ -1,7 +1,9 @@
 """One HTTP call through whichever transport reaches an upstream."""
 
+import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import httpx
 import trio
@@ -13,9 +15,24 @@ from shunt_trio.wire.headers import HOP_BY_HOP, Headers
 
 OpenTransport = Callable[[Network], httpx.AsyncBaseTransport]
 
-_SLICE_BYTES = 1 << 20  # TLS encrypts a whole write before it lets another task run
+# An upload shows progress a slice at a time, and TLS encrypts a whole one without yielding.
+_SLICE_BYTES = 256 << 10
 
 _url = lru_cache(maxsize=256)(httpx.URL)
+
+
+class Patience(NamedTuple):
+    """In seconds."""
+
+    upload: float = math.inf  # for each slice of the body, so a slow line is no fault
+    headers: float = math.inf  # from the end of the upload
+
+
+_ENDLESS = Patience()
+
+
+class TooSlow(Exception):
+    """The message completes "the upstream ..."."""
 
 
 class Cut(Exception):
@@ -28,13 +45,46 @@ class Oversized(Cut):
 
 
 class _Outgoing(httpx.AsyncByteStream):
-    def __init__(self, parts: Sequence[memoryview]) -> None:
+    """A body that moves the call's deadline on as the transport takes it."""
+
+    def __init__(self, parts: Sequence[memoryview], patience: Patience) -> None:
+        self.deadline = trio.move_on_after(patience.upload)
+        self.is_sent = False
         self._parts = parts
+        self._patience = patience
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        self.is_sent = False  # a transport may begin again on a new connection
         for part in self._parts:
             for at in range(0, len(part), _SLICE_BYTES):
+                self.deadline.relative_deadline = self._patience.upload
                 yield part[at : at + _SLICE_BYTES]  # type: ignore[misc]
+        self.is_sent, self.deadline.relative_deadline = True, self._patience.headers
+
+
+class _ReadAhead:
+    """One read in a task of its own: httpx closes a connection whose read is cancelled."""
+
+    def __init__(self, chunks: AsyncIterator[bytes], nursery: trio.Nursery) -> None:
+        self.scope = trio.CancelScope()
+        self.is_done = trio.Event()
+        self._outcome: bytes | httpx.TransportError | None = None
+        nursery.start_soon(self._read, chunks)
+
+    async def _read(self, chunks: AsyncIterator[bytes]) -> None:
+        try:
+            with self.scope:
+                self._outcome = await anext(chunks, None)
+        except httpx.TransportError as error:
+            self._outcome = error
+        finally:
+            self.is_done.set()
+
+    async def result(self) -> bytes | None:
+        await self.is_done.wait()
+        if isinstance(self._outcome, httpx.TransportError):
+            raise self._outcome
+        return self._outcome
 
 
 class Incoming:
@@ -48,6 +98,16 @@ class Incoming:
         self.headers = [pair for pair in pairs if pair[0] not in HOP_BY_HOP]
         self._stream = response.stream
         self._chunks = aiter(response.stream)
+        self._ahead: _ReadAhead | None = None
+
+    async def wait(self, seconds: float, nursery: trio.Nursery) -> bool:
+        """Whether something to read comes within `seconds`."""
+        if self.has_begun:
+            return True
+        self._ahead = self._ahead or _ReadAhead(self._chunks, nursery)
+        with trio.move_on_after(seconds):
+            await self._ahead.is_done.wait()
+        return self._ahead.is_done.is_set()
 
     async def read(self, idle_seconds: float) -> bytes | None:
         """None at the end. The bytes are as sent: nothing is ever inflated."""
@@ -56,7 +116,10 @@ class Incoming:
                 self.has_begun = False
                 return await anext(self._chunks)
             with trio.move_on_after(idle_seconds):
-                return await anext(self._chunks, None)
+                if self._ahead is None:
+                    return await anext(self._chunks, None)
+                chunk, self._ahead = await self._ahead.result(), None
+                return chunk
         except httpx.TransportError:
             raise Cut("the upstream's connection broke before its answer was complete") from None
         raise Cut(f"the upstream sent nothing for {idle_seconds:g} s")
@@ -71,6 +134,9 @@ class Incoming:
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
+            if self._ahead:
+                self._ahead.scope.cancel()
+                await self._ahead.is_done.wait()
             await self._stream.aclose()
 
 
@@ -83,9 +149,15 @@ class HttpClient:
         self._slept = clock.slept()
 
     async def call(
-        self, network: Network, address: str, headers: Headers, body: Sequence[memoryview] = ()
+        self,
+        network: Network,
+        address: str,
+        headers: Headers,
+        body: Sequence[memoryview] = (),
+        patience: Patience = _ENDLESS,
+        method: str = "GET",
     ) -> Incoming:
-        """POST, or GET if there is no body. Raises `httpx.TransportError`."""
+        """Raises `httpx.TransportError` or `TooSlow`."""
         if (slept := clock.slept()) != self._slept:
             # A connection that was kept through a sleep is dead, and only a timeout would show it.
             # The old transports close theirs when the last call that uses them lets go.
@@ -93,15 +165,20 @@ class HttpClient:
         if network not in self._transports:
             self._transports[network] = self._open_transport(network)
         url = _url(address)
-        length = [(b"content-length", b"%d" % sum(map(len, body)))] if body else []
+        size, outgoing = sum(map(len, body)), _Outgoing(body, patience)
+        length = [(b"content-length", b"%d" % size)] if size or method != "GET" else []
         request = httpx.Request(
-            "POST" if body else "GET",
+            method,
             url,
             headers=[(b"host", url.netloc), *headers, *length],
-            stream=_Outgoing(body),
+            stream=outgoing,
             extensions={"timeout": {"connect": CONNECT_SECONDS}},
         )
-        return Incoming(await self._transports[network].handle_async_request(request))
+        with outgoing.deadline:
+            return Incoming(await self._transports[network].handle_async_request(request))
+        if outgoing.is_sent:
+            raise TooSlow(f"sent no response headers in {patience.headers:g} s")
+        raise TooSlow(f"took no more of the request for {patience.upload:g} s")
 
     async def aclose(self) -> None:
         while self._transports:

@@ -16,7 +16,6 @@ import trio
 from shunt_trio.net import Network
 from shunt_trio.net.sockets import TcpStream
 from shunt_trio.wire.headers import render
-from shunt_trio.wire.request import COPIED_BYTES
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 60
@@ -88,19 +87,27 @@ class _Connection:
     def close(self) -> None:
         self._tcp.close()
 
-    async def exchange(self, method: str, writes: list[bytes]) -> h11.Response:
+    async def exchange(self, request: httpx.Request) -> h11.Response:
+        assert isinstance(request.stream, httpx.AsyncByteStream)
         self._has_answered = False
-        with suppress(*_BROKEN):  # the read below reports it
-            for data in writes:
-                await self._stream.send_all(data)
+        head = _head(request)
+        async for piece in request.stream:
+            await self._write(head + piece if head else piece)
+            head = b""
+        if head:
+            await self._write(head)
         self._sent_at = trio.current_time()
         # While the server reads, tell h11 all that it needs to frame the response.
-        self.http.send(_stand_in(method))
+        self.http.send(_stand_in(request.method))
         self.http.send(h11.EndOfMessage())
         while not isinstance(event := self.next_event(), h11.Response):
             if event is h11.NEED_DATA:
                 await self.read()
         return event
+
+    async def _write(self, data: bytes) -> None:
+        with suppress(*_BROKEN):  # the read that follows reports it
+            await self._stream.send_all(data)
 
     def next_event(self) -> object:
         try:
@@ -169,28 +176,22 @@ class H11Transport(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url = request.url
-        assert isinstance(request.stream, httpx.AsyncByteStream)
-        writes = [_head(request), *[piece async for piece in request.stream]]
-        if len(writes) > 1 and len(writes[1]) <= COPIED_BYTES:
-            writes[:2] = [writes[0] + writes[1]]
         origin = (url.raw_scheme, url.raw_host, url.port)
         if connection := self._take_idle(origin):
             try:
-                return await self._exchange(connection, request.method, writes)
+                return await self._exchange(connection, request)
             except httpx.TransportError:
                 if not connection.was_already_closed:
                     raise
-        return await self._exchange(await self._connect(origin), request.method, writes)
+        return await self._exchange(await self._connect(origin), request)
 
     async def aclose(self) -> None:
         while self._idle:
             self._idle.pop().close()
 
-    async def _exchange(
-        self, connection: _Connection, method: str, writes: list[bytes]
-    ) -> httpx.Response:
+    async def _exchange(self, connection: _Connection, request: httpx.Request) -> httpx.Response:
         try:
-            response = await connection.exchange(method, writes)
+            response = await connection.exchange(request)
         except BaseException:
             connection.close()
             raise

@@ -16,8 +16,8 @@ from shunt_trio.cost.prompt_cache import Prompt, with_cached
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.totals import Entry, Totals
 from shunt_trio.replay.requests import RecordedTurn
-from shunt_trio.routing.base import Decision, Tier, Turn
-from shunt_trio.routing.dispatch import Answer, Dispatcher, Refusal, prompt_of
+from shunt_trio.routing.base import Decision, Refusal, Tier, Turn
+from shunt_trio.routing.dispatch import Answer, Dispatcher
 from shunt_trio.routing.facts import Flipped, Staged
 from shunt_trio.upstream.call import Answered, Caller
 from shunt_trio.wire.message import History
@@ -69,14 +69,25 @@ class _SimulatedDelivery:
         return True
 
     async def serve(
-        self, decision: Decision, request: Request, commit: Callable[[Answer], None]
+        self,
+        decision: Decision,
+        request: Request,
+        commit: Callable[[Answer], None],
+        *,
+        has_other_tier: bool,
     ) -> Refusal | None:
         turn, backend = self._record.turn, self._record.config.chain(decision.target)[0]
         window = backend.catalog and backend.catalog.context_window
         is_too_long = window and self._usage.prompt > window
         # The turn did take place, so where no tier has room it is priced all the same.
-        if is_too_long and self._dispatcher.roomier(turn, decision.target):
-            return Refusal(Response.error(ApiError(400, TOO_LONG)), is_overflow=True)
+        tiers, fallback = self._record.tiers, self._dispatcher.fallback
+        if (
+            is_too_long
+            and has_other_tier
+            and tiers
+            and fallback.has_roomier(tiers, decision.target)
+        ):
+            return Refusal(Response.error(ApiError(400, TOO_LONG)), 400, backend, is_overflow=True)
         cached = min(self._cached(backend, decision), self._usage.prompt)
         usage = with_cached(self._usage, cached, turn.cache_life)
         turn.facts.append(Answered(backend, turn.model, Caller.CLIENT, usage, None))
@@ -85,7 +96,10 @@ class _SimulatedDelivery:
 
     def _cached(self, backend: Backend, decision: Decision) -> int:
         turn = self._record.turn
-        cache, prompt = self._dispatcher.state.conversation(turn).cache, prompt_of(turn, decision)
+        cache, prompt = (
+            self._dispatcher.state.conversation(turn).cache,
+            self._dispatcher.prompt(turn, decision),
+        )
         prefix = cache.find(backend, prompt)
         if prefix is None:
             return min(cache.last_tokens(backend, prompt), PREAMBLE_TOKENS)

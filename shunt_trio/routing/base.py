@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol, Self
 
 from msgspec import Struct
 
+from shunt_trio.config.resolved import Backend
 from shunt_trio.config.routers import ModelId, Tiers
 from shunt_trio.cost.prompt_cache import Prompt
 from shunt_trio.wire.facts import Facts
@@ -64,6 +65,7 @@ class Source(StrEnum):
     NOOP = auto()
     SIDE_REQUEST = auto()
     CONTEXT_WINDOW = auto()
+    FALLBACK = auto()
 
     @property
     def is_evidence(self) -> bool:
@@ -97,6 +99,22 @@ class Key(NamedTuple):
     agent: bytes = b""
 
 
+class Note(Struct, frozen=True):
+    """Text that a router adds to a request. `notes.py` says where it goes, and for how long."""
+
+    text: str
+    is_for_system: bool = False
+    discarded: str | None = None  # an answer that the client never saw, and that `text` replies to
+
+
+class PlacedNote(Struct, frozen=True):
+    """A note that stays after the first `length` messages of a history with this fingerprint."""
+
+    length: int
+    fingerprint: int
+    note: Note
+
+
 class Turn:
     """One request, as routers see it. Replay has no request, and sets what is derived from it."""
 
@@ -109,6 +127,8 @@ class Turn:
         self.now = now
         self.is_probe = is_probe
         self.facts: Facts = []
+        self.notes: list[PlacedNote] = []  # that earlier turns left in this history
+        self.may_lack_notes = False  # some may have been lost, as at a restart
         self.decision: Decision | None = None  # once it has been settled
         self.key = Key(model, hints.session, hints.agent) if hints.session else None
 
@@ -154,9 +174,10 @@ class Turn:
 class Decision(Struct, frozen=True):
     target: ModelId
     source: Source | None  # None where no router chose: a probe, or a request for a plain id
-    request: Request | None = None  # to send in place of the client's
-    system_note: str | None = None  # to add to `system`
+    note: Note | None = None
+    thinking_as_text: bool = False  # show earlier thinking as text, on this turn alone
     answer: Response | None = None  # to give without calling the target (again)
+    refusal: "Refusal | None" = None  # what `answer` is, if it is the target's error
     on_answer: Callable[[], object] | None = None  # called once an answer has come whole
 
 
@@ -168,21 +189,31 @@ class Bounds(Struct, frozen=True):
     idle_seconds: float = float("inf")
 
 
+class Refusal(Struct, frozen=True):
+    """An error that the client has not seen yet."""
+
+    response: Response
+    status: int  # that it stands for, which a translated error or one inside a 200 may not have
+    backend: Backend
+    message: str = ""
+    is_overflow: bool = False
+
+
 class Held(Struct, frozen=True):
     """A whole answer, or an error status, that the client has not seen."""
 
     response: Response
     message: Message | None = None  # None for an error
     stop_reason: str | None = None
-    is_overflow: bool = False
+    refusal: Refusal | None = None
 
 
 class Models(Protocol):
     async def ask(self, judge: ModelId, request: Request, bounds: Bounds) -> str | Outcome:
         """The text of the judge's reply, or how the call failed."""
 
-    async def hold(self, target: ModelId, bounds: Bounds) -> Held | None:
-        """Send the client's own request and keep the answer. None if it was cut."""
+    async def hold(self, target: ModelId, request: Request, bounds: Bounds) -> Held | None:
+        """Send the client's request and keep the answer. None if it was cut."""
 
 
 class Plan(Struct, frozen=True):

@@ -1,22 +1,26 @@
 """The steps that are the same under every router, for the server and for replay alike.
 
 `plan` finds the router, or the overlay, and steers side requests around both. `carry_out` settles
-the plan, places a bookmark, has the request sent, tries the other tier if the prompt is too long,
+the plan, places a bookmark, has the request sent, tries the other tier if need be,
 and commits what the answer taught.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Protocol
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from shunt_trio.config import routers as tables
 from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, Tiers
-from shunt_trio.cost.prompt_cache import Prefix, Prompt
-from shunt_trio.routing.base import Decision, Models, Plan, Router, Source, Turn
+from shunt_trio.cost.prompt_cache import Prompt
+from shunt_trio.routing.base import Decision, Key, Models, Plan, Refusal, Router, Source, Turn
+from shunt_trio.routing.bookmarks import Bookmark
 from shunt_trio.routing.facts import Baseline, Bookmarked
+from shunt_trio.routing.fallback import Fallback
+from shunt_trio.routing.notes import Notes
 from shunt_trio.routing.routers.adaptive import AdaptiveRouter
 from shunt_trio.routing.routers.advisor import AdvisorRouter
 from shunt_trio.routing.routers.composite import CompositeRouter
@@ -30,10 +34,9 @@ from shunt_trio.routing.routers.plan_execute import PlanExecuteRouter
 from shunt_trio.routing.routers.random import RandomRouter
 from shunt_trio.routing.routers.stage_router import StageRouter
 from shunt_trio.routing.routers.subagents import FixedOverlayRouter
-from shunt_trio.routing.state import Context, Conversation, Overflow, State
-from shunt_trio.wire.markers import with_bookmark
+from shunt_trio.routing.state import Context, Conversation, State
 from shunt_trio.wire.request import Request
-from shunt_trio.wire.response import Response
+from shunt_trio.wire.response import ApiError, Response
 from shunt_trio.wire.usage import Usage
 
 ROUTERS: dict[type, Callable[[Any, Context], Router]] = {
@@ -53,6 +56,12 @@ ROUTERS: dict[type, Callable[[Any, Context], Router]] = {
 }
 
 
+def _thread_refused(model: ModelId) -> ApiError:
+    """The SDKs know this code, and go on without a thread."""
+    why = f"{model} picks a model for each turn, and a thread fixes one; send the whole history"
+    return ApiError(400, why, code="thread_unsupported_request")
+
+
 class Answer(Struct, frozen=True):
     """A 2xx, as far as it came."""
 
@@ -61,25 +70,18 @@ class Answer(Struct, frozen=True):
     is_whole: bool
 
 
-class Refusal(Struct, frozen=True):
-    """An error that the client has not seen yet."""
-
-    response: Response
-    is_overflow: bool = False
-
-
-class Bookmark(Struct, frozen=True):
-    backend: Backend
-    prefix: Prefix
-
-
 class Delivery(Models, Protocol):
     """The outside world of one turn: the network for the server, a simulation for replay."""
 
     def admits(self, target: ModelId) -> bool: ...
 
     async def serve(
-        self, decision: Decision, request: Request, commit: Callable[[Answer], None]
+        self,
+        decision: Decision,
+        request: Request,
+        commit: Callable[[Answer], None],
+        *,
+        has_other_tier: bool,
     ) -> Refusal | None:
         """Send `request` and relay a 2xx. `commit` is called before the client has its end."""
 
@@ -92,7 +94,9 @@ class Dispatcher:
     def __init__(self, config: Config, state: State) -> None:
         self.state = state
         self.routers: dict[ModelId, Router] = {}
+        self.fallback = Fallback(config, state)
         self._config = config
+        self._notes = Notes(config, state)
         self._overlays: dict[ModelId, Router] = {}
         for model in config.models.values():
             context = Context(model.id, config, state)
@@ -109,9 +113,19 @@ class Dispatcher:
         entry = self._config.models.get(model)
         return entry.router.tiers if entry and entry.router else None
 
+    def current_targets(self, session: bytes) -> Iterator[ModelId]:
+        """The target that last served the session's main conversation, under each router."""
+        for model in self.routers:
+            conversation = self.state.conversations.get(Key(model, session))
+            if conversation and conversation.last_target:
+                yield conversation.last_target
+
     def plan(self, turn: Turn) -> Plan:
         """Where the turn would go, and all that it may call. Nothing is written yet."""
         router = (self._overlays if self._is_diverted(turn) else self.routers).get(turn.model)
+        if router and turn.request.get("thread", dict[str, Raw]) is not None:
+            raise _thread_refused(turn.model)
+        self._notes.find(turn)
         is_routed = turn.model in self.routers or turn.model in self._overlays
         if is_routed and turn.is_side and not isinstance(router, NoopRouter):
             return self._plan_side_request(turn, router)
@@ -120,52 +134,76 @@ class Dispatcher:
         plan = router.plan(turn)
         if turn.is_probe:
             return Plan.fixed(Decision(plan.target, None, answer=plan.answer))
-        return self._skipping_overflow(turn, plan)
+        return plan
 
     async def carry_out(self, turn: Turn, plan: Plan, delivery: Delivery) -> None:
         """Settle, send, relay and commit. The server and replay both run this."""
+        self._notes.remember(turn)
         decision = await plan.settle(delivery)
-        refusal = await self._serve(turn, decision, delivery)
-        if refusal and refusal.is_overflow:
-            roomier = self.roomier(turn, decision.target)
-            if roomier and delivery.admits(roomier.target):
-                if not turn.is_side:
-                    overflow = Overflow(decision.target, turn.size)
-                    self.state.overflows.put(turn.conversation_key, overflow)
-                refusal = await self._serve(turn, roomier, delivery)
+        tiers = self.alternatives(turn, decision)
+        if tiers is None or not delivery.admits(tiers.other(decision.target)):
+            refusal = await self._serve(turn, decision, delivery)
+        else:
+            refusal = await self._serve_either(turn, tiers, decision, delivery)
         if refusal:
             await delivery.refuse(refusal.response)
 
-    async def _serve(self, turn: Turn, decision: Decision, delivery: Delivery) -> Refusal | None:
-        request = decision.request or turn.request
-        if decision.source is None:
-            return await delivery.serve(decision, request, lambda answer: None)
-        turn.decision = decision
-        if decision.system_note:
-            request = request.with_system_note(decision.system_note)
-        bookmark = self.bookmark(turn, decision)
-        if bookmark and bookmark.prefix.length <= len(request.messages):
-            request = with_bookmark(request, bookmark.prefix.length - 1)
-        return await delivery.serve(
-            decision, request, lambda answer: self._commit(turn, decision, bookmark, answer)
-        )
+    def alternatives(self, turn: Turn, decision: Decision) -> Tiers | None:
+        """The router's tiers, if the decision is for one of them and the other could stand in."""
+        tiers = self.tiers(turn.model) if decision.source and not self._is_diverted(turn) else None
+        is_open = not decision.answer or decision.refusal
+        is_choice = tiers and tiers.capable != tiers.efficient and decision.target in tiers
+        return tiers if is_open and is_choice else None
+
+    async def _serve_either(
+        self, turn: Turn, tiers: Tiers, decision: Decision, delivery: Delivery
+    ) -> Refusal | None:
+        """If both tiers refuse, the client gets the first error."""
+        fallback, other = self.fallback, tiers.other(decision.target)
+        reason = fallback.avoids(turn, tiers, decision.target)
+        if reason and not fallback.avoids(turn, tiers, other):
+            decision, other = _stand_in(decision, other, reason), decision.target
+        refusal = await self._serve(turn, decision, delivery, has_other_tier=True)
+        if refusal and (reason := fallback.refused(turn, tiers, decision.target, refusal)):
+            if await self._serve(turn, _stand_in(decision, other, reason), delivery) is None:
+                return None
+            turn.decision = decision
+        return refusal
+
+    async def _serve(
+        self, turn: Turn, decision: Decision, delivery: Delivery, *, has_other_tier: bool = False
+    ) -> Refusal | None:
+        turn.decision = decision if decision.source else None
+        if decision.refusal and has_other_tier:
+            return decision.refusal
+        request, bookmark = turn.request, self.bookmark(turn, decision)
+        if bookmark:
+            request = bookmark.placed_in(request)
+        if not decision.answer:
+            request = self._notes.added(request, turn, decision)
+        commit = partial(self._commit, turn, decision, bookmark)
+        return await delivery.serve(decision, request, commit, has_other_tier=has_other_tier)
+
+    def prompt(self, turn: Turn, decision: Decision) -> Prompt:
+        """The turn's prompt as its target gets it."""
+        note = self._notes.system_note(decision)
+        return replace(turn.prompt, system_note=note) if note else turn.prompt
 
     def bookmark(self, turn: Turn, decision: Decision) -> Bookmark | None:
         """Where the target left off, if a marker there would let it find its prompt cache."""
-        if turn.is_side or decision.answer or not self._config.server.cache_bookmarks:
+        is_work = decision.source and not turn.is_side and not decision.answer
+        if not is_work or not self._config.server.cache_bookmarks:
             return None
-        cache, prompt = self.state.conversation(turn).cache, prompt_of(turn, decision)
-        for backend in self._config.chain(decision.target):
-            prefix = cache.left_behind(backend, prompt) if backend.is_claude else None
-            if prefix and 0 < prefix.length < len(prompt.messages):
-                return Bookmark(backend, prefix)
-        return None
+        cache, prompt = self.state.conversation(turn).cache, self.prompt(turn, decision)
+        return Bookmark.find(cache, self._config.chain(decision.target), prompt)
 
     def _commit(
         self, turn: Turn, decision: Decision, bookmark: Bookmark | None, answer: Answer
     ) -> None:
         """Learn what the answer teaches. One that did not come whole teaches nothing."""
-        backend, usage, prompt = answer.backend, answer.usage, prompt_of(turn, decision)
+        if decision.source is None:
+            return
+        backend, usage, prompt = answer.backend, answer.usage, self.prompt(turn, decision)
         conversation = Conversation() if turn.is_side else self.state.conversation(turn)
         if tiers := self.tiers(turn.model):
             capable, baseline = self._config.chain(tiers.capable)[0], usage
@@ -179,14 +217,8 @@ class Dispatcher:
         conversation.cache.write(backend, prompt, usage)
         # A client that marks nothing has no cache for a bookmark to miss.
         if bookmark and bookmark.backend == backend and usage.prompt > usage.input:
-            is_hit = usage.cache_read * 2 >= bookmark.prefix.tokens
-            if not is_hit:
-                conversation.misses += 1
-            elif not bookmark.prefix.is_within_lookback(prompt):  # or it proves nothing
-                conversation.misses = 0
-            turn.facts.append(Bookmarked(is_hit))
-        if not self.state.too_small_for(turn):
-            self.state.overflows.drop(turn.conversation_key)
+            turn.facts.append(Bookmarked(bookmark.check(conversation, prompt, usage)))
+        self.fallback.answered(turn, decision.target)
         if decision.on_answer:
             decision.on_answer()
 
@@ -205,32 +237,7 @@ class Dispatcher:
         probe = Turn(turn.model, turn.hints, turn.request, turn.now, is_probe=True)
         return Plan.fixed(Decision(router.plan(probe).target, Source.SIDE_REQUEST))
 
-    def _skipping_overflow(self, turn: Turn, plan: Plan) -> Plan:
-        """Spare the call to a target that has already refused a request this large."""
-        target = self.state.too_small_for(turn)
-        roomier = self.roomier(turn, target) if target else None
-        if roomier is None:
-            return plan
 
-        async def settle(models: Models) -> Decision:
-            decision = await plan.settle(models)
-            return roomier if decision.target == target and not decision.answer else decision
-
-        return Plan(plan.target, (*plan.reaches, roomier.target), settle)
-
-    def roomier(self, turn: Turn, tried: ModelId) -> Decision | None:
-        """The capable tier, if a prompt that was too long for the efficient one might fit there."""
-        tiers = None if self._is_diverted(turn) or turn.is_probe else self.tiers(turn.model)
-        if tiers is None or tried != tiers.efficient or tried == tiers.capable:
-            return None
-        entries = (self._config.chain(tier)[0].catalog for tier in tiers)
-        larger, smaller = (entry and entry.context_window for entry in entries)
-        if larger and smaller and larger <= smaller:
-            return None
-        return Decision(tiers.capable, Source.CONTEXT_WINDOW)
-
-
-def prompt_of(turn: Turn, decision: Decision) -> Prompt:
-    """The turn's prompt as its target gets it."""
-    note = decision.system_note
-    return replace(turn.prompt, system_note=note) if note else turn.prompt
+def _stand_in(decision: Decision, other: ModelId, reason: Source) -> Decision:
+    """The other tier takes the turn over, with what its router had to say."""
+    return Decision(other, reason, decision.note, on_answer=decision.on_answer)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from shunt_trio.config.address import Address, is_loopback
-from shunt_trio.config.resolved import Config
+from shunt_trio.config.resolved import Chain, Config
 from shunt_trio.config.routers import ModelId, Noop
 from shunt_trio.wire.headers import Headers, bare_credential, find
 from shunt_trio.wire.response import ApiError
@@ -35,11 +35,18 @@ def require_token(config: Config, client: str | None) -> None:
 
 
 def admits(
-    config: Config, client: str | None, targets: Iterable[ModelId], *, is_probe: bool = False
+    config: Config,
+    client: str | None,
+    targets: Iterable[ModelId],
+    chain: Chain | None = None,
+    *,
+    is_probe: bool = False,
 ) -> bool:
-    """Whether this client may reach all of these."""
+    """Whether this client may reach all of these targets, or else this `chain`."""
     if not config.tokens or client is not None:
         return True
+    if chain:
+        return all(backend.is_passthrough for backend in chain)
     return not _spends_our_keys(config, targets, is_probe=is_probe)
 
 

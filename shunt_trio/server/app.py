@@ -8,7 +8,7 @@ import trio
 
 from shunt_trio import __version__
 from shunt_trio.report.log import log
-from shunt_trio.server import faults, model_list, reports
+from shunt_trio.server import faults, model_list, other_paths, status
 from shunt_trio.server.admission import identify, keep_out_web_pages, require_token
 from shunt_trio.server.exchange import ClientLeft, Exchange, Receive, Scope, Send
 from shunt_trio.server.gateway import Gateway
@@ -35,11 +35,11 @@ ENDPOINTS = {
     COUNT_TOKENS: Endpoint("POST", serve_turn),
     "/v1/models": Endpoint("GET", model_list.list_models, needs_token=True),
     "/routes": Endpoint("GET", model_list.list_routes),
-    "/status": Endpoint("GET", reports.status, needs_token=True),
-    "/statusline": Endpoint("POST", reports.statusline, needs_token=True),
-    "/ui": Endpoint("GET", reports.page),
-    "/metrics": Endpoint("GET", reports.prometheus, needs_token=True),
-    "/health": Endpoint("GET", reports.health, takes_slot=False),
+    "/status": Endpoint("GET", status.status, needs_token=True),
+    "/statusline": Endpoint("POST", status.statusline, needs_token=True),
+    "/ui": Endpoint("GET", status.page),
+    "/metrics": Endpoint("GET", status.prometheus, needs_token=True),
+    "/health": Endpoint("GET", status.health, takes_slot=False),
     "/": Endpoint("GET", _banner, takes_slot=False),
 }
 
@@ -79,6 +79,9 @@ class App:
         gateway, config = self._gateway, self._gateway.runtime.config
         keep_out_web_pages(exchange.headers, gateway.listening)
         endpoint = ENDPOINTS.get(exchange.path)
+        if endpoint is None and exchange.path.startswith(other_paths.PREFIX):
+            other_paths.check(exchange.path)
+            endpoint = Endpoint("GET" if exchange.method == "HEAD" else exchange.method, serve_turn)
         if endpoint is None:
             raise ApiError(404, "there is no such endpoint; GET / lists them")
         if endpoint.method != ("GET" if exchange.method == "HEAD" else exchange.method):

@@ -11,18 +11,18 @@ import trio
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from shunt_trio.config.resolved import Backend
+from shunt_trio.config.resolved import Backend, Chain
 from shunt_trio.config.routers import ModelId, public_id
 from shunt_trio.ledger.record import Record
-from shunt_trio.routing.base import Bounds, Decision, Held, Outcome
-from shunt_trio.routing.dispatch import Answer, Refusal
+from shunt_trio.routing.base import Bounds, Decision, Held, Outcome, Refusal
+from shunt_trio.routing.dispatch import Answer
 from shunt_trio.server.admission import admits
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.upstream.call import MESSAGES, Call, Caller
 from shunt_trio.upstream.chain import Upstreams
 from shunt_trio.upstream.credentials import for_judge
 from shunt_trio.upstream.reply import Events, Reply
-from shunt_trio.upstream.translate.errors import overflow
+from shunt_trio.upstream.translate.errors import error_message, overflow
 from shunt_trio.wire.assemble import Assembler
 from shunt_trio.wire.headers import legal
 from shunt_trio.wire.message import read_message, text_of
@@ -43,11 +43,20 @@ class _Whole(Struct):
 
 
 class LiveDelivery:
-    def __init__(self, upstreams: Upstreams, exchange: Exchange, record: Record) -> None:
+    def __init__(
+        self,
+        upstreams: Upstreams,
+        exchange: Exchange,
+        record: Record,
+        nursery: trio.Nursery,
+        chain: Chain | None = None,
+    ) -> None:
+        """With a `chain`, that serves whatever the target is."""
         turn = record.turn
         self._upstreams = upstreams
         self._exchange = exchange
         self._record = record
+        self._chain = chain
         self._call = Call(
             record.config,
             turn.model,
@@ -55,14 +64,22 @@ class LiveDelivery:
             exchange.headers,
             exchange.target,
             turn.hints.session,
+            turn.hints.credential,
             turn.facts,
+            nursery,
+            exchange.method,
         )
 
     def admits(self, target: ModelId) -> bool:
         return admits(self._record.config, self._record.client, [target])
 
     async def serve(
-        self, decision: Decision, request: Request, commit: Callable[[Answer], None]
+        self,
+        decision: Decision,
+        request: Request,
+        commit: Callable[[Answer], None],
+        *,
+        has_other_tier: bool,
     ) -> Refusal | None:
         if decision.answer:
             self._record.status = decision.answer.status
@@ -70,9 +87,12 @@ class LiveDelivery:
                 commit(Answer(held.backend, held.usage, held.ending in (None, Ending.COMPLETED)))
             await self._begin(decision.answer)
             return None
-        async with self._send(decision.target, request=request) as (backend, reply):
+        async with self._send(decision.target, request=request, has_other_tier=has_other_tier) as (
+            backend,
+            reply,
+        ):
             if not reply.is_success:
-                return Refusal(reply.response, reply.is_overflow)
+                return _refusal(backend, reply)
             if reply.events:
                 await self._relay(backend, reply, reply.events, commit)
             else:
@@ -124,7 +144,7 @@ class LiveDelivery:
         self, target: ModelId, **changes: object
     ) -> AbstractAsyncContextManager[tuple[Backend, Reply]]:
         call = replace(self._call, **changes)
-        return self._upstreams.send(call, call.config.chain(target))
+        return self._upstreams.send(call, self._chain or call.config.chain(target))
 
     async def ask(self, judge: ModelId, request: Request, bounds: Bounds) -> str | Outcome:
         model = public_id(judge)
@@ -152,22 +172,31 @@ class LiveDelivery:
             return Outcome.UPSTREAM_ERROR
         return text_of(read_message(reply.response.body).blocks, separator="")
 
-    async def hold(self, target: ModelId, bounds: Bounds) -> Held | None:
+    async def hold(self, target: ModelId, request: Request, bounds: Bounds) -> Held | None:
         if self._call.request.stream:
             self._exchange.begin_events_at(self._exchange.arrived + MAX_SILENT_HOLD_SECONDS)
         with trio.move_on_after(bounds.seconds):
             async with self._send(
-                target, max_bytes=bounds.max_bytes, max_idle_seconds=bounds.idle_seconds
-            ) as (_, reply):
-                return await _keep(reply, bounds)
+                target,
+                request=request,
+                max_bytes=bounds.max_bytes,
+                max_idle_seconds=bounds.idle_seconds,
+            ) as (backend, reply):
+                return await _keep(backend, reply, bounds)
         return None
 
 
-async def _keep(reply: Reply, bounds: Bounds) -> Held | None:
+def _refusal(backend: Backend, reply: Reply) -> Refusal:
+    response = reply.response
+    status = reply.raw_status if reply.raw_status >= 400 else response.status
+    return Refusal(response, status, backend, error_message(response.body), reply.is_overflow)
+
+
+async def _keep(backend: Backend, reply: Reply, bounds: Bounds) -> Held | None:
     response, message = reply.response, reply.response.body
     if not reply.is_success:
         was_cut = reply.raw_status < 300 and not reply.is_overflow
-        return None if was_cut else Held(response, is_overflow=reply.is_overflow)
+        return None if was_cut else Held(response, refusal=_refusal(backend, reply))
     if reply.events:
         frames = await _read_within(reply.events, bounds)
         if frames is None:
@@ -176,7 +205,8 @@ async def _keep(reply: Reply, bounds: Bounds) -> Held | None:
         assembler.feed(frames)
         response, message = replace(response, body=frames), assembler.message()
         if reply.events.monitor.ending is not Ending.COMPLETED:
-            return Held(response, is_overflow=True) if overflow(assembler.error or b"") else None
+            refusal = Refusal(response, 400, backend, is_overflow=True)
+            return Held(response, refusal=refusal) if overflow(assembler.error or b"") else None
     whole = view(message, _Whole)
     return Held(response, read_message(message), whole.stop_reason) if whole else None
 
@@ -184,10 +214,12 @@ async def _keep(reply: Reply, bounds: Bounds) -> Held | None:
 async def _read_within(events: Events, bounds: Bounds) -> bytes | None:
     kept = bytearray()
     with trio.move_on_after(bounds.idle_seconds) as silence:
-        while not events.monitor.ending and (frames := await events.read()) is not None:
+        while (frames := await events.read()) is not None:
             kept += frames
             if len(kept) + events.pending > bounds.max_bytes:
                 return None
+            if events.monitor.ending:
+                break
             if frames:
                 silence.relative_deadline = bounds.idle_seconds
         return bytes(kept)

@@ -4,6 +4,7 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
+from urllib.parse import quote
 
 import trio
 
@@ -49,7 +50,8 @@ class Exchange:
 
     @property
     def target(self) -> str:
-        return f"{self.path}?{self.query}" if self.query else self.path
+        path = quote(self.path, safe="/:@=+,")
+        return f"{path}?{self.query}" if self.query else path
 
     async def read_body(self, max_bytes: int, reserve: Callable[[int], None]) -> Buffer:
         """`reserve` is told of the bytes before they are kept, and may refuse them."""
@@ -81,12 +83,12 @@ class Exchange:
         return piece
 
     @asynccontextmanager
-    async def attended(self, keepalive_seconds: float) -> AsyncIterator[None]:
+    async def attended(self, keepalive_seconds: float) -> AsyncIterator[trio.Nursery]:
         """The block is cancelled if the client leaves. Meanwhile a quiet stream gets pings."""
         self._keepalive = keepalive_seconds or math.inf
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._attend, nursery.cancel_scope)
-            yield
+            yield nursery
             nursery.cancel_scope.cancel()
 
     async def _attend(self, work: trio.CancelScope) -> None:

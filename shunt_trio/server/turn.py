@@ -10,12 +10,12 @@ from shunt_trio import clock
 from shunt_trio.config.routers import public_id
 from shunt_trio.ledger.record import CLIENT_LEFT, Record
 from shunt_trio.routing.base import Turn
-from shunt_trio.server import faults
+from shunt_trio.server import faults, other_paths
 from shunt_trio.server.admission import admits, identify, require_token
 from shunt_trio.server.delivery import LiveDelivery
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
-from shunt_trio.upstream.call import COUNT_TOKENS, by_size
+from shunt_trio.upstream.call import COUNT_TOKENS, MESSAGES, by_size
 from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.monitor import Ending
 from shunt_trio.wire.request import Request
@@ -28,21 +28,27 @@ async def serve_turn(gateway: Gateway, exchange: Exchange) -> None:
     with gateway.buffers.share(limits.max_buffered_bytes) as reserve:
         # Read.
         body = await exchange.read_body(limits.max_request_bytes, reserve)
-        request = await by_size(len(body), lambda: Request.parse(body))
+        is_other_path = exchange.path not in (MESSAGES, COUNT_TOKENS)
+        parse = other_paths.parse if is_other_path else Request.parse
+        request = await by_size(len(body), lambda: parse(body))
         model, hints = public_id(request.model), Hints.read(headers)
         turn = Turn(model, hints, request, clock.now(), is_probe=exchange.path == COUNT_TOKENS)
 
         # Plan, and admit. Nothing has been called or written before this check.
-        plan = dispatcher.plan(turn)
+        chain = None
+        if is_other_path:
+            plan, chain = other_paths.plan(config, dispatcher, turn)
+        else:
+            plan = dispatcher.plan(turn)
         client = identify(config, headers)
-        if not admits(config, client, plan.reaches, is_probe=turn.is_probe):
+        if not admits(config, client, plan.reaches, chain, is_probe=turn.is_probe):
             require_token(config, client)
 
         record = Record(config, turn, client, dispatcher.algorithm(turn), dispatcher.tiers(model))
         try:
             # Settle, send, relay and commit.
-            async with exchange.attended(config.server.sse_keepalive_seconds):
-                delivery = LiveDelivery(gateway.upstreams, exchange, record)
+            async with exchange.attended(config.server.sse_keepalive_seconds) as nursery:
+                delivery = LiveDelivery(gateway.upstreams, exchange, record, nursery, chain)
                 await dispatcher.carry_out(turn, plan, delivery)
         except Exception as error:
             _note_own_error(record, faults.for_client(error))
@@ -51,7 +57,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange) -> None:
             # Record.
             if exchange.running.cancel_called:
                 _note_own_error(record, faults.SHUTTING_DOWN)
-            if not turn.is_probe:
+            if other_paths.was_billed(record) if is_other_path else not turn.is_probe:
                 record.seconds = trio.current_time() - exchange.arrived
                 gateway.record(record)
 

@@ -5,14 +5,16 @@ An account that fails is given a *rest*, during which it is tried last. Rests ou
 """
 
 import itertools
-import time
 from collections import defaultdict
-from email.utils import mktime_tz, parsedate_tz
 from enum import StrEnum, auto
 from typing import NamedTuple
 
 from shunt_trio import clock
 from shunt_trio.config.upstreams import Account, Upstream
+from shunt_trio.wire.headers import Headers, back_in
+
+# A limit may be lifted early, and to find that out costs one refused call.
+MAX_REST_SECONDS = 3600
 
 
 class Rotation(StrEnum):
@@ -34,20 +36,12 @@ _REST_SECONDS = {
 def rotation_for(status: int) -> Rotation | None:
     if status >= 500:
         return Rotation.SERVER_ERROR
-    return {429: Rotation.RATE_LIMIT, 401: Rotation.AUTH}.get(status)
+    return {429: Rotation.RATE_LIMIT, 402: Rotation.RATE_LIMIT, 401: Rotation.AUTH}.get(status)
 
 
-def rest_seconds(reason: Rotation, retry_after: bytes) -> float:
-    asked = _seconds(retry_after.decode("latin-1")) if reason is Rotation.RATE_LIMIT else None
-    return _REST_SECONDS[reason] if asked is None else min(max(1, asked), 3600)
-
-
-def _seconds(retry_after: str) -> float | None:
-    try:
-        date = parsedate_tz(retry_after)
-        return mktime_tz(date) - time.time() if date else float(retry_after)
-    except (ValueError, OverflowError):
-        return None
+def rest_seconds(reason: Rotation, headers: Headers) -> float:
+    asked = back_in(headers) if reason is Rotation.RATE_LIMIT else None
+    return _REST_SECONDS[reason] if asked is None else min(max(1, asked), MAX_REST_SECONDS)
 
 
 class _Rest(NamedTuple):

@@ -9,6 +9,7 @@ import trio
 from msgspec import Struct
 
 from shunt_trio.config.resolved import Backend, Chain, Config
+from shunt_trio.net.client import Patience
 from shunt_trio.upstream.accounts import Rotation
 from shunt_trio.upstream.credentials import forwarded
 from shunt_trio.upstream.fit import capped, fit, with_schema_as_prose
@@ -71,6 +72,7 @@ MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
 
 MAX_ANSWER_BYTES = 64 << 20  # of an answer that is not streamed
+MAX_UPLOAD_STALL_SECONDS = 60
 MIN_UNSTREAMED_SECONDS = 600  # its headers come only when it is complete
 
 _TRANSLATE = {"responses": to_responses, "openai_chat": to_chat}
@@ -83,14 +85,22 @@ class Call(Struct, frozen=True):
     headers: Headers  # the client's
     path: str  # with the query
     session: bytes
+    credential: bytes  # a digest of the caller's
     facts: Facts
+    nursery: trio.Nursery  # the request's
+    method: str = "POST"
+    has_other_tier: bool = False  # the router could still turn to it
     caller: Caller = Caller.CLIENT
     max_bytes: int = MAX_ANSWER_BYTES
     max_idle_seconds: float = math.inf
 
     @property
     def is_probe(self) -> bool:
-        return self.path.startswith(COUNT_TOKENS)
+        return self.path.partition("?")[0] == COUNT_TOKENS
+
+    @property
+    def is_turn(self) -> bool:
+        return self.path.partition("?")[0] == MESSAGES
 
     @property
     def idle_seconds(self) -> float:
@@ -98,9 +108,13 @@ class Call(Struct, frozen=True):
         return min(configured or math.inf, self.max_idle_seconds)
 
     @property
-    def header_seconds(self) -> float:
-        configured = self.config.server.timeouts.upstream_ttfb_ms / 1000 or math.inf
-        return configured if self.request.stream else max(configured, MIN_UNSTREAMED_SECONDS)
+    def patience(self) -> Patience:
+        timeouts = self.config.server.timeouts
+        headers = timeouts.upstream_ttfb_ms / 1000 or math.inf
+        return Patience(
+            min(timeouts.upstream_idle_ms / 1000 or math.inf, MAX_UPLOAD_STALL_SECONDS),
+            headers if self.request.stream else max(headers, MIN_UNSTREAMED_SECONDS),
+        )
 
 
 class Outbound(Struct, frozen=True):
@@ -115,9 +129,9 @@ def prepare(call: Call, chain: Chain, backend: Backend) -> Outbound:
     if call.caller is Caller.ROUTER and backend.catalog and not backend.catalog.structured_output:
         request = with_schema_as_prose(request)
     if upstream.kind == "anthropic":
-        request, headers = fit(
-            request, forwarded(call.headers, call.config, chain, backend), backend
-        )
+        headers = forwarded(call.headers, call.config, chain, backend)
+        if request.fields:  # a request to another path need not be JSON
+            request, headers = fit(request, headers, backend, is_ours=call.caller is Caller.ROUTER)
         return Outbound(call.path, headers, request.parts())
     to = Recipient(
         upstream.name, upstream.host, backend.model, backend.effort, backend.service_tier

@@ -8,13 +8,18 @@ from msgspec import Raw, Struct
 
 from shunt_trio.config.resolved import Backend
 from shunt_trio.net.client import Cut, Incoming, Oversized
-from shunt_trio.upstream.call import Call, Caller
-from shunt_trio.upstream.translate.errors import overflow, translate_error
+from shunt_trio.upstream.call import Answered, Call, Caller
+from shunt_trio.upstream.translate.errors import (
+    error_message,
+    meant_status,
+    overflow,
+    translate_error,
+)
 from shunt_trio.upstream.translate.translator import Translator
 from shunt_trio.wire import sse
 from shunt_trio.wire.assemble import Assembler
 from shunt_trio.wire.headers import EVENT_STREAM, JSON, Headers, find
-from shunt_trio.wire.monitor import Monitor, renamed, usage_of
+from shunt_trio.wire.monitor import Ending, Monitor, renamed, usage_of
 from shunt_trio.wire.rawjson import mend_surrogates, view
 from shunt_trio.wire.response import TOO_LONG, ApiError, Response
 from shunt_trio.wire.usage import Usage
@@ -22,21 +27,35 @@ from shunt_trio.wire.usage import Usage
 MAX_ERROR_BYTES = 1 << 20
 # After the last event, the body's end is worth a short wait: the connection can then be reused.
 LINGER_SECONDS = 1
+# How much of a stream is kept from the client, and for how long, in case it opens with an error.
+MAX_OPENING_BYTES = 64 << 10
+MAX_OPENING_SECONDS = 5
+
+
+class _Failed(Struct):
+    error: dict[str, Raw] | None = None
 
 
 class Events:
     """Whole frames of Anthropic events. The last is `message_stop` or `error`, come what may."""
 
     def __init__(
-        self, incoming: Incoming, translator: Translator | None, monitor: Monitor, idle: float
+        self,
+        incoming: Incoming,
+        translator: Translator | None,
+        monitor: Monitor,
+        idle: float,
+        backend: Backend,
     ):
         self.monitor = monitor
         self.has_begun = incoming.has_begun
         self._incoming = incoming
         self._translator = translator
         self._idle = idle
+        self._backend = backend
         self._leave_at = math.inf
         self._is_over = False
+        self._opening = b""  # read by `hidden_error`, and not yet passed on
 
     @property
     def pending(self) -> int:
@@ -44,6 +63,32 @@ class Events:
 
     async def read(self) -> bytes | None:
         """What one read of the socket completes, which may be nothing. None at the end."""
+        if self._opening:
+            opening, self._opening = self._opening, b""
+            return opening
+        return await self._read()
+
+    async def hidden_error(self, nursery: trio.Nursery) -> "Reply | None":
+        """Read on to the first block. If an error comes before it, give that as a refusal."""
+        monitor, translator = self.monitor, self._translator
+        deadline = trio.current_time() + MAX_OPENING_SECONDS
+        while not (monitor.has_content or monitor.ending):
+            seconds = deadline - trio.current_time()
+            if seconds <= 0 or len(self._opening) + self.pending >= MAX_OPENING_BYTES:
+                break
+            if seconds < self._idle and not await self._incoming.wait(seconds, nursery):
+                break
+            self._opening += await self._read() or b""
+        self.has_begun = bool(self._opening)
+        if monitor.has_content or monitor.ending in (None, Ending.COMPLETED):
+            return None
+        if translator and translator.reported:
+            return Reply.hidden(translator.reported, is_translated=True)
+        if translator or monitor.ending is Ending.UPSTREAM_CUT:
+            return Reply.error(ApiError(502, error_message(monitor.error)))
+        return Reply.hidden(monitor.error, is_translated=False)
+
+    async def _read(self) -> bytes | None:
         if self._is_over:
             return None
         monitor, translator, idle = self.monitor, self._translator, self._idle
@@ -62,7 +107,7 @@ class Events:
         except (Cut, sse.FrameTooLarge) as error:
             last, why = b"", str(error)
         self._is_over = True
-        return last + monitor.end(why)
+        return last + monitor.end(f"{self._backend}: {why}")
 
     async def aclose(self) -> None:
         await self._incoming.aclose()
@@ -70,8 +115,9 @@ class Events:
 
 class Reply(Struct):
     response: Response  # with `events`, its body is empty
-    raw_status: int  # the upstream's own, which is what failover goes by
+    raw_status: int  # what the upstream meant, which is what failover goes by
     events: Events | None = None
+    is_unreached: bool = False  # there was no response at all
     # Two reasons why a 2xx may have given no answer.
     is_oversized: bool = False
     is_garbled: bool = False
@@ -80,6 +126,14 @@ class Reply(Struct):
     @classmethod
     def error(cls, error: ApiError) -> Self:
         return cls(Response(error.status, [JSON], error.body()), error.status)
+
+    @classmethod
+    def hidden(cls, body: bytes, *, is_translated: bool) -> Self:
+        """An error that came inside a 200, with the status that it stands for."""
+        status = meant_status(None, body)
+        if is_translated or "error" not in (view(body, dict[str, Raw]) or {}):
+            return cls(Response.error(translate_error(status, body)), status)
+        return cls(Response(status, [JSON], body), status)
 
     @property
     def is_success(self) -> bool:
@@ -95,19 +149,27 @@ class Reply(Struct):
 
 
 async def receive(
-    incoming: Incoming, call: Call, backend: Backend, translator: Translator | None
+    incoming: Incoming,
+    call: Call,
+    backend: Backend,
+    translator: Translator | None,
+    *,
+    can_move_on: bool,
 ) -> Reply:
-    """Takes `incoming` over: it is closed here, or with the reply's `events`."""
+    """Takes `incoming` over: it is closed here, or with the reply's `events`.
+
+    If the turn `can_move_on` to somewhere else, a 200 that opens with an error counts as a refusal.
+    """
     reply = None
     try:
         if not 200 <= incoming.status < 300:
             reply = await _refusal(incoming, call, is_translated=translator is not None)
         elif translator:
-            reply = await _translated(incoming, call, translator)
+            reply = await _translated(incoming, call, backend, translator, can_move_on)
         else:
-            reply = await _relayed(incoming, call, backend)
+            reply = await _relayed(incoming, call, backend, can_move_on)
     except Cut as cut:
-        error = Response.error(ApiError(502, str(cut)))
+        error = Response.error(ApiError(502, f"{backend}: {cut}"))
         reply = Reply(error, incoming.status, is_oversized=isinstance(cut, Oversized))
     finally:
         if reply is None or reply.events is None:
@@ -123,22 +185,31 @@ async def _refusal(incoming: Incoming, call: Call, *, is_translated: bool) -> Re
         error = ApiError(status if status >= 400 else 502, f"status {status}, and then {cut}")
     else:
         if not is_translated:
-            return Reply(Response(status, incoming.headers, body), status)
-        error = translate_error(status, body)
+            meant = meant_status(status, body)
+            return Reply(Response(429 if meant == 429 else status, incoming.headers, body), meant)
+        error, status = translate_error(status, body), meant_status(status, body)
     retry_after = [pair for pair in incoming.headers if pair[0] == b"retry-after"]
     return Reply(Response(error.status, [JSON, *retry_after], error.body()), status)
 
 
-async def _relayed(incoming: Incoming, call: Call, backend: Backend) -> Reply:
+async def _relayed(incoming: Incoming, call: Call, backend: Backend, can_move_on: bool) -> Reply:
     status, headers = incoming.status, incoming.headers
     asked = call.request.model
     if _is_plain(headers, EVENT_STREAM):
         monitor = Monitor(None if asked == backend.model else asked)
-        events = Events(incoming, None, monitor, call.idle_seconds)
+        events = Events(incoming, None, monitor, call.idle_seconds, backend)
+        if can_move_on and (refusal := await events.hidden_error(call.nursery)):
+            # The provider has said what it read, and may bill that.
+            call.facts.append(
+                Answered(backend, call.model, call.caller, monitor.usage, monitor.ending)
+            )
+            return refusal
         return Reply(Response(status, headers, b""), status, events)
     body = await incoming.read_all(call.idle_seconds, call.max_bytes)
-    if call.caller is Caller.CLIENT and _is_plain(headers, JSON):
+    if call.caller is Caller.CLIENT and _is_plain(headers, JSON) and (body or call.is_turn):
         body = _whole_json(body)
+    if can_move_on and (view(body, _Failed) or _Failed()).error:
+        return Reply.hidden(body, is_translated=False)
     response = Response(status, headers, body if asked == backend.model else renamed(body, asked))
     return Reply(response, status, whole_usage=usage_of(body, Usage()))
 
@@ -157,8 +228,13 @@ def _whole_json(body: bytes) -> bytes:
     return body
 
 
-async def _translated(incoming: Incoming, call: Call, translator: Translator) -> Reply:
-    events = Events(incoming, translator, Monitor(None), call.idle_seconds)
+async def _translated(
+    incoming: Incoming, call: Call, backend: Backend, translator: Translator, can_move_on: bool
+) -> Reply:
+    events = Events(incoming, translator, Monitor(None), call.idle_seconds, backend)
+    if can_move_on and (refusal := await events.hidden_error(call.nursery)):
+        refusal.is_garbled = translator.is_garbled
+        return refusal
     if call.request.stream:
         headers = [EVENT_STREAM, (b"cache-control", b"no-cache")]
         return Reply(Response(200, headers, b""), incoming.status, events)

@@ -1,7 +1,9 @@
 """HTTP headers as they travel here: pairs of bytes, with lower-case names."""
 
 import re
+import time
 from collections.abc import Iterable
+from email.utils import mktime_tz, parsedate_tz
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -13,6 +15,8 @@ CREDENTIALS = frozenset({b"authorization", b"x-api-key"})
 
 JSON = (b"content-type", b"application/json")
 EVENT_STREAM = (b"content-type", b"text/event-stream")
+
+UNIFIED = b"anthropic-ratelimit-unified-"  # opens the names that tell of a subscription's limits
 
 NAME = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
 VALUE = r"[!-~]+(?:[ \t]+[!-~]+)*"
@@ -44,6 +48,13 @@ def bare_credential(value: bytes) -> bytes:
     return value[7:].strip() if value[:7].lower() == b"bearer " else value
 
 
+def with_beta(headers: Headers, beta: bytes) -> Headers:
+    others = [pair for pair in headers if pair[0] != b"anthropic-beta"]
+    betas = [value for name, value in headers if name == b"anthropic-beta"]
+    is_there = any(beta in value for value in betas)
+    return headers if is_there else [*others, (b"anthropic-beta", b",".join([*betas, beta]))]
+
+
 def without_betas(headers: Headers, prefixes: tuple[bytes, ...]) -> Headers:
     """Drop the `anthropic-beta` values that start with a prefix, and the header if emptied."""
     kept = []
@@ -53,3 +64,16 @@ def without_betas(headers: Headers, prefixes: tuple[bytes, ...]) -> Headers:
         elif betas := [b for b in value.split(b",") if not b.strip().startswith(prefixes)]:
             kept.append((name, b",".join(betas).strip()))
     return kept
+
+
+def back_in(headers: Headers) -> float | None:
+    """In how many seconds a server that has refused says that it will take requests again."""
+    said = find(headers, b"retry-after").decode("latin-1")
+    try:
+        if date := parsedate_tz(said):
+            return mktime_tz(date) - time.time()
+        if said or find(headers, UNIFIED + b"status").startswith(b"allowed"):
+            return float(said)
+        return float(find(headers, UNIFIED + b"reset")) - time.time()
+    except (ValueError, OverflowError):
+        return None

@@ -28,6 +28,7 @@ class Hints(Struct, frozen=True):
     request_class: bytes = b""
     compacted: bool = False
     from_claude_code: bool = False
+    credential: bytes = b""  # a digest that tells callers' credentials apart
 
     @classmethod
     def read(cls, headers: Headers) -> Self:
@@ -43,6 +44,7 @@ class Hints(Struct, frozen=True):
             request_class=request_class if request_class in _CLASSES else b"",
             compacted=bool(header(b"x-claude-code-context-compacted", b"").strip()),
             from_claude_code=header(b"user-agent", b"").startswith(b"claude-cli/"),
+            credential=digest(header(b"authorization", b"") + header(b"x-api-key", b"")),
         )
 
     @property
@@ -53,7 +55,10 @@ class Hints(Struct, frozen=True):
         """Whether this is a title, a suggestion or a summary, and no step of the work."""
         if self.request_class or not self.from_claude_code:
             return self.request_class in _SIDE
-        if not request.get("tools", list[Raw]):
-            return True
-        last = request.messages[-1].blocks if request.messages else []
-        return any(b.marked for b in request.system) and not any(b.marked for b in last)
+        # A trailing system message may be of a kind that cannot take the marker.
+        for message in reversed(request.messages):
+            if any(block.marked for block in message.blocks):
+                return False
+            if message.role != "system":
+                break
+        return not request.get("tools", list[Raw]) or any(b.marked for b in request.system)

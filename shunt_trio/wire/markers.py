@@ -4,9 +4,11 @@ Claude Code marks its system prompt and its last message. A *bookmark* is one mo
 the gateway puts on an earlier message.
 """
 
+from collections.abc import Iterator
+
 from msgspec import Raw, Struct
 
-from shunt_trio.wire.message import THINKING, blocks_in, content_of, is_marker, with_blocks
+from shunt_trio.wire.message import THINKING, blocks_in, content_of, is_marker, string, with_blocks
 from shunt_trio.wire.rawjson import ABSENT, edit, is_array, view
 from shunt_trio.wire.request import Request
 
@@ -49,21 +51,32 @@ def is_full(request: Request) -> bool:
 
 
 def with_bookmark(request: Request, index: int) -> Request:
-    """Copy the last marker to message `index`. Gives `request` itself if that cannot be done."""
+    """Copy the last marker to message `index`, or to the nearest before it that can take one.
+
+    Gives `request` itself if that cannot be done.
+    """
     own = markers(request)
-    blocks = request.messages[index].blocks
-    places = [
-        at
-        for at, block in enumerate(blocks)
-        if block.type not in (*THINKING, "") and bytes(block.text) != b'""'
-    ]
-    if not 0 < len(own) < MAX_MARKERS or not places or blocks[places[-1]].marked:
+    place = next(_places(request, index), None)
+    if not 0 < len(own) < MAX_MARKERS or place is None:
+        return request
+    index, at = place
+    if request.messages[index].blocks[at].marked:
         return request
     # The API refuses a short-lived marker before a long-lived one.
     later = [b for message in request.messages[index:] for b in message.blocks if b.marked]
     marker = max([own[-1], *(block.cache_control for block in later)], key=_life)
     messages = request.raw_messages()
     content = content_of(messages[index])
-    content[places[-1]] = edit(content[places[-1]], cache_control=marker)
+    content[at] = edit(content[at], cache_control=marker)
     messages[index] = with_blocks(messages[index], content)
     return request.replace(messages=messages)
+
+
+def _places(request: Request, last: int) -> Iterator[tuple[int, int]]:
+    """The messages and blocks on which the API takes a marker, from message `last` backwards."""
+    for index in range(last, -1, -1):
+        message = request.messages[index]
+        blocks = [] if string(message.clear_at) else message.blocks
+        for at, block in reversed(list(enumerate(blocks))):
+            if block.type not in (*THINKING, "") and bytes(block.text) != b'""':
+                yield index, at

@@ -66,6 +66,9 @@ class Block(Struct, gc=False):
 class Message(Struct, gc=False):
     role: str = ""
     content: str | list[Block] = ""
+    # system
+    output_config: Raw = ABSENT
+    clear_at: Raw = ABSENT
 
     @property
     def blocks(self) -> list[Block]:
@@ -139,6 +142,8 @@ def raw_blocks(content: Raw) -> list[Raw]:
 class _Shell(Struct):
     role: str = ""
     content: Raw = ABSENT
+    output_config: Raw = ABSENT
+    clear_at: Raw = ABSENT
 
 
 def content_of(message: Json) -> list[Raw]:
@@ -151,7 +156,7 @@ def with_blocks(message: Raw, blocks: list[Raw]) -> Raw:
 
 def read_message(data: Json) -> Message:
     shell = view(data, _Shell) or _Shell()
-    return Message(shell.role, blocks_in(shell.content))
+    return Message(shell.role, blocks_in(shell.content), shell.output_config, shell.clear_at)
 
 
 def read_messages(data: Json) -> list[Message]:

@@ -49,7 +49,8 @@ class Monitor:
         self.ending: Ending | None = None
         self._model = model  # to put in `message_start`, if the upstream knows another
         self._framer = sse.Framer()
-        self._has_content = False
+        self.has_content = False  # a block has begun
+        self.error = b""  # the data of the `error` event, or of the one that we made for a cut
 
     @property
     def pending(self) -> int:
@@ -65,10 +66,11 @@ class Monitor:
         if self.ending:
             return frames
         self.ending = Ending.UPSTREAM_CUT
-        return frames + broken_stream(why, after_content=self._has_content).frame()
+        self.error = broken_stream(why, after_content=self.has_content).body()
+        return frames + sse.frame("error", self.error)
 
     def _inspect(self, frames: bytes) -> bytes:
-        self._has_content = self._has_content or b"content_block_" in frames
+        self.has_content = self.has_content or b"content_block_" in frames
         result, read_to = frames, 0
         for match in _NOTABLE.finditer(frames):
             at = match.start()
@@ -76,11 +78,13 @@ class Monitor:
                 continue
             if match[1] in (b"message_stop", b"error"):
                 seen = Ending.ERROR_EVENT if match[1] == b"error" else Ending.COMPLETED
+                if seen is Ending.ERROR_EVENT and not self.ending:
+                    self.error = _data(frames[sse.frame_around(frames, at, since=read_to)])
                 self.ending = self.ending or seen
                 continue
             span = sse.frame_around(frames, at, since=read_to)
             read_to = span.stop
-            _, data = next(sse.parse(frames[span]), (b"", b""))
+            data = _data(frames[span])
             event = view(data, _Metered) or _Metered()
             self.usage = usage_of(event.message, self.usage.updated(event.usage))
             if self._model and match[1] == b"message_start":
@@ -88,6 +92,10 @@ class Monitor:
                 result = b"".join((frames[: span.start], start, frames[span.stop :]))
                 self._model = None
         return result
+
+
+def _data(frame: bytes) -> bytes:
+    return next(sse.parse(frame), (b"", b""))[1]
 
 
 def _renamed_start(frame: bytes, data: bytes, message: Raw, model: str) -> bytes:

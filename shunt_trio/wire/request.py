@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Self, TypeVar
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from shunt_trio.wire import rawjson
 from shunt_trio.wire.message import (
@@ -24,6 +24,14 @@ COPIED_BYTES = 256 << 10  # to copy this much is cheaper than one more write
 # Decoded, a value takes fifty times the two bytes that it can be written in. No context window
 # has room for this many.
 MAX_VALUES = 2 << 20
+
+
+class _OutputConfig(Struct):
+    effort: str | None = None
+
+
+def effort_in(output_config: Raw) -> str:
+    return (rawjson.view(output_config, _OutputConfig) or _OutputConfig()).effort or ""
 
 
 class Request:
@@ -56,7 +64,7 @@ class Request:
 
     @property
     def body(self) -> Buffer:
-        return self._body or rawjson.encode(self.fields)
+        return rawjson.encode(self.fields) if self._body is None else self._body
 
     @property
     def size(self) -> int:
@@ -81,6 +89,13 @@ class Request:
     @property
     def stream(self) -> bool:
         return bool(self.get("stream", bool))
+
+    @property
+    def effort(self) -> str:
+        """The effort for this turn. One on a system message replaces the top-level one."""
+        configs = [m.output_config for m in self.messages if m.output_config]
+        efforts = map(effort_in, reversed([self.raw("output_config"), *configs]))
+        return next(filter(None, efforts), "")
 
     @cached_property
     def messages(self) -> list[Message]:

@@ -14,6 +14,7 @@ TOO_LONG = "prompt is too long"
 ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    402: "billing_error",
     403: "permission_error",
     404: "not_found_error",
     405: "invalid_request_error",
@@ -30,14 +31,19 @@ ERROR_TYPES = {
 class ApiError(Exception):
     """An error for the client. Its type follows from its status unless one is given."""
 
-    def __init__(self, status: int, message: str, type: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, type: str | None = None, *, code: str | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.message = message
+        self.code = code  # for a client that acts on it
         self.type = type or ERROR_TYPES.get(status, "api_error")
 
     def body(self) -> bytes:
-        error = {"type": self.type, "message": self.message}
+        error: dict[str, object] = {"type": self.type, "message": self.message}
+        if self.code:
+            error["details"] = {"error_code": self.code}
         return msgspec.json.encode({"type": "error", "error": error})
 
     def frame(self) -> bytes:

@@ -1,16 +1,22 @@
-"""The tokens that an answer reports."""
+"""What an answer reports that it used: its tokens, and all else that changes its price."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple, TypeVar
 
 from msgspec import Meta, Raw, Struct
 
-from shunt_trio.wire.rawjson import view
+from shunt_trio.wire.rawjson import ABSENT, edit, elements, view
 
+T = TypeVar("T")
 _Count = Annotated[int, Meta(ge=0, le=1 << 40)] | None
+_NOT_IN_THE_TOTALS = ("compaction", "advisor_message")
 
 
 class _Lives(Struct):
     ephemeral_1h_input_tokens: _Count = None
+
+
+class _ServerTools(Struct):
+    web_search_requests: _Count = None
 
 
 class _Report(Struct):
@@ -19,6 +25,22 @@ class _Report(Struct):
     cache_read_input_tokens: _Count = None
     cache_creation_input_tokens: _Count = None
     cache_creation: _Lives | None = None
+    server_tool_use: _ServerTools | None = None
+    speed: str | None = None
+    inference_geo: str | None = None
+    iterations: Raw = ABSENT
+
+
+class _Iteration(Struct):
+    type: str = ""
+    model: str | None = None
+
+
+class Pass(NamedTuple):
+    """Work that the provider did on the side: a compaction, or an advisor's answer."""
+
+    model: str | None  # None for the model that answered
+    usage: "Usage"
 
 
 class Usage(Struct, frozen=True):
@@ -27,6 +49,10 @@ class Usage(Struct, frozen=True):
     cache_read: int = 0
     cache_creation: int = 0
     cache_creation_1h: int | None = None  # the part of `cache_creation`, if the answer says
+    searches: int = 0
+    is_fast: bool = False
+    is_in_us: bool = False
+    passes: tuple[Pass, ...] = ()  # that the counts above leave out
 
     @property
     def prompt(self) -> int:
@@ -34,16 +60,30 @@ class Usage(Struct, frozen=True):
 
     def updated(self, usage: Raw) -> "Usage":
         """With the figures of a `usage` object in place of ours: a stream's are cumulative."""
-        report = view(usage, _Report) or _Report()
-        long_lived = (report.cache_creation or _Lives()).ephemeral_1h_input_tokens
+        report = view(usage, _Report)
+        if report is None:
+            return self
+        lives, tools = report.cache_creation or _Lives(), report.server_tool_use or _ServerTools()
         return Usage(
             _either(report.input_tokens, self.input),
             _either(report.output_tokens, self.output),
             _either(report.cache_read_input_tokens, self.cache_read),
             _either(report.cache_creation_input_tokens, self.cache_creation),
-            self.cache_creation_1h if long_lived is None else long_lived,
+            _either(lives.ephemeral_1h_input_tokens, self.cache_creation_1h),
+            _either(tools.web_search_requests, self.searches),
+            report.speed == "fast" if report.speed else self.is_fast,
+            report.inference_geo == "us" if report.inference_geo else self.is_in_us,
+            _passes(report.iterations) or self.passes,
         )
 
 
-def _either(new: int | None, old: int) -> int:
+def _passes(iterations: Raw) -> tuple[Pass, ...]:
+    return tuple(
+        Pass(kind.model, Usage().updated(edit(iteration, iterations=None)))
+        for iteration in elements(iterations)
+        if (kind := view(iteration, _Iteration)) and kind.type in _NOT_IN_THE_TOTALS
+    )
+
+
+def _either(new: T | None, old: T) -> T:
     return old if new is None else new

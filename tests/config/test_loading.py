@@ -49,7 +49,7 @@ def test_the_file_is_found_by_option_then_variable_then_home(given, environ, pat
 def test_without_a_file_the_built_in_config_routes_claude_auto(tmp_path):
     config = Location.find(None, {"HOME": str(tmp_path)}).load()
     routed = config.models["claude-auto"].router
-    assert (routed.type, *routed.tiers) == ("adaptive", "claude-opus-5-5", "claude-sonnet-5-5")
+    assert (routed.type, *routed.tiers) == ("adaptive", "claude-opus-5-6", "claude-sonnet-5-6")
     assert config.chain("anything")[0].is_passthrough
     assert not checks.warnings(config)
 

@@ -12,7 +12,7 @@ import trustme
 
 from shunt_trio.config.secrets import Secret
 from shunt_trio.net import Network
-from shunt_trio.net.client import HttpClient
+from shunt_trio.net.client import HttpClient, Incoming, Patience, TooSlow
 from shunt_trio.net.transport import IDLE_SECONDS, open_transport
 from tests.support.gateway import playing
 from tests.support.upstream import CUT, HANG, Answer
@@ -255,3 +255,41 @@ async def test_a_connection_is_not_used_again_after_a_sleep(
         await incoming.aclose()
     await client.aclose()
     assert [seen.connection for seen in upstream.seen] == [0, 0, 1]
+
+
+class SlowLine(httpx.AsyncBaseTransport):
+    def __init__(self, seconds_a_slice, seconds_to_answer):
+        self.slice, self.answer = seconds_a_slice, seconds_to_answer
+
+    async def handle_async_request(self, request):
+        async for _ in request.stream:
+            await trio.sleep(self.slice)
+        await trio.sleep(self.answer)
+        return httpx.Response(200)
+
+
+async def upload(line):
+    body, patience = [memoryview(bytes(20 << 20))], Patience(upload=60, headers=120)
+    return await HttpClient(lambda network: line).call(Network(), "http://up", [], body, patience)
+
+
+async def test_the_wait_for_headers_starts_when_a_slow_upload_has_ended(autojump_clock):
+    assert (await upload(SlowLine(59, 119))).status == 200
+
+
+@pytest.mark.parametrize(
+    ("line", "why"), [(SlowLine(61, 0), "took no more"), (SlowLine(1, 121), "no response headers")]
+)
+async def test_a_stalled_upload_and_late_headers_are_told_apart(line, why, autojump_clock):
+    with pytest.raises(TooSlow, match=why):
+        await upload(line)
+
+
+async def test_to_give_up_waiting_for_a_chunk_does_not_lose_it(line, nursery):
+    go_on = trio.Event()
+    transport, upstream = await line([go_on, b"late"])
+    incoming = Incoming(await post(transport, upstream.url))
+    assert not await incoming.wait(0.01, nursery)
+    go_on.set()
+    assert await incoming.read_all(10, 10) == b"late"
+    await incoming.aclose()

@@ -71,7 +71,7 @@ async def test_sub_agents_and_side_requests_add_to_the_cost_but_do_not_take_the_
 
 
 @pytest.mark.parametrize(
-    ("play", "flag"), [(error(529), "error 529"), (sse_answer([EVENTS[0], CUT]), "stream failed")]
+    ("play", "flag"), [(error(529), "error 529"), (sse_answer([*EVENTS[:2], CUT]), "stream failed")]
 )
 async def test_a_failed_turn_is_flagged_until_the_next(autojump_clock, play, flag):
     shunt = gateway(play, ANSWER)

@@ -61,6 +61,7 @@ async def test_a_real_denial_is_a_human_turn_and_a_real_tool_error_is_not():
     assert b"system-reminder" not in b"".join(seen.body for seen in rig.asked)
 
 
+EFFORT_ONLY = {"role": "system", "content": [], "output_config": {"effort": "low"}}
 REFERENCE = tool_result("a", [{"type": "tool_reference", "tool_name": "WebFetch"}])
 
 
@@ -85,9 +86,11 @@ async def test_a_human_turn_ends_in_something_that_a_person_put_there(ending, is
 @pytest.mark.parametrize(
     ("body", "header", "is_side"),
     [
-        (request(tools=[]), {}, True),
-        (request(tools=[]), {"user-agent": "Anthropic/Python"}, False),
-        (request(tools=[]), {"x-claude-code-request-class": "main"}, False),
+        (request(tools=[]), {}, False),
+        (request(tools=[], marker=None), {}, True),
+        (request() | {"messages": [*request()["messages"], EFFORT_ONLY]}, {}, False),
+        (request(tools=[], marker=None), {"user-agent": "Anthropic/Python"}, False),
+        (request(tools=[], marker=None), {"x-claude-code-request-class": "main"}, False),
         (request(marker=None) | {"system": request()["system"]}, {}, True),
         (request(marker=None), {}, False),
         (request(), {"x-claude-code-request-class": "compaction"}, True),

@@ -2,9 +2,9 @@
 
 import inspect
 
-from tests.support import anthropic_rules
+from tests.support import anthropic_binding, anthropic_rules
 from tests.support.anthropic_billing import Billing, count_tokens
-from tests.support.anthropic_streams import blocks_of, error, reply
+from tests.support.anthropic_streams import error, reply
 from tests.support.upstream import CUT, Answer, json_answer
 
 
@@ -23,7 +23,8 @@ class Anthropic:
     async def __call__(self, seen):
         if not seen.path.endswith(("/v1/messages", "/v1/messages/count_tokens")):
             return error(404, "Not found")
-        if complaint := next(anthropic_rules.complaints(seen.json), None):
+        betas = seen.headers.get("anthropic-beta", "")
+        if complaint := next(anthropic_rules.complaints(seen.json, betas), None):
             self.refusals.append(complaint)
             return error(400, complaint)
         if seen.path.endswith("/count_tokens"):
@@ -32,7 +33,8 @@ class Anthropic:
         played = await played if inspect.isawaitable(played) else played
         if isinstance(played, Answer) or played is CUT:
             return played
-        return reply(seen, played, self.billing.charge(seen.json, blocks_of(played)).usage)
+        content = anthropic_binding.signed(seen.json, played)
+        return reply(seen, content, self.billing.charge(seen.json, content).usage)
 
 
 def in_order(*plays):

@@ -2,8 +2,9 @@
 
 import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tests.support import anthropic_binding
 from tests.support.anthropic_streams import blocks_of, signature_of
 
 MAX_MARKERS = 4
@@ -16,29 +17,45 @@ class Abilities:
     thinking: str = "adaptive enabled disabled"
     efforts: str = "low medium high xhigh max"
     max_tokens: int = 128_000
+    message_effort: bool = True
+    forced_tools: bool = True
+    sampling: bool = True
+    fast: bool = True
 
 
+_TODAYS = Abilities(thinking="adaptive", forced_tools=False, sampling=False)
 # A model that is not listed can do everything.
 MODELS = {
     "claude-haiku-4-5": Abilities(False, "enabled disabled", "", 64_000),
     "claude-sonnet-4-5": Abilities(False, "enabled disabled", "", 64_000),
     "claude-sonnet-4-6": Abilities(False, efforts="low medium high max"),
-    "claude-opus-4-8": Abilities(thinking="adaptive disabled"),
-    "claude-sonnet-5-5": Abilities(thinking="adaptive"),
-    "claude-opus-5-5": Abilities(thinking="adaptive"),
+    "claude-sonnet-5": Abilities(False, sampling=False),
+    "claude-opus-4-8": Abilities(
+        thinking="adaptive disabled", sampling=False, message_effort=False
+    ),
+    "claude-haiku-5-5": Abilities(thinking="adaptive disabled", sampling=False),
+    "claude-sonnet-5-5": replace(_TODAYS, thinking="adaptive between_tools"),
+    "claude-opus-5-5": _TODAYS,
+    "claude-fable-5-2": _TODAYS,
+    "claude-sonnet-5-6": replace(_TODAYS, fast=False),
+    "claude-opus-5-6": replace(_TODAYS, fast=False),
 }
 
 
-def complaints(body):
+def complaints(body, betas=""):
     yield from _parameters(body, MODELS.get(body["model"], Abilities()))
     yield from _blocks(body["messages"])
     yield from _pairing(body["messages"])
+    yield from anthropic_binding.complaints(body, betas)
     if (found := len(markers(body))) > MAX_MARKERS:
         yield f"At most {MAX_MARKERS} blocks may have cache_control. Found {found}."
 
 
 def markers(body):
-    contents = [body.get("system", []), *(message["content"] for message in body["messages"])]
+    contents = [
+        body.get("system", []),
+        *(message.get("content", []) for message in body["messages"]),
+    ]
     blocks = [block for content in contents for block in blocks_of(content)]
     inner = [each for block in blocks for each in blocks_of(block.get("content", []))]
     holders = [*body.get("tools", ()), *blocks, *inner, body]
@@ -61,6 +78,14 @@ def _parameters(body, model):
         yield "context_management: clearing thinking requires thinking to be enabled"
     if effort and effort not in model.efforts.split():
         yield f"This model does not support the effort parameter with the value {effort}"
+    if not model.forced_tools and body.get("tool_choice", {}).get("type") in ("any", "tool"):
+        yield "tool_choice: this model cannot be forced to use a tool"
+    if not model.sampling and (names := body.keys() & {"temperature", "top_p", "top_k"}):
+        yield f"{min(names)} is not supported on this model"
+    if not model.fast and body.get("speed") == "fast":
+        yield "speed: this model has no fast mode"
+    if not model.message_effort and any("output_config" in m for m in body["messages"]):
+        yield "messages: output_config is not permitted on this model"
     if not 1 <= max_tokens <= model.max_tokens:
         yield f"max_tokens: {max_tokens} is outside 1 to {model.max_tokens}"
 
@@ -68,16 +93,18 @@ def _parameters(body, model):
 def _blocks(messages):
     ids = set()
     for at, message in enumerate(messages):
-        if not message["content"]:
+        if "clear_at" in message and markers({"messages": [message]}):
+            yield f"messages.{at}: cache_control cannot be set on a message with clear_at"
+        if not message.get("content") and not message.get("output_config"):
             yield f"messages.{at}: all messages must have non-empty content"
-        for block in blocks_of(message["content"]):
+        for block in blocks_of(message.get("content", [])):
             match block:
                 case {"type": "text", "text": text} if not text.strip():
                     yield f"messages.{at}: text content blocks must contain non-whitespace text"
                 case {"type": "thinking", "cache_control": _}:
                     yield f"messages.{at}: cache_control cannot be set on a thinking block"
                 case {"type": "thinking", "thinking": thought}:
-                    if block.get("signature") != signature_of(thought):
+                    if block.get("signature", "").partition(" ")[0] != signature_of(thought):
                         yield f"messages.{at}: Invalid `signature` in `thinking` block"
                 case {"type": "tool_use", "id": id}:
                     if not _ID.fullmatch(id):
@@ -91,7 +118,7 @@ def _pairing(messages):
     """Neighbours of one role count as one message. Results open the one after their calls."""
     waiting = []
     for _, group in itertools.groupby(messages, key=lambda message: message["role"]):
-        blocks = [block for message in group for block in blocks_of(message["content"])]
+        blocks = [block for message in group for block in blocks_of(message.get("content", []))]
         for at, block in enumerate(blocks):
             if block["type"] != "tool_result":
                 continue

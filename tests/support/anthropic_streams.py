@@ -10,6 +10,7 @@ from tests.support.upstream import json_answer, sse_answer
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    402: "billing_error",
     403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
@@ -91,12 +92,14 @@ def _block_frames(index, block, piece):
 def frames(message, piece=16):
     """The events that stream `message`, with `piece` characters to a delta."""
     usage, blocks = message["usage"], enumerate(message["content"])
-    opening = {"content": [], "stop_reason": None, "usage": usage | {"output_tokens": 1}}
+    late = [key for key in ("output_tokens", "server_tool_use", "iterations") if key in usage]
+    early = {key: value for key, value in usage.items() if key not in late}
+    opening = {"content": [], "stop_reason": None, "usage": early | {"output_tokens": 1}}
     ending = {key: message[key] for key in ("stop_reason", "stop_sequence")}
     return [
         frame("message_start", message=message | opening),
         *(each for index, block in blocks for each in _block_frames(index, block, piece)),
-        frame("message_delta", delta=ending, usage={"output_tokens": usage["output_tokens"]}),
+        frame("message_delta", delta=ending, usage={key: usage[key] for key in late}),
         frame("message_stop"),
     ]
 

@@ -3,6 +3,8 @@
 import json
 
 CAPABLE, EFFICIENT, JUDGE = "claude-opus-4-8", "claude-sonnet-4-6", "claude-haiku-4-5"
+OPUS, SONNET = "claude-opus-5-6", "claude-sonnet-5-6"  # these bind their thinking
+TODAYS = {"capable_target": OPUS, "efficient_target": SONNET}
 
 
 def _lines(keys):

@@ -6,13 +6,14 @@ import httpx
 import pytest
 import trio
 
-from tests.support.anthropic_streams import error, frames, message
+from tests.support.anthropic_streams import compact, error, frame, frames, message
 from tests.support.configs import table, upstream
 from tests.support.conversation import headers, request
 from tests.support.gateway import gateway_with, playing
 from tests.support.upstream import CUT, HANG, Answer, json_answer, sse_answer
 
 REFUSED = httpx.ConnectError("refused")
+BROKE = "the connection broke before an answer (ReadError)"
 BODY = request(model="m[1m]")
 
 
@@ -32,8 +33,8 @@ def visited(mock):
 @pytest.mark.parametrize(
     ("plays", "hosts", "status", "named"),
     [
-        *(((code, 200), "ab", 200, "b") for code in (401, 403, 404, 429, 500, 503, 529)),
-        *(((code, 200), "a", code, "a") for code in (200, 400, 402, 408, 413, 422)),
+        *(((code, 200), "ab", 200, "b") for code in (401, 402, 403, 404, 429, 500, 503, 529)),
+        *(((code, 200), "a", code, "a") for code in (200, 400, 408, 413, 422)),
         ((Answer(b"", 307, {"location": "http://b/"}), 200), "a", 307, "a"),
         ((REFUSED, 200), "aaab", 200, "b"),
         ((httpx.ConnectTimeout("slow"), 200), "aaab", 200, "b"),
@@ -80,9 +81,14 @@ async def test_an_upstreams_refusal_reaches_the_client_untouched():
 @pytest.mark.parametrize(
     ("play", "keys", "type", "message"),
     [
-        (CUT, {}, "api_error", "all upstreams failed (2 attempted)"),
-        (HANG, {}, "timeout_error", "a sent no response headers in 120 s"),
-        (200, {"auth": {"mode": "api_key", "env": "K"}}, "authentication_error", "K is not set"),
+        (CUT, {}, "api_error", f"on-a at a: {BROKE}; on-b at b: {BROKE}"),
+        (HANG, {}, "timeout_error", "on-a at a sent no response headers in 120 s"),
+        (
+            200,
+            {"auth": {"mode": "api_key", "env": "K"}},
+            "authentication_error",
+            "on-a at a: K is not set",
+        ),
     ],
 )
 async def test_a_failure_without_an_answer_is_explained(autojump_clock, play, keys, type, message):
@@ -121,7 +127,7 @@ async def test_retries_wait_a_random_time_under_a_growing_ceiling(autojump_clock
 
 
 async def test_a_stream_that_has_begun_is_never_sent_again():
-    gateway, mock = chain([sse_answer([frames(message())[0], CUT]), 200])
+    gateway, mock = chain([sse_answer([*frames(message())[:2], CUT]), 200])
     received = await gateway.turn(BODY)
     assert (visited(mock), received.events[-1][0]) == ("a", "error")
 
@@ -164,3 +170,65 @@ async def test_a_query_too_long_to_pass_on_is_the_clients_error():
     gateway, mock = chain([200])
     received = await gateway.request("POST", "/v1/messages?" + "a" * 70_000, BODY)
     assert (received.status, visited(mock)) == (400, "")
+
+
+START, *REST = frames(message())
+
+
+def failing_with(**detail):
+    return sse_answer([START, frame("error", error={"message": "No."} | detail)])
+
+
+@pytest.mark.parametrize(
+    ("play", "hosts"),
+    [
+        (failing_with(type="overloaded_error"), "ab"),
+        (failing_with(type="rate_limit_error"), "ab"),
+        (failing_with(code=402), "ab"),
+        (failing_with(type="something new"), "ab"),
+        (sse_answer([START, 1, CUT]), "ab"),
+        (sse_answer([START]), "ab"),
+        (json_answer({"error": {"code": "1302", "message": "Busy."}}), "ab"),
+        (error(400, "Your credit balance is too low to access the Anthropic API."), "ab"),
+        (json_answer({"error": {"code": "rate_limit_exceeded"}}, 413), "ab"),
+        (failing_with(type="invalid_request_error"), "a"),
+        pytest.param(sse_answer([START, 5.1, CUT]), "a", id="too late"),
+        pytest.param(sse_answer([START, frame("ping") * 2000, CUT]), "a", id="too long"),
+    ],
+)
+async def test_an_error_counts_as_the_status_that_it_stands_for(play, hosts, autojump_clock):
+    gateway, mock = chain([play, 200])
+    received = await gateway.turn(BODY)
+    assert visited(mock) == hosts
+    assert (b"message_stop" in received.body) == (hosts == "ab")
+    assert all(seen.closed.is_set() for seen in mock.seen)
+
+
+@pytest.mark.parametrize(("plays", "first_at"), [(1, 0), (2, 5)])
+async def test_a_slow_opening_is_kept_back_only_while_there_is_somewhere_to_go(
+    plays, first_at, autojump_clock
+):
+    gateway, _ = chain([sse_answer([START, 8, *REST])] * plays)
+    received = await gateway.turn(BODY)
+    assert (received.chunks[0][0], received.events[-1][0]) == (first_at, "message_stop")
+    assert len(received.events) == 1 + len(REST)
+
+
+@pytest.mark.parametrize(
+    ("said", "status"), [({"code": "rate_limit_exceeded"}, 429), ({"code": 402}, 402)]
+)
+async def test_a_translated_stream_that_opens_with_an_error_moves_on(said, status):
+    play = sse_answer([b"data: %b\n\n" % compact({"error": said | {"message": "No."}})])
+    gateway, mock = chain([play, play], kind="openai_chat", auth="none")
+    received = await gateway.turn(BODY)
+    assert (visited(mock), received.status) == ("ab", 200)  # the last has nowhere to go
+    gateway, mock = chain([play, 500], kind="openai_chat", auth="none")
+    assert (await gateway.turn(BODY)).status == status
+
+
+async def test_an_upstream_that_has_said_when_it_is_back_is_tried_last(autojump_clock):
+    gateway, mock = chain([error(429, headers={"retry-after": "90"}), 200])
+    for wait, key in ((0, "k"), (89, "k"), (0, "another caller's"), (2, "k")):
+        await trio.sleep(wait)
+        await gateway.turn(BODY, {"x-api-key": key})
+    assert visited(mock) == "ab" + "b" + "ab" + "ab"

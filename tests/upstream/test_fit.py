@@ -244,3 +244,43 @@ def test_values_that_no_edit_touches_arrive_byte_for_byte_and_in_order(values, b
 def test_a_body_that_needs_no_edit_arrives_as_it_was_sent(space, value):
     body = space.join([b"", b"{", b'"\\u006dodel":"claude-x",', b'"messages":', value, b"}", b""])
     assert trio.run(sent, body, "unused").body == body
+
+
+@pytest.mark.parametrize(
+    ("backend", "asked", "got"),
+    [
+        ("claude-opus-5-6", {"tool_choice": {"type": "tool", "name": "Read"}}, {"type": "auto"}),
+        ("claude-fable-5-2", {"tool_choice": {"type": "any"}}, {"type": "auto"}),
+        ("claude-opus-4-8", {"tool_choice": {"type": "any"}}, {"type": "any"}),
+        ("claude-opus-4-8", {"temperature": 1}, None),
+        ("claude-haiku-5-5", {"top_k": 5}, None),
+        ("claude-sonnet-4-6", {"top_p": 0.5}, 0.5),
+        ("claude-sonnet-5-6", {"speed": "fast"}, None),
+        ("claude-opus-5-5", {"speed": "fast"}, "fast"),
+        ("claude-opus-5-6", {"thinking": {"type": "between_tools"}}, ADAPTIVE),
+        ("claude-haiku-4-5", {"thinking": {"type": "between_tools"}}, budget(31999)),
+        ("claude-sonnet-5-5", {"thinking": {"type": "between_tools"}}, {"type": "between_tools"}),
+    ],
+)
+async def test_an_option_is_kept_only_for_a_model_that_takes_it(backend, asked, got):
+    seen, [name] = await sent(request(**asked), backend), asked
+    assert seen.json.get(name) == got
+    assert list(anthropic_rules.complaints(seen.json)) == []
+
+
+@pytest.mark.parametrize(
+    ("backend", "on_top"),
+    [("claude-opus-5-6", "high"), ("claude-opus-4-8", "low"), (SONNET, "low"), ("kimi-k2", "low")],
+)
+async def test_an_effort_on_a_system_message_moves_to_the_top_where_it_must(backend, on_top):
+    messages = [
+        user("One."),
+        system("Note.") | effort("max"),
+        assistant("Two."),
+        user("Three."),
+        system([]) | effort("low"),
+    ]
+    seen = await sent(request(messages, marker=None), backend, "per-turn-control-2026-07-01")
+    assert seen.json["output_config"] == {"effort": on_top}
+    assert ("anthropic-beta" in seen.headers) == (on_top == "high")
+    assert list(anthropic_rules.complaints(seen.json)) == []

@@ -33,6 +33,7 @@ const SOURCES = {
   noop: ["no model called", "The gateway gave an empty answer itself."],
   side_request: ["side request", "A title, suggestion or summary. It follows the work, whose cache is warm."],
   context_window: ["long prompt", "The prompt was too long for the efficient model."],
+  fallback: ["other tier", "The chosen tier could not serve the turn, so the other one answered."],
 };
 const COMPACTED = ["after compaction", "The history had been compacted, which calls for the capable model."];
 const UNROUTED = ["as requested", "The client named this model, so no router was involved."];

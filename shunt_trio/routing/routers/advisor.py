@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from shunt_trio.config.routers import Advisor
 from shunt_trio.cost.prompt_cache import fingerprint
-from shunt_trio.routing.base import Decision, Held, Key, Models, Plan, Source, Turn
+from shunt_trio.routing.base import Decision, Held, Key, Models, Note, Plan, Source, Turn
 from shunt_trio.routing.judging import judge_input
 from shunt_trio.routing.judging.judge import Judge, packaged_prompt
 from shunt_trio.routing.state import Context, Redo, Reviews
@@ -56,7 +56,7 @@ class AdvisorRouter:
             return Decision(executor, Source.ADVISOR_EXHAUSTED)
         if self._judge.refuses(turn):
             return Decision(executor, Source.ADVISOR_FAIL_OPEN)
-        held = await self._judge.hold(models, executor)
+        held = await self._judge.hold(turn, models, executor)
         if held is None:
             return self._failure("the executor's answer was cut short or passed a `gated_*` bound")
         if (answer := held.message) is None:
@@ -81,7 +81,7 @@ class AdvisorRouter:
             return Decision(executor, Source.ADVISOR_APPROVE, answer=held.response)
         prefix = self._table.redo_feedback_prefix
         feedback = (packaged_prompt("redo") + "\n\n" if prefix is None else prefix) + review.plan
-        redo = Redo(_history(turn), _said(answer), feedback)
+        redo = Redo(_history(turn), Note(feedback, discarded=_said(answer)))
         return self._redo(turn, self._redos.put(turn.conversation_key, redo))
 
     def _failure(self, why: str) -> Decision:
@@ -127,14 +127,10 @@ class AdvisorRouter:
         )
 
     def _redo(self, turn: Turn, redo: Redo) -> Decision:
-        added = [
-            {"role": "assistant", "content": redo.discarded},
-            {"role": "user", "content": redo.feedback},
-        ]
         return Decision(
             self._table.executor_target,
             Source.ADVISOR_REDO,
-            turn.request.replace(messages=[*turn.request.raw_messages(), *added]),
+            redo.note,
             on_answer=lambda: self._redos.drop(turn.conversation_key),
         )
 

@@ -141,7 +141,7 @@ class EscalationRouter:
         if held is None:
             return Decision(strong, Source.ESCALATION_FALLBACK)
         if (answer := held.message) is None:
-            return Decision(weak, Source.GATED_ERROR, answer=held.response)
+            return Decision(weak, Source.GATED_ERROR, answer=held.response, refusal=held.refusal)
         escalate = await self._judge.ask(turn, models, lambda: self._question(turn, answer), _read)
         if escalate is None:
             return Decision(weak, Source.CLASSIFIER_FAIL_OPEN, answer=held.response)
@@ -156,8 +156,8 @@ class EscalationRouter:
         weak = self._table.weak_target
         if self._state.too_small_for(turn) == weak:
             return None
-        held = await self._judge.hold(models, weak)
-        if held and held.is_overflow:
+        held = await self._judge.hold(turn, models, weak)
+        if held and held.refusal and held.refusal.is_overflow:
             self._state.overflows.put(turn.conversation_key, Overflow(weak, turn.size))
             return None
         return held

@@ -1,14 +1,17 @@
 """`plan_execute`: the capable model studies the task and plans.
 
-From the first edit on, the efficient model carries the work out.
+From the first edit on, the efficient model carries the work out. Where the planning prompt has to
+stay in the history, a note at the handoff takes it back.
 """
+
+from msgspec.structs import replace
 
 from shunt_trio.config.routers import PlanExecute
 from shunt_trio.config.vocabulary import Category, Vocabulary
-from shunt_trio.routing.base import Decision, Plan, Source, Turn
+from shunt_trio.routing.base import Decision, Note, Plan, Source, Turn
 from shunt_trio.routing.judging.judge import packaged_prompt
 from shunt_trio.routing.state import Context
-from shunt_trio.wire.edits import thinking_as_text, with_user_text
+from shunt_trio.wire.message import string
 
 
 class PlanExecuteRouter:
@@ -17,30 +20,44 @@ class PlanExecuteRouter:
         self._table = table
         self._vocabulary = Vocabulary(table.tool_semantics)
         self._handoffs = context.own.handoffs
+        self._planning_prompt = table.planning_prompt or packaged_prompt("planning")
+        self._executor_binds = context.config.binds_thinking(table.efficient_target)
 
     def plan(self, turn: Turn) -> Plan:
         table, was_answered = self._table, self._handoffs.get(turn.key)
-        if was_answered:
-            decision = Decision(table.efficient_target, Source.EXECUTING)
-        elif was_answered is not None or self._has_edited(turn):
-            decision = self._handoff(turn)
+        if was_answered is None and not self._has_edited(turn):
+            note = Note(self._planning_prompt, is_for_system=True)
+            is_told = self._is_told_to_plan(turn)
+            return Plan.fixed(self.default if is_told else replace(self.default, note=note))
+        texts = [packaged_prompt("planning_over")] if self._is_told_to_plan(turn) else []
+        if was_answered:  # a rewind may have taken the handoff out of the history
+            note_again = Note(texts[0]) if texts else None
+            decision = Decision(table.efficient_target, Source.EXECUTING, note_again)
         else:
-            prompt = table.planning_prompt or packaged_prompt("planning")
-            return Plan.fixed(Decision(table.capable_target, Source.PLANNING, system_note=prompt))
+            decision = self._handoff(turn, texts)
         return Plan.fixed(decision, lambda: self._handoffs.touch(turn.key, lambda: False))
 
     def _has_edited(self, turn: Turn) -> bool:
         return Category.MUTATE in map(self._vocabulary.category, turn.tools_called)
 
-    def _handoff(self, turn: Turn) -> Decision:
-        table, request = self._table, turn.request
-        if table.planner_reasoning_as_text:
-            request = thinking_as_text(request)
+    def _is_told_to_plan(self, turn: Turn) -> bool:
+        """Whether the last note in the history is a planning prompt, even one since edited."""
+        return bool(turn.notes) and turn.notes[-1].note.is_for_system
+
+    def _handoff(self, turn: Turn, texts: list[str]) -> Decision:
+        table = self._table
+        # An executor that binds its thinking needs the history unchanged, so it gets a copy.
+        if table.planner_reasoning_as_text and self._executor_binds:
+            blocks = (block for message in turn.history.messages for block in message.blocks)
+            if thinking := "\n\n".join(filter(None, (string(b.thinking) for b in blocks))):
+                texts = [f"<planner_reasoning>\n{thinking}\n</planner_reasoning>", *texts]
         if table.handoff_prompt:
-            request = with_user_text(request, table.handoff_prompt)
+            texts = [*texts, table.handoff_prompt]
+        is_in_place = bool(turn.notes) and not self._is_told_to_plan(turn)
         return Decision(
             table.efficient_target,
             Source.HANDOFF,
-            request,
+            Note("\n\n".join(texts)) if texts and not is_in_place else None,
+            thinking_as_text=table.planner_reasoning_as_text and not self._executor_binds,
             on_answer=lambda: self._handoffs.put(turn.key, True),
         )

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from shunt_trio.config.routers import Auto, Pinned, Routing, Stage
 from shunt_trio.config.vocabulary import Vocabulary
-from shunt_trio.routing.base import Decision, Models, Plan, Source, Tier, Turn
+from shunt_trio.routing.base import Decision, Models, Note, Plan, Source, Tier, Turn
 from shunt_trio.routing.facts import Flipped, Staged
 from shunt_trio.routing.judging.capability import CapabilityQuestion
 from shunt_trio.routing.judging.judge import Judge
@@ -111,7 +111,7 @@ class PinnedRouter(ABC):
         return Decision(
             choice.tier.of(self._tiers),
             choice.source,
-            system_note=pin.owed_note,
+            Note(pin.owed_note, is_for_system=True) if pin.owed_note else None,
             on_answer=delivered if pin.owed_note else None,
         )
 

@@ -8,7 +8,9 @@ each sub-agent. Every table is a `SessionTable`, and so bounded. Times are those
 | `pins`, `pin_judge_calls` | Before the call | Kept, unless its router was edited | After `session_ttl_seconds` | Forgets |
 | `conversations` | After the answer | Kept | With the cache's life | Forgets |
 | `dice` | Before the call | Kept, unless its targets, weights or seed changed | Never | Forgets |
-| `overflows` | After the refusal | Forgets | When the history shrinks | Forgets |
+| `notes` | Before the call | Kept | Never | Forgets |
+| `overflows`, `refused_media` | After the refusal | Forgets | When the history no longer has the cause | Forgets |
+| `failures`, `tier_rests` | After the refusal | Forgets | With an answer; at the time given | Forgets |
 | `RouterState.handoffs`, `.redos` | Owed before the call, settled after the answer | Forgets | Never | Forgets |
 | `RouterState.streaks` | After the verdict | Forgets | After an idle hour | Forgets |
 | The rest of `RouterState` | Before the call, or after the verdict | Forgets | Never | Forgets |
@@ -30,7 +32,7 @@ from msgspec import Struct, field
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import Bounded, ModelId, Random
 from shunt_trio.cost.prompt_cache import PromptCache
-from shunt_trio.routing.base import Key, Tier, Turn
+from shunt_trio.routing.base import Key, Note, PlacedNote, Tier, Turn
 from shunt_trio.routing.state.pins import Pin, Pins
 from shunt_trio.routing.state.table import SessionTable
 
@@ -52,6 +54,23 @@ class Overflow(Struct, frozen=True):
 
     target: ModelId
     size: int
+
+
+class Failures(Struct, frozen=True):
+    """Errors in a row from `target`, of the kind that may pass."""
+
+    target: ModelId
+    count: int
+
+
+class RefusedMedia(Struct, frozen=True):
+    target: ModelId
+    types: frozenset[str]  # of blocks
+
+
+class SessionNotes(Struct):
+    placed: list[PlacedNote] = []
+    is_incomplete: bool = False
 
 
 class JudgeCalls(Struct):
@@ -79,8 +98,7 @@ class Redo(Struct, frozen=True):
     """An advisor's REDO that the executor has yet to answer."""
 
     history: tuple[int, int]  # the length and fingerprint of the history that it was given for
-    discarded: str
-    feedback: str
+    note: Note
 
 
 class Dice:
@@ -115,14 +133,20 @@ class State:
         self.pin_judge_calls: SessionTable[JudgeCalls] = SessionTable()
         self.conversations: SessionTable[Conversation] = SessionTable()
         self.dice: dict[ModelId, Dice] = {}
+        self.notes: SessionTable[SessionNotes] = SessionTable()
         self.overflows: SessionTable[Overflow] = SessionTable()
+        self.refused_media: SessionTable[RefusedMedia] = SessionTable()
+        self.failures: SessionTable[Failures] = SessionTable()
+        self.tier_rests: SessionTable[float] = (
+            SessionTable()
+        )  # their ends, by target and credential
         self.routers: defaultdict[ModelId, RouterState] = defaultdict(RouterState)
 
     def reloaded(self, old: Config, new: Config) -> Self:
         """The state for `new`. This one is not changed, since the reload may yet be refused."""
         state = type(self)()
         state.pins, state.pin_judge_calls = self.pins, self.pin_judge_calls
-        state.conversations = self.conversations
+        state.conversations, state.notes = self.conversations, self.notes
         state.dice = {m: dice for m, dice in self.dice.items() if _odds(old, m) == _odds(new, m)}
         return state
 

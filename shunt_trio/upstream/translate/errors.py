@@ -8,10 +8,23 @@ from shunt_trio.wire.response import ERROR_TYPES, TOO_LONG, ApiError
 
 _MAX_MESSAGE = 4000
 
-_OWN_TYPE = {400, 401, 403, 413, 429, 501, 529}
+_OWN_TYPE = {400, 401, 402, 403, 413, 429, 501, 529}
 _SERVER_FAULTS = {500, 502, 503, 504}
 # A limit on tokens per minute can sound like an overflow, but compacting would not cure it.
 _NEVER_OVERFLOW = {429}
+
+_STATUSES = {type: status for status, type in reversed(ERROR_TYPES.items())} | {
+    "overloaded_error": 529,
+    "timeout_error": 504,
+    "api_error": 500,
+    "server_error": 500,
+    "rate_limit_exceeded": 429,
+    "invalid_api_key": 401,
+    "model_not_found": 404,
+}
+# The account has no money left. Anthropic says so with a 400, and OpenAI with a 429.
+_SPENT_CODES = {"insufficient_quota", "billing_hard_limit_reached"}
+_SPENT_WORDS = re.compile("credit balance is too low|reached your specified .*usage limits")
 
 _ERROR_PATHS = (("error",), ("response", "error"), ())
 _MESSAGE_PATHS = (*((*path, "message") for path in _ERROR_PATHS), ("detail",), ("error",))
@@ -37,7 +50,27 @@ _STATED_MAXIMUM = re.compile(r"maximum context length is (\d+)")
 _DIGIT_SEPARATOR = re.compile(r"(?<=\d)[,_](?=\d{3})")
 
 
+def meant_status(status: int | None, body: bytes) -> int:
+    """The status that an error stands for. `status` is None for one that came inside a 200."""
+    document = _document(body)
+    said = [member_at(document, (*path, key)) for path in _ERROR_PATHS for key in ("code", "type")]
+    names = [name for name in said if isinstance(name, str)]
+    if status in (None, 400, 403, 429) and (
+        _SPENT_CODES.intersection(names) or _SPENT_WORDS.search(error_message(body))
+    ):
+        return 402
+    if status == 413 and "rate_limit_exceeded" in names:
+        return 429
+    if status:
+        return status
+    codes = (code if isinstance(code, int) else _STATUSES.get(str(code), 0) for code in said)
+    stated = next((code for code in codes if 400 <= code < 600), None)
+    return 400 if stated != 429 and overflow(body) else stated or 502
+
+
 def translate_error(status: int, body: bytes) -> ApiError:
+    if status == 413:  # the client would compact, which cures no rate limit
+        status = meant_status(status, body)
     if status not in _NEVER_OVERFLOW and (too_long := overflow(body)):
         return too_long
     message = error_message(body) or f"the upstream answered with status {status}"

@@ -55,7 +55,6 @@ class _Format(Struct):
 
 
 class _OutputConfig(Struct):
-    effort: Raw = ABSENT
     format: Raw = ABSENT
 
 
@@ -98,7 +97,7 @@ def _output_config(request: Request) -> _OutputConfig:
 
 
 def requested_effort(request: Request, recipient: Recipient) -> str | None:
-    effort = string(_output_config(request).effort)
+    effort = request.effort
     has_max = "gpt-5.6" in recipient.model or flavor_of(recipient) is Flavor.DEEPSEEK
     return "xhigh" if effort == "max" and not has_max else effort or None
 

@@ -58,6 +58,7 @@ class Translator(ABC):
         self.answer = answer
         self.hung_up = False  # the answer is over, though the upstream goes on: close the call
         self.is_garbled = False  # the stream ended in an error because it made no sense
+        self.reported = b""  # the error that the upstream sent, in its own form
         self._framer = sse.Framer()
         self._preamble = b""  # the start of the body, in case it holds no event at all
         self._framed = False
@@ -87,6 +88,7 @@ class Translator(ABC):
 
     def report(self, error: bytes, preface: str = "") -> None:
         """End with an error that the upstream has sent."""
+        self.reported = error
         if too_long := overflow(error):
             self.answer.events.fail(too_long)
         else:

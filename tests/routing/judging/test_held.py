@@ -8,12 +8,13 @@ import trio
 
 from tests.routing.rig import TOO_LONG, Rig, advisor, after, escalate, escalation
 from tests.support.anthropic_streams import error, frame, frames, message
-from tests.support.configs import CAPABLE, EFFICIENT, tiers
+from tests.support.configs import CAPABLE, EFFICIENT, table, tiers
 from tests.support.conversation import headers, request
 from tests.support.upstream import CUT, HANG, Answer, paced, sse_answer
 
 MESSAGE = message("A whole answer.", EFFICIENT)
 FRAMES, JSON = frames(MESSAGE), json.dumps(MESSAGE).encode()
+CHUNKS = [b"".join(FRAMES[:2]), *FRAMES[2:]]
 PING = frame("ping")
 OVERLOADED = frame("error", error={"type": "overloaded_error", "message": "Overloaded"})
 OVERFLOW = frame("error", error={"type": "invalid_request_error", "message": "prompt is too long"})
@@ -109,10 +110,10 @@ async def test_any_other_error_status_is_relayed_unchanged(router):
 async def test_a_failed_judge_lets_the_turn_through_and_a_spent_one_lets_it_stream(
     router, source, autojump_clock
 ):
-    rig = Rig(router(max_judge_calls=1), answer=sse_answer(paced(FRAMES, 1)), judge=error(500))
+    rig = Rig(router(max_judge_calls=1), answer=sse_answer(paced(CHUNKS, 1)), judge=error(500))
     held, live = await rig.ask(), await rig.ask()
     assert held.route == live.route == (EFFICIENT, source)
-    assert (len(held.chunks), len(live.chunks)) == (1, len(FRAMES))
+    assert (len(held.chunks), len(live.chunks)) == (1, len(CHUNKS))
     assert await rig.outcomes() == {"upstream_error": 1, "budget_exhausted": 1}
 
 
@@ -157,3 +158,11 @@ async def test_a_client_that_leaves_ends_the_held_call(router, autojump_clock):
     async with rig.open("POST", "/v1/messages", request(), headers()):
         await trio.sleep(1)
     assert rig.sent[0].closed.is_set() and trio.current_time() == 1
+
+
+@both
+async def test_a_held_answer_that_came_in_one_read_is_whole_when_it_had_a_failover(router):
+    both_ways = {"anthropic": EFFICIENT, "judge": EFFICIENT}
+    config = router() + table("[[models]]", id=EFFICIENT, upstream_model=both_ways)
+    rig = Rig(config, answer=sse_answer([b"".join(FRAMES)]), judge=APPROVAL)
+    assert len((await rig.ask()).events) == len(FRAMES)

@@ -217,7 +217,10 @@ async def test_a_refused_request_a_probe_and_a_side_request_call_no_judge(config
     assert (await rig.ask(messages, agent="child")).status == 401
     assert rig.sent == []
     await rig.probed(messages, agent="child")
-    assert await rig.sources(messages, agent="child", body={"tools": None}) == "side_request"
+    assert (
+        await rig.sources(messages, agent="child", body={"tools": None, "marker": None})
+        == "side_request"
+    )
     assert rig.asked == []
     await rig.turn(request(messages), headers(agent="child") | {"x-shunt-token": "gateway-token"})
     assert len(rig.asked) == 1

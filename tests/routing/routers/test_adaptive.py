@@ -15,7 +15,7 @@ from tests.routing.rig import (
 )
 from tests.support.anthropic_rules import markers
 from tests.support.anthropic_streams import blocks_of, error, reply, thinking
-from tests.support.configs import CAPABLE, EFFICIENT, tiers
+from tests.support.configs import CAPABLE, EFFICIENT, OPUS, SONNET, tiers
 from tests.support.conversation import DECLINED, MARKER, assistant, history, marked, user
 
 HOUR = MARKER | {"ttl": "1h"}
@@ -230,3 +230,21 @@ async def test_without_bookmarks_a_claude_tier_is_returned_to_only_at_a_compacti
     rig = Rig(NO_BOOKMARKS + adaptive(settle_turns=1, **keys))
     assert await rig.route(FAILING) == (CAPABLE, "override")
     assert await rig.sources(last, **hints) == source
+
+
+@pytest.mark.parametrize(
+    "unmarkable",
+    [
+        {"role": "system", "content": "For now.", "clear_at": "next_user_message"},
+        {"role": "system", "content": [], "output_config": {"effort": "low"}},
+    ],
+)
+async def test_the_marker_passes_over_a_system_message_that_cannot_take_one(unmarkable):
+    rig, [prompt, *later] = (
+        Rig(capability(strong_target=OPUS, weak_target=SONNET)),
+        history("Read Read"),
+    )
+    for rig.judge, count in ((verdict(1), 0), (HARD, 2), (verdict(1), 4)):
+        messages = [prompt, unmarkable, *later[:count]]
+        await rig.route(messages, body={"marker": None, "cache_control": MARKER})
+    assert marked_messages(rig.sent[-1]) == [0]

@@ -5,7 +5,7 @@ import trio
 
 from tests.routing.rig import Rig, advisor, after
 from tests.support.anthropic_streams import error, frames, message, thinking, tool_use
-from tests.support.configs import EFFICIENT, JUDGE
+from tests.support.configs import EFFICIENT, JUDGE, OPUS, router, table
 from tests.support.conversation import headers, history, request
 from tests.support.upstream import HANG, sse_answer
 
@@ -128,3 +128,10 @@ async def test_a_long_transcript_keeps_a_quarter_from_its_start_and_the_rest_fro
     content = rig.asked[0].json["messages"][0]["content"]
     _, head, _, tail, *_ = content.split("\n")
     assert (len(head), len(tail)) == (100, 300) and "A" * 999 in content
+
+
+@pytest.mark.parametrize("id", ["reviewer", OPUS])
+async def test_a_temperature_is_not_sent_to_an_advisor_that_refuses_it(id):
+    config = router("advisor", executor_target=EFFICIENT, advisor_target=id, advisor_temperature=0)
+    config += table("[[routes]]", model=id, provider="judge", upstream_model=OPUS)
+    assert await Rig(config, judge="APPROVE").sources("") == "advisor_approve"

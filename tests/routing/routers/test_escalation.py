@@ -39,7 +39,7 @@ async def test_the_latching_turn_is_discarded_and_later_ones_go_straight_up():
 async def test_a_fallback_leaves_the_streak_as_it_was():
     rig = Rig(escalation(), judge=YES)
     await rig.route()
-    rig.answer = sse_answer([CUT])
+    rig.answer = lambda seen: sse_answer([CUT]) if seen.model == EFFICIENT else "ok"
     assert await rig.sources("") == "escalation_fallback"
     rig.answer = "ok"
     assert await rig.sources("") == LATCH

@@ -169,7 +169,7 @@ async def test_an_unanswered_mutation_is_a_handoff_each_time_without_a_session(n
 async def test_the_planner_s_thinking_can_be_handed_over_as_text():
     keys = {"handoff_prompt": "Go.", "planner_reasoning_as_text": True}
     rig, edit = (
-        Rig(plan_execute(**keys, efficient_target="claude-sonnet-5-5")),
+        Rig(plan_execute(**keys, efficient_target="claude-opus-5")),
         tool_use("Edit", "a"),
     )
     unseen = assistant(thinking(""), {"type": "redacted_thinking", "data": "x"})

@@ -50,7 +50,7 @@ class Sessions:
             await meanwhile()
         return EASY
 
-    async def hold(self, target, limits):
+    async def hold(self, target, request, bounds):
         return Held(Response(200, [], b""), Message("assistant", "Done."))
 
     async def source(self, body, session, agent=None):
@@ -59,7 +59,10 @@ class Sessions:
         await self.dispatcher.carry_out(turn, self.dispatcher.plan(turn), self)
         return turn.decision.source
 
-    async def serve(self, decision, request, commit):
+    def admits(self, target):
+        return True
+
+    async def serve(self, decision, request, commit, has_other_tier):
         commit(Answer(self.config.chain(decision.target)[0], Usage(1, 1), is_whole=True))
 
     async def crowd(self, count, agent=None, body=UP):

@@ -14,13 +14,14 @@ def saying(message, **more):
     [
         (400, 400, "invalid_request_error"),
         (401, 401, "authentication_error"),
+        (402, 402, "billing_error"),
         (403, 403, "permission_error"),
         (413, 413, "request_too_large"),
         (429, 429, "rate_limit_error"),
         (501, 501, "not_supported"),
         (529, 529, "overloaded_error"),
         *((status, status, "api_error") for status in (500, 502, 503, 504)),
-        *((status, 502, "api_error") for status in (302, 402, 404, 408, 422)),
+        *((status, 502, "api_error") for status in (302, 404, 408, 422)),
     ],
 )
 def test_a_status_becomes_one_that_the_client_knows(upstream, status, type):

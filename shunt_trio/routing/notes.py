@@ -1,0 +1,139 @@
+"""What the gateway adds to a request: handoff notes, `plan_execute`'s prompts and a REDO.
+
+Newer models *bind* their thinking to the conversation. A thinking block's signature covers all that
+came before it, and the API refuses a request in which any of that has changed. So for such a model
+a note is appended to the history, and put back in the same place in every later request that
+carries that history, whichever model, agent or kind of request that is.
+
+For other models a note is in one request only, and most go in `system`.
+
+Notes are kept in memory. Where some may have been lost, the request tells the API to drop the
+thinking that no longer fits, which costs that reasoning and the cache but does not fail the turn.
+"""
+
+from msgspec import Raw
+
+from shunt_trio.config.resolved import Config
+from shunt_trio.cost.prompt_cache import fingerprint
+from shunt_trio.routing.base import Decision, Key, Note, PlacedNote, Turn
+from shunt_trio.routing.judging.judge_input import cut
+from shunt_trio.routing.state import SessionNotes, State
+from shunt_trio.wire.edits import thinking_as_text, with_user_text
+from shunt_trio.wire.message import Message, content_of, text_block, with_blocks
+from shunt_trio.wire.rawjson import raw
+from shunt_trio.wire.request import Request
+
+MAX_NOTES = 64  # for each session
+MAX_NOTE_CHARS = 32_000
+_DROP_BLOCK = {"prefix_mismatch_behavior": "drop_block"}
+
+
+class Notes:
+    def __init__(self, config: Config, state: State) -> None:
+        self._config = config
+        self._table = state.notes
+        self._models_that_add = {
+            model.id for model in config.models.values() if model.router and model.router.adds_notes
+        }
+
+    def find(self, turn: Turn) -> None:
+        """Tell `turn` which notes its history has. Nothing is written."""
+        if session := self._of_session(turn):
+            messages = turn.history.messages
+            turn.notes = [placed for placed in session.placed if _is_in(placed, messages)]
+            turn.may_lack_notes = session.is_incomplete
+
+    def remember(self, turn: Turn) -> None:
+        """From its first turn on, a session's notes are known, though there may be none."""
+        if not turn.is_side and not turn.is_probe and (session := self._of_session(turn)):
+            self._table.put(_key(turn), session)
+
+    def system_note(self, decision: Decision) -> str:
+        """The text that goes in `system`, if any."""
+        note = decision.note
+        is_there = note and note.is_for_system and not self._config.binds_thinking(decision.target)
+        return note.text if note and is_there else ""
+
+    def added(self, request: Request, turn: Turn, decision: Decision) -> Request:
+        """`request` with the notes of earlier turns, and that of `decision`."""
+        note = decision.note
+        if note and self._config.binds_thinking(decision.target):
+            self._place(turn, note)
+            note = None
+        request = with_earlier_notes(request, turn)
+        if decision.thinking_as_text:
+            request = thinking_as_text(request)
+        if note is None:
+            return request
+        if note.is_for_system:
+            return request.with_system_note(note.text)
+        if note.discarded is None:
+            return with_user_text(request, note.text)
+        return request.replace(messages=[*request.raw_messages(), *_as_messages(note)])
+
+    def _place(self, turn: Turn, note: Note) -> None:
+        """Before the call, since the client may keep the thinking of an answer that breaks off."""
+        messages = turn.history.messages
+        spoken = [at for at, message in enumerate(messages, 1) if message.role != "system"]
+        joins_user = note.discarded is None and spoken and messages[spoken[-1] - 1].role == "user"
+        length = spoken[-1] if joins_user else len(messages)
+        discarded = note.discarded and cut(note.discarded, MAX_NOTE_CHARS)
+        note = Note(cut(note.text, MAX_NOTE_CHARS), note.is_for_system, discarded)
+        placed = PlacedNote(length, fingerprint(messages, length), note)
+        if placed in turn.notes:  # the client is trying again
+            return
+        turn.notes.append(placed)
+        session = self._table.touch(_key(turn), SessionNotes)
+        session.placed.append(placed)
+        if len(session.placed) > MAX_NOTES:
+            del session.placed[0]
+            session.is_incomplete = True
+
+    def _of_session(self, turn: Turn) -> SessionNotes | None:
+        session = self._table.get(_key(turn))
+        if session or turn.model not in self._models_that_add:
+            return session
+        messages = turn.history.messages
+        if not any(message.role == "assistant" for message in messages):
+            return SessionNotes()
+        # A history that we did not see begin is a fork of another session, or older than we are.
+        inherited = {
+            (placed.length, placed.note.discarded is None): placed
+            for other in self._table.values()
+            for placed in other.placed
+            if placed.length < len(messages) and _is_in(placed, messages)
+        }
+        return SessionNotes(list(inherited.values()), is_incomplete=True)
+
+
+def with_earlier_notes(request: Request, turn: Turn) -> Request:
+    if turn.may_lack_notes:
+        thinking = request.get("thinking", dict[str, object])
+        if thinking and thinking.get("type") != "disabled":
+            request = request.replace(thinking=thinking | {"block_binding": _DROP_BLOCK})
+    if not turn.notes or not request.messages:
+        return request
+    places = [[message] for message in request.raw_messages()]
+    for placed in turn.notes:
+        at, note = placed.length - 1, placed.note
+        if note.discarded is None and request.messages[at].role == "user":
+            message = places[at][0]
+            places[at][0] = with_blocks(message, [*content_of(message), text_block(note.text)])
+        else:
+            places[at] += _as_messages(note)
+    return request.replace(messages=[message for place in places for message in place])
+
+
+def _as_messages(note: Note) -> list[Raw]:
+    said = [("assistant", note.discarded), ("user", note.text)]
+    return [raw({"role": role, "content": text}) for role, text in said if text is not None]
+
+
+def _is_in(placed: PlacedNote, messages: list[Message]) -> bool:
+    is_long_enough = placed.length <= len(messages)
+    return is_long_enough and placed.fingerprint == fingerprint(messages, placed.length)
+
+
+def _key(turn: Turn) -> Key | None:
+    """A history goes on under any model id and in any sub-agent that is forked from it."""
+    return Key("", turn.hints.session) if turn.hints.session else None

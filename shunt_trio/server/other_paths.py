@@ -1,0 +1,61 @@
+"""Requests to any other path under `/v1/messages/`, which the gateway knows nothing about.
+
+Each goes as a side request would, but to one backend only, and that one speaks Anthropic's
+protocol: no other could know the path.
+"""
+
+import re
+
+from msgspec.structs import replace
+
+from shunt_trio.config.resolved import Chain, Config
+from shunt_trio.ledger.record import Record
+from shunt_trio.routing.base import Decision, Plan, Turn
+from shunt_trio.routing.dispatch import Dispatcher
+from shunt_trio.upstream.call import MESSAGES
+from shunt_trio.wire.request import Buffer, Request
+from shunt_trio.wire.response import ApiError
+
+PREFIX = f"{MESSAGES}/"
+# Some server on the way might decode or normalise one of these, and so leave the prefix.
+_WAY_OUT = re.compile(r"/\.+(/|\Z)|[\\%;]|[^!-~]")
+
+
+def check(path: str) -> None:
+    """`path` has had its escapes decoded."""
+    if _WAY_OUT.search(path):
+        raise ApiError(400, f"a path under {PREFIX} must be plain ASCII, without `..`, `%` or `;`")
+
+
+def parse(body: Buffer) -> Request:
+    """A body that names no model is passed on as it is."""
+    try:
+        return Request.parse(body)
+    except ApiError as error:
+        if error.status != 400:
+            raise
+        return Request({}, body)
+
+
+def plan(config: Config, dispatcher: Dispatcher, turn: Turn) -> tuple[Plan, Chain]:
+    turn.is_side = True
+    if turn.model:
+        targets = [dispatcher.plan(turn).target, *(dispatcher.tiers(turn.model) or ())]
+        backends = [backend for target in targets for backend in config.chain(target)]
+    else:
+        targets = [*dispatcher.current_targets(turn.hints.session)]
+        named = [backend for target in targets for backend in config.chain(target)]
+        backends = [replace(backend, model="") for backend in named if backend.is_claude]
+        backends.append(config.backend(config.server.default_provider, ""))
+    relayed = [backend for backend in backends if backend.upstream.kind == "anthropic"]
+    if not relayed:
+        why = f"{backends[0]} does not speak Anthropic's protocol, so it has no such path"
+        raise ApiError(404, why)
+    backend = next((each for each in relayed if each.is_claude), relayed[0])
+    return Plan.fixed(Decision(backend.model, None)), (backend,)
+
+
+def was_billed(record: Record) -> bool:
+    """Only then is such a request a turn in the ledger."""
+    served = record.served
+    return bool(served and served.usage.prompt + served.usage.output)

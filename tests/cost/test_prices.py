@@ -1,0 +1,66 @@
+"""Every price rule, live and in replay, against the bill of the mock."""
+
+import json
+
+import pytest
+
+from shunt_trio.config import checks
+from shunt_trio.routing.dispatch import Dispatcher
+from tests.bench.traces import replay_in_process
+from tests.routing.rig import Rig, parsed
+from tests.support.anthropic_streams import message
+from tests.support.configs import OPUS, SONNET, tiers
+from tests.support.conversation import MARKER, history
+
+HAIKU = "claude-haiku-5-5"
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+ADVISOR = {"type": "advisor_20260301", "name": "advisor", "model": "claude-fable-5-2"}
+COMPACTING = {"context_management": {"edits": [{"type": "compact_20260112"}]}}
+FAST = {"model": "claude-opus-5-5", "speed": "fast"}
+
+RULES = {
+    **{model: (1, {"model": model}) for model in (OPUS, SONNET, HAIKU, "claude-mythos-5-2")},
+    "one-hour writes": (1, {"model": OPUS, "marker": MARKER | {"ttl": "1h"}}),
+    "a long prompt on Haiku": (101_000, {"model": HAIKU}),
+    "fast": (1, FAST),
+    "in the US": (1, {"model": OPUS, "inference_geo": "us"}),
+    "a search": (1, {"model": SONNET, "tools": [SEARCH]}),
+    "a compaction": (1, {"model": SONNET} | COMPACTING),
+    "an advisor": (1, {"model": SONNET, "tools": [ADVISOR]}),
+    "all at once": (1, FAST | COMPACTING | {"inference_geo": "us", "tools": [SEARCH, ADVISOR]}),
+}
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(("tokens", "body"), RULES.values(), ids=RULES)
+async def test_the_ledger_equals_the_bill(tokens, body, stream):
+    rig = Rig("")
+    for notation in ("", "Read"):
+        await rig.ask(history(notation, "word" * tokens), body=body | {"stream": stream})
+    assert len(rig.billing.charges) == 2
+    assert (await rig.get("/status")).json()["spend"] == pytest.approx(rig.billing.total)
+
+
+async def test_an_advisor_without_a_price_is_the_one_that_is_named():
+    rig = Rig("")
+    await rig.ask(body={"model": SONNET, "tools": [ADVISOR | {"model": "homemade"}]})
+    status = (await rig.get("/status")).json()
+    assert (status["spend"], status["unpriced_models"]) == (None, ["homemade"])
+
+
+@pytest.mark.parametrize(("tokens", "body"), RULES.values(), ids=RULES)
+async def test_replay_prices_a_recorded_turn_as_it_was_billed(tokens, body, tmp_path):
+    rig = Rig("")
+    await rig.ask(history("", "word" * tokens), body=body)
+    [charge] = rig.billing.charges
+    said = [{"role": "user", "content": "Go."}, message("ok", charge.model, charge.usage)]
+    lines = [{"type": each["role"], "uuid": each["role"], "message": each} for each in said]
+    (tmp_path / "session.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    config = tiers(capable_target=charge.model, efficient_target=charge.model)
+    totals, _ = await replay_in_process(config, tmp_path, Dispatcher)
+    assert totals["cost"] == pytest.approx(charge.dollars)
+
+
+def test_check_names_a_tier_without_a_price():
+    [note] = checks.notes(parsed(tiers("adaptive", efficient_target="homemade")))
+    assert "'homemade' has no price" in note

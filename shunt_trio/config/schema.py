@@ -70,7 +70,12 @@ class Server(Table):
         "admin gateway spend rate_limits codex_endpoint usage oauth_usage pool status"
         " access_control".split()
     )
-    needs_restart: ClassVar = ("bind", "max_concurrent_requests", "shutdown_timeout_seconds")
+    needs_restart: ClassVar = (
+        "bind",
+        "max_concurrent_requests",
+        "shutdown_timeout_seconds",
+        "ledger",
+    )
 
     bind: Annotated[
         str, doc("IP address or `localhost`, and port. Beyond loopback it needs `[server.auth]`.")
@@ -85,6 +90,12 @@ class Server(Table):
     ] = 30
     cache_bookmarks: Annotated[
         bool, doc("Add a cache marker so that a tier that is returned to finds its prompt cache.")
+    ] = True
+    ledger: Annotated[
+        bool, doc("Keep the ledger in $XDG_STATE_HOME/shunt. If not, it is in memory only.")
+    ] = True
+    keep_warm: Annotated[
+        bool, doc("Refresh the prompt cache of a Claude Code conversation while it pauses.")
     ] = True
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
@@ -271,6 +282,14 @@ class CatalogEntry(Table):
         return self.input_price is not None and self.output_price is not None
 
 
+class Budget(Table):
+    """Dollars that may be paid with keys, by local time. Subscription use does not count."""
+
+    day: Annotated[Price | None, doc("From midnight.")] = None
+    week: Annotated[Price | None, doc("From Monday.")] = None
+    month: Annotated[Price | None, doc("From the first.")] = None
+
+
 class File(Table):
     """The top level."""
 
@@ -280,6 +299,7 @@ class File(Table):
         bool, doc("`/v1/models` also lists the default provider's models.")
     ] = True
     server: Server = Server()
+    budget: Budget = Budget()
     upstreams: tuple[UpstreamTable, ...] = ()
     providers: dict[Text, ProviderTable] = {}
     models: tuple[Model, ...] = ()

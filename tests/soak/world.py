@@ -81,7 +81,7 @@ class Provider:
             return anthropic_streams.error(404)
         answer, fault = self._answer(seen), _FAULT.search(seen.body)
         if fault and fault[1] == b"wait":
-            return _spoiled(answer, [_steps(answer)[0], *[0.5, b": still here\n\n"] * 600])
+            return _spoiled(answer, [*_steps(answer)[:2], *[0.5, b": still here\n\n"] * 600])
         if fault and self._rng.random() < 0.7:
             return FAULTS[fault[1].decode()](answer, self._rng)
         return answer

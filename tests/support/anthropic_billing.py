@@ -97,7 +97,8 @@ def _prefixes(body):
     running, tokens, prefixes = hashlib.sha256(body["model"].encode()), 0, []
     # A change of one of these loses the cache of the messages, and not that of what precedes them.
     settings = [body.get(name) for name in ("thinking", "tool_choice", "speed")]
-    settings.append(body.get("output_config", {}).get("effort"))
+    if not any("output_config" in message for message in body["messages"]):
+        settings.append(body.get("output_config", {}).get("effort"))
     position, previous = 0, None
     for role, block in parts:
         kind = block.get("type")

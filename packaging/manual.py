@@ -17,16 +17,18 @@ from msgspec.structs import FieldInfo
 
 from shunt_trio import __version__
 from shunt_trio.cli.parser import build_parser
+from shunt_trio.config.dialects import DIALECTS, PRESETS
 from shunt_trio.config.load import BUILT_IN
 from shunt_trio.config.routers import Bounded
 from shunt_trio.config.schema import File
 from shunt_trio.config.tables import Table, describe, keys_of, tag, unwrap
-from shunt_trio.config.upstreams import PRESETS
 
 ENVIRONMENT = {
     "SHUNT_CONFIG": "The config file, unless `--config` names one.",
     "XDG_CONFIG_HOME": "In place of ~/.config.",
     "HTTPS_PROXY, HTTP_PROXY, NO_PROXY": "The proxy for upstreams that are not on loopback.",
+    "ALL_PROXY": "Stands in for the first two, if it is an http or https URL.",
+    "NODE_EXTRA_CA_CERTS": "Certificates to trust as well as the system's.",
     "SSL_CERT_FILE": "Certificates to trust in place of the system's.",
     "CLAUDE_CONFIG_DIR": "In place of ~/.claude, for transcripts and Claude Code's settings.",
     "NO_COLOR": "If not empty, `shunt status` uses no colour.",
@@ -159,6 +161,9 @@ def config_page() -> Iterator[str]:
     for name, preset in PRESETS.items():
         auth = f"the key in `{preset.env}`" if preset.env else f"auth `{preset.mode}`"
         yield from items({name: f"Kind `{preset.kind}` at {preset.base_url}, with {auth}."})
+    yield from (".SH DIALECTS", roff("The values of `dialect`, and the hosts that suggest each."))
+    for name, dialect in DIALECTS.items():
+        yield from items({name: f"{', '.join(dialect.hosts) or 'None'}."})
     example = [line for line in BUILT_IN.read_text("utf-8").split("\n") if not line.startswith("#")]
     yield from (".SH EXAMPLE", "The built-in config:", ".PP", ".EX")
     yield from (*map(roff, "\n".join(example).strip().split("\n")), ".EE")

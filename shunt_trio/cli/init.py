@@ -8,24 +8,12 @@ from pathlib import Path
 
 from shunt_trio.cli import Failure
 from shunt_trio.cli.files import refuse_existing, write_all
+from shunt_trio.config.dialects import PRESETS
 from shunt_trio.config.errors import nearest
 from shunt_trio.config.load import BUILT_IN, Location
 from shunt_trio.config.schema import InboundAuth
 from shunt_trio.config.secrets import read_text, read_variables
-from shunt_trio.config.upstreams import PRESETS
 
-# Something to start from. Providers rename their models, so the file tells its owner to check.
-_FIRST_MODELS = {
-    "openai": "gpt-5-mini",
-    "xai": "grok-code-fast-1",
-    "kimi": "kimi-k2.5",
-    "zhipu": "glm-4.6",
-    "minimax-cn": "MiniMax-M2",
-    "openrouter": "qwen/qwen3-coder",
-    "deepseek": "deepseek-chat",
-    "ollama": "qwen3-coder",
-    "opencode": "claude-sonnet-5-6",
-}
 _TOKENS = InboundAuth().tokens_env
 
 _AUTH = """
@@ -47,7 +35,7 @@ provider = "{name}"
 [[models]]
 id = "claude-via-{name}"
 display_name = "{name} (shunt)"
-upstream_model = {{ {name} = "{model}" }}
+upstream_model = {{ "{name}" = "{model}" }}
 
 # Like claude-auto, with that model as the efficient one.
 [[models]]
@@ -100,7 +88,7 @@ def _presets(given: list[str]) -> list[str]:
 
 def _config(names: list[str], *, has_keys: bool) -> str:
     parts = [read_text(BUILT_IN), _AUTH * has_keys, _ANTHROPIC * bool(names)]
-    parts += [_UPSTREAM.format(name=name, model=_FIRST_MODELS[name]) for name in names]
+    parts += [_UPSTREAM.format(name=name, model=PRESETS[name].model) for name in names]
     return "".join(parts)
 
 

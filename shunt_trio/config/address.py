@@ -1,8 +1,11 @@
-"""Where the gateway listens, and whether that is this machine alone."""
+"""Addresses: where the gateway listens, what it calls, and whether that is this machine alone."""
 
 import ipaddress
 from functools import lru_cache
 from typing import NamedTuple, Self
+from urllib.parse import SplitResult, urlsplit
+
+from shunt_trio.wire.headers import is_value
 
 
 @lru_cache(maxsize=64)
@@ -39,3 +42,17 @@ class Address(NamedTuple):
         """How a client on this machine reaches it."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://{self._replace(host=host)}"
+
+
+def split_url(text: str) -> SplitResult | None:
+    """None unless it is a plain http or https URL."""
+    try:
+        url = urlsplit(text)
+        host = url.hostname or ""
+        if host.replace(".", "").isdecimal():
+            ipaddress.IPv4Address(host)
+        host.encode("idna").decode("idna")
+        is_plain = is_value(text) and " " not in text and "\t" not in text and url.port != 0
+    except ValueError:
+        return None
+    return url if is_plain and url.scheme in ("http", "https") and host else None

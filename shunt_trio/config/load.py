@@ -13,6 +13,7 @@ from shunt_trio.config.address import Address
 from shunt_trio.config.catalog import build_catalog
 from shunt_trio.config.checks import check, check_exposure, routing_tables
 from shunt_trio.config.errors import ConfigError
+from shunt_trio.config.network import unused_variables
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import public_id
 from shunt_trio.config.schema import File, InboundAuth, Model, Route
@@ -121,6 +122,7 @@ def _build(
         catalog=build_catalog(file.catalog, document.get("catalog", {})),
         tokens=_read_tokens(file.server.auth, environ) if file.server.auth else {},
         unsupported=unsupported,
+        unused_variables=list(unused_variables(environ)),
     )
     check(config)
     check_exposure(config, Address.parse(file.server.bind))

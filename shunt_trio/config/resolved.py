@@ -2,17 +2,29 @@
 
 import hmac
 from functools import cached_property
+from typing import Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shunt_trio.config.catalog import undated
+from shunt_trio.config.dialects import (
+    DIALECTS,
+    GPT_EFFORTS,
+    MAX_ID,
+    PLAIN,
+    Dialect,
+    is_among,
+    spoken_by,
+)
 from shunt_trio.config.routers import ModelId, public_id
-from shunt_trio.config.schema import CatalogEntry, File, Model, Route, Server
+from shunt_trio.config.schema import CatalogEntry, File, Kind, Model, Route, Server
 from shunt_trio.config.secrets import Secret
 from shunt_trio.config.upstreams import Upstream
+from shunt_trio.wire.needs import Need
 
 
-class Backend(Struct, frozen=True):
+class Backend(Struct, frozen=True, dict=True):
     """A model behind an upstream. A chain is the backends of one id, in failover order."""
 
     upstream: Upstream
@@ -24,10 +36,90 @@ class Backend(Struct, frozen=True):
     def __str__(self) -> str:
         return f"{self.model} at {self.upstream.name}"
 
-    @property
+    @cached_property
+    def dialect(self) -> Dialect:
+        return spoken_by(self.upstream.dialect, self.model[:MAX_ID])
+
+    @cached_property
+    def kind(self) -> Kind:
+        """The upstream's, except for a model that does not work over Chat Completions."""
+        kind = self.upstream.kind
+        must_move = kind == "openai_chat" and is_among(self.model, self.dialect.responses_only)
+        return "responses" if must_move else kind
+
+    @cached_property
     def is_claude(self) -> bool:
         is_named_so = self.model.lstrip("~").startswith(("claude", "anthropic/"))
-        return is_named_so and self.upstream.kind == "anthropic"
+        return is_named_so and self.upstream.kind == "anthropic" and self.dialect.serves_claude
+
+    @property
+    def may_be_claude(self) -> bool:
+        """A proxy can give it any name."""
+        return self.is_claude or (self.kind == "anthropic" and self.dialect.name == PLAIN.name)
+
+    @property
+    def owner(self) -> str:
+        """Who can read its reasoning. One upstream may sell models as `maker/model`."""
+        maker, slash, _ = self.model.lstrip("~").partition("/")
+        return f"{self.upstream.name}/{maker}" if slash else self.upstream.name
+
+    @cached_property
+    def lacks(self) -> frozenset[Need]:
+        """What is known beforehand to be beyond it."""
+        entry, dialect, kind = self.catalog or CatalogEntry(), self.dialect, self.kind
+
+        def has(stated: bool | None, usual: bool) -> bool:
+            return (self.is_claude or usual) if stated is None else stated
+
+        documents = has(entry.documents, kind in dialect.documents)
+        abilities = {
+            Need.IMAGE: has(entry.images, not is_among(self.model, dialect.text_only)),
+            Need.DOCUMENT: documents,
+            Need.LINKED_DOCUMENT: documents and kind != "openai_chat",
+            Need.UPLOAD: self.may_be_claude,
+            Need.WEB_SEARCH: kind != "openai_chat"
+            and has(entry.web_search, kind in dialect.web_search),
+            Need.BUILT_IN_TOOL: self.may_be_claude,
+        }
+        return frozenset(need for need, is_able in abilities.items() if not is_able)
+
+    def without(self, media: frozenset[Need]) -> Self:
+        """As if the catalog had said that it takes none of `media`."""
+        keys = {"images" if need is Need.IMAGE else "documents": False for need in media}
+        return replace(self, catalog=replace(self.catalog or CatalogEntry(), **keys))
+
+    @cached_property
+    def efforts(self) -> list[str] | None:
+        """The levels that it takes, or None if they are not known."""
+        if self.catalog and (stated := self.catalog.effort) is not None:
+            return stated.split() if isinstance(stated, str) else list(stated)
+        known = {} if self.is_claude else self.dialect.efforts
+        if self.kind == "responses" and self.dialect.openai_extras:
+            known = known or GPT_EFFORTS
+        levels = (levels for models, levels in known.items() if is_among(self.model, models))
+        return next(map(str.split, levels), None)
+
+    @property
+    def loses_reasoning(self) -> bool:
+        """Whether it takes tools only with its reasoning turned off."""
+        return self.kind == "openai_chat" and is_among(
+            self.model, self.dialect.tools_without_effort
+        )
+
+    def takes_forced_tools(self, *, is_thinking: bool) -> bool:
+        if self.catalog and not self.catalog.forced_tools:
+            return False
+        return self.dialect.forced_tools or (self.dialect.thinking_switch and not is_thinking)
+
+    @property
+    def takes_sampling(self) -> bool:
+        is_usual = self.is_claude or self.dialect.sampling
+        return is_usual and (not self.catalog or self.catalog.sampling)
+
+    @property
+    def takes_system_messages(self) -> bool:
+        stated = self.catalog.system_messages if self.catalog else None
+        return self.is_claude if stated is None else stated
 
     @property
     def binds_thinking(self) -> bool:
@@ -56,6 +148,7 @@ class Config(Struct, frozen=True, dict=True):
     catalog: dict[str, CatalogEntry]
     tokens: dict[str, Secret]  # by client name; empty without [server.auth]
     unsupported: dict[str, str]  # upstreams that were set aside, and why
+    unused_variables: list[str]  # of the environment's settings for the network, and why
 
     def __repr__(self) -> str:
         return "Config(...)"  # `file` holds expanded secrets
@@ -100,10 +193,11 @@ class Config(Struct, frozen=True, dict=True):
     def backend(self, name: str, model: str, route: Route | None = None) -> Backend:
         upstream = self.upstreams[name]
         tier = (route and route.service_tier) or upstream.service_tier
+        is_alias = model.startswith("claude") and not DIALECTS[upstream.dialect].serves_claude
         return Backend(
             upstream,
             model,
-            self.catalog_entry(model),
+            None if is_alias and model not in self.file.catalog else self.catalog_entry(model),
             effort=(route and route.effort) or upstream.effort,
             service_tier={"fast": "priority", "default": None}.get(tier or "", tier),
         )

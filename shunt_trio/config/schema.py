@@ -167,6 +167,12 @@ class UpstreamKeys(Table):
 
     kind: Annotated[Kind | None, doc("The protocol. Required without a preset.")] = None
     base_url: Annotated[str | None, doc("Required without a preset.")] = None
+    dialect: Annotated[
+        Text | None,
+        doc(
+            "The provider whose habits it has: one of the dialects below. By default, by its host."
+        ),
+    ] = None
     effort: Annotated[Text | None, _EFFORT] = None
     service_tier: Annotated[ServiceTier | None, _SERVICE_TIER] = None
     max_tokens: Annotated[Positive | None, doc("A ceiling on the request's value.")] = None
@@ -256,7 +262,9 @@ class CatalogEntry(Table):
         tuple[str, ...] | str | None,
         doc("The effort levels it takes; a string is split at spaces."),
     ] = None
-    system_messages: Annotated[bool, doc("It takes role `system` inside `messages`.")] = True
+    system_messages: Annotated[
+        bool | None, doc("It takes role `system` inside `messages`. By default, if it is Claude.")
+    ] = None
     message_effort: Annotated[
         bool | None, doc("It takes an effort on such a message. By default, if it is Claude.")
     ] = None
@@ -269,6 +277,11 @@ class CatalogEntry(Table):
     fast: Annotated[bool, doc("It takes `speed`.")] = True
     between_tools: Annotated[bool, doc("It takes thinking of that type.")] = False
     structured_output: Annotated[bool, doc("As a judge, it takes a JSON schema.")] = True
+    images: Annotated[bool | None, doc("It takes images. By default, as its dialect says.")] = None
+    documents: Annotated[bool | None, doc("It takes PDFs. The default is likewise.")] = None
+    web_search: Annotated[
+        bool | None, doc("It searches the web, which none does on Chat. The default is likewise.")
+    ] = None
     input_price: Annotated[Price | None, doc("Without it, costs are unknown.")] = None
     output_price: Annotated[Price | None, doc("Without it, costs are unknown.")] = None
     cache_read_price: Annotated[Price | None, doc("By default, the input price.")] = None

@@ -5,14 +5,15 @@ config of the Rust shunt may name upstreams that cannot be served, which are set
 """
 
 from collections.abc import Mapping
-from ipaddress import IPv4Address
-from typing import Any, NamedTuple
-from urllib.parse import SplitResult, urlsplit
+from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from shunt_trio.config.address import is_loopback
+from shunt_trio.config.address import is_loopback, split_url
+from shunt_trio.config.dialects import DIALECTS, PRESETS, Preset, suggested
 from shunt_trio.config.errors import ConfigError, child, entry, nearest, unsupported
+from shunt_trio.config.network import network_for
 from shunt_trio.config.schema import (
     AccountTable,
     AuthMode,
@@ -30,40 +31,10 @@ from shunt_trio.config.tables import keys_of
 from shunt_trio.net import Network
 from shunt_trio.wire.headers import is_value
 
-
-class Preset(NamedTuple):
-    kind: Kind
-    base_url: str
-    env: str | None = None
-    header: KeyHeader = "bearer"
-    mode: AuthMode = "api_key"
-
-
-PRESETS = {
-    "anthropic": Preset("anthropic", "https://api.anthropic.com", None, "x_api_key", "passthrough"),
-    "openai": Preset("responses", "https://api.openai.com/v1", "OPENAI_API_KEY"),
-    "xai": Preset("responses", "https://api.x.ai/v1", "XAI_API_KEY"),
-    "kimi": Preset("anthropic", "https://api.moonshot.ai/anthropic", "MOONSHOT_API_KEY"),
-    "zhipu": Preset("anthropic", "https://open.bigmodel.cn/api/anthropic", "ZHIPUAI_API_KEY"),
-    "minimax-cn": Preset("anthropic", "https://api.minimax.cn/anthropic", "MINIMAX_API_KEY"),
-    "openrouter": Preset("anthropic", "https://openrouter.ai/api", "OPENROUTER_API_KEY"),
-    "deepseek": Preset("anthropic", "https://api.deepseek.com/anthropic", "DEEPSEEK_API_KEY"),
-    "ollama": Preset("openai_chat", "http://127.0.0.1:11434/v1", mode="none"),
-    "opencode": Preset("anthropic", "https://opencode.ai/zen", "OPENCODE_API_KEY", "x_api_key"),
-}
-
 # These exist without being declared, unless the file has [[upstreams]].
 BUILT_IN = ("anthropic", "openai", "xai")
 
-REFUSED_PRESETS = (
-    "codex",
-    "grok",
-    "cursor",
-    "kimi-code",
-    "gemini",
-    "antigravity",
-    "antigravity-cli",
-)
+REFUSED_PRESETS = ("codex", "grok", "cursor", "kimi-code", "antigravity", "antigravity-cli")
 _REFUSED_KINDS = ("cursor", "gemini", "antigravity", "antigravity_cli")
 _REFUSED_KEYS = ("classifier_model", "sandbox", "workspace_roots", "profile_dir")
 _REFUSED_AUTH = [
@@ -72,12 +43,12 @@ _REFUSED_AUTH = [
 ]
 
 
-def refusal(table: dict[str, Any], preset: object) -> str | None:
+def refusal(table: dict[str, Any], preset: object, kind: object) -> str | None:
     """Why an upstream, as written, cannot be served."""
     auth = table.get("auth")
     suspects = [
         (preset, REFUSED_PRESETS),
-        (table.get("kind"), _REFUSED_KINDS),
+        (kind, _REFUSED_KINDS),
         (auth.get("mode") if isinstance(auth, dict) else auth, _REFUSED_AUTH),
         *((key, _REFUSED_KEYS) for key in table),
     ]
@@ -101,6 +72,7 @@ class Upstream(Struct, frozen=True):
     kind: Kind
     base_url: str
     origin: tuple[str, str, int]
+    dialect: str
     auth: AuthMode
     key_header: KeyHeader
     accounts: tuple[Account, ...]
@@ -110,10 +82,6 @@ class Upstream(Struct, frozen=True):
     service_tier: str | None
     max_tokens: int | None
     network: Network
-
-    @property
-    def host(self) -> str:
-        return self.origin[1]
 
     @property
     def is_pool(self) -> bool:
@@ -127,11 +95,15 @@ def set_aside_unsupported(document: dict[str, Any]) -> dict[str, str]:
     if providers and upstreams:
         return {}  # an error in itself, which must not be hidden
     for name, table in list(providers.items()) if isinstance(providers, dict) else ():
-        if isinstance(table, dict) and (why := refusal(table, None if "kind" in table else name)):
+        if not isinstance(table, dict):
+            continue
+        if why := refusal(table, None if "kind" in table else name, table.get("kind", name)):
             refused[name] = why
             del document["providers"][name]
     for table in list(upstreams) if isinstance(upstreams, list) else ():
-        if isinstance(table, dict) and (why := refusal(table, table.get("provider"))):
+        if not isinstance(table, dict):
+            continue
+        if why := refusal(table, table.get("provider"), table.get("kind")):
             refused[str(table.get("name"))] = why
             document["upstreams"].remove(table)
             if not upstreams:  # or the built-in providers would come back
@@ -173,11 +145,11 @@ def _as_upstream(name: str, provider: ProviderTable) -> UpstreamTable:
 def _resolve(table: UpstreamTable, environ: Mapping[str, str]) -> Upstream:
     preset = _preset(table)
     base_url = (preset.base_url if table.base_url is None else table.base_url).strip().rstrip("/")
-    url = _split(base_url)
+    url = split_url(base_url)
     if not url or url.username or url.password or "?" in base_url or "#" in base_url:
         problem = "expected an http or https URL in ASCII, without a user name or a query"
         raise ConfigError("base_url", problem)
-    host = url.hostname or ""
+    host, port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
     auth = table.auth or AuthTable(mode=preset.mode)
     is_new_host = host != urlsplit(preset.base_url).hostname and not is_loopback(host)
     if not table.auth and auth.mode == "passthrough" and is_new_host:
@@ -187,7 +159,8 @@ def _resolve(table: UpstreamTable, environ: Mapping[str, str]) -> Upstream:
         name=table.name,
         kind=table.kind or preset.kind,
         base_url=base_url,
-        origin=(url.scheme, host, url.port or (443 if url.scheme == "https" else 80)),
+        origin=(url.scheme, host, port),
+        dialect=_dialect(table, host, port),
         auth=auth.mode,
         key_header=auth.header or preset.header,
         accounts=_accounts(auth, preset, environ),
@@ -196,7 +169,7 @@ def _resolve(table: UpstreamTable, environ: Mapping[str, str]) -> Upstream:
         effort=table.effort,
         service_tier=table.service_tier,
         max_tokens=table.max_tokens,
-        network=Network(_proxy(url, environ), environ.get("SSL_CERT_FILE") or None),
+        network=network_for(url, environ),
     )
 
 
@@ -212,17 +185,14 @@ def _preset(table: UpstreamTable) -> Preset:
     raise ConfigError(key, "missing; without a preset, `kind`, `base_url` and `auth` are required")
 
 
-def _split(text: str) -> SplitResult | None:
-    try:
-        url = urlsplit(text)
-        host = url.hostname or ""
-        if host.replace(".", "").isdecimal():
-            IPv4Address(host)
-        host.encode("idna").decode("idna")
-        is_plain = is_value(text) and " " not in text and "\t" not in text and url.port != 0
-    except ValueError:
-        return None
-    return url if is_plain and url.scheme in ("http", "https") and host else None
+def _dialect(table: UpstreamTable, host: str, port: int) -> str:
+    if table.dialect is None:
+        # People point the built-in ones at any server that speaks the same protocol.
+        return suggested(host, port, None if table.provider in BUILT_IN else table.provider).name
+    if table.dialect not in DIALECTS:
+        problem = f"expected one of {', '.join(DIALECTS)}{nearest(table.dialect, DIALECTS)}"
+        raise ConfigError("dialect", problem)
+    return table.dialect
 
 
 def _accounts(auth: AuthTable, preset: Preset, environ: Mapping[str, str]) -> tuple[Account, ...]:
@@ -240,21 +210,3 @@ def _accounts(auth: AuthTable, preset: Preset, environ: Mapping[str, str]) -> tu
         account = Account(table.name, Secret(key), table.env or "", table.priority, table.disabled)
         accounts.append(account)
     return tuple(accounts)
-
-
-def _proxy(url: SplitResult, environ: Mapping[str, str]) -> Secret | None:
-    def variable(name: str) -> str:
-        return environ.get(name) or environ.get(name.upper(), "")
-
-    proxy = variable(f"{url.scheme}_proxy")
-    if not proxy or is_loopback(url.hostname or ""):
-        return None
-    # Imported here because it is slow to import and few machines have a proxy.
-    from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
-
-    if proxy_bypass_environment(url.netloc, {"no": variable("no_proxy")}):
-        return None
-    proxy = proxy if "://" in proxy else f"http://{proxy}"
-    if not _split(proxy):
-        raise ConfigError("", f"{url.scheme.upper()}_PROXY must be an http or https URL")
-    return Secret(proxy)

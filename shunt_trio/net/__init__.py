@@ -11,4 +11,5 @@ class Network(Struct, frozen=True):
     """How an upstream is reached."""
 
     proxy: str | None = None
-    ca_file: str | None = None
+    ca_file: str | None = None  # in place of the system's certificates
+    extra_ca_file: str | None = None  # beside them

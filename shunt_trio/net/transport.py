@@ -4,6 +4,7 @@ It hands over all that one socket read brought and never waits for more. That, a
 that takes few `await`s, is why it stands in for httpx's own, which serves behind a proxy.
 """
 
+import socket
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
@@ -35,22 +36,60 @@ _Origin = tuple[bytes, bytes, int | None]
 
 def open_transport(network: Network) -> httpx.AsyncBaseTransport:
     if network.proxy is None:
-        return H11Transport(partial(_tls_context, network.ca_file))
+        return H11Transport(partial(_tls_context, network.ca_file, network.extra_ca_file))
     limits = httpx.Limits(
         max_connections=None,
         max_keepalive_connections=MAX_IDLE_CONNECTIONS,
         keepalive_expiry=IDLE_SECONDS,
     )
-    verify = _tls_context(network.ca_file)
-    return httpx.AsyncHTTPTransport(proxy=network.proxy, verify=verify, limits=limits)
+    verify = _tls_context(network.ca_file, network.extra_ca_file)
+    is_tls = network.proxy.lower().startswith("https:")
+    proxy = httpx.Proxy(network.proxy, ssl_context=verify if is_tls else None)
+    return _Proxied(proxy=proxy, verify=verify, limits=limits)
+
+
+class _Proxied(httpx.AsyncHTTPTransport):
+    """httpx's errors do not say that a proxy was involved, and some say nothing at all."""
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        try:
+            return await super().handle_async_request(request)
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            raise type(error)(f"through the proxy: {_cause(error)}") from None
+
+
+def _cause(error: BaseException) -> str:
+    """trio and httpx wrap the error that tells what happened in ones that do not."""
+    while not isinstance(error, ssl.SSLError):
+        if isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        elif inner := error.__cause__ or next(filter(_is_error, error.args), None):
+            error = inner
+        else:
+            break
+    if isinstance(error, socket.gaierror):
+        return f"DNS failed: {error.strerror}"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed: {error}"
+    if isinstance(error, trio.TooSlowError | trio.Cancelled):
+        return f"no connection in {CONNECT_SECONDS} s"
+    return str(error) or type(error).__name__
+
+
+def _is_error(value: object) -> bool:
+    return isinstance(value, BaseException)
 
 
 @cache
-def _tls_context(ca_file: str | None) -> ssl.SSLContext:
+def _tls_context(ca_file: str | None, extra_ca_file: str | None) -> ssl.SSLContext:
     try:
-        return ssl.create_default_context(cafile=ca_file)
+        context = ssl.create_default_context(cafile=ca_file)
     except OSError as error:
         raise httpx.ConnectError(f"SSL_CERT_FILE cannot be used: {error}") from None
+    if extra_ca_file:
+        with suppress(OSError):  # the config warns of it
+            context.load_verify_locations(extra_ca_file)
+    return context
 
 
 def _head(request: httpx.Request) -> bytes:
@@ -214,7 +253,7 @@ class H11Transport(httpx.AsyncBaseTransport):
         except trio.TooSlowError:
             raise httpx.ConnectTimeout(f"no connection in {CONNECT_SECONDS} s") from None
         except OSError as error:
-            raise httpx.ConnectError(str(error)) from None
+            raise httpx.ConnectError(_cause(error)) from None
         except trio.BrokenResourceError as error:
             raise httpx.ConnectError(f"TLS failed: {error.__cause__}") from None
 

@@ -8,18 +8,17 @@
 | A refusal of an image or a document | At once; and first, while the history holds such media |
 | Anything else | Never |
 
+A turn that needs what the chosen tier is known to lack, such as a web search, starts on the other.
+
 No pin changes, so a session is back on its own tier as soon as that can serve it.
 """  # noqa: E501
-
-import re
 
 from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, Tiers
 from shunt_trio.routing.base import Key, Refusal, Source, Turn
 from shunt_trio.routing.state import Failures, Overflow, RefusedMedia, State
 from shunt_trio.wire.headers import UNIFIED, back_in, find
-from shunt_trio.wire.message import blocks_in
-from shunt_trio.wire.rawjson import is_array
+from shunt_trio.wire.needs import TOOLS, Need, media_in, media_refused, tools_in
 
 FAILURES_IN_A_ROW = 3
 SHORT_LIMIT_SECONDS = 60  # the client waits out a rate limit that is no longer than this
@@ -27,10 +26,6 @@ REST_SECONDS = 600  # where the refusal names no time
 MAX_REST_SECONDS = 3600  # a limit may be lifted early, and to find that out costs one refused call
 
 _LIMITS_OF_ALL_MODELS = (b"five_hour", b"seven_day", b"overage")
-_MEDIA_WORDS = {
-    "image": re.compile(r"image|vision|multi-?modal", re.IGNORECASE),
-    "document": re.compile(r"\bdocuments?\b|pdf|\bfiles?\b|file_|multi-?modal", re.IGNORECASE),
-}
 
 
 class Fallback:
@@ -39,14 +34,22 @@ class Fallback:
         self._state = state
 
     def avoids(self, turn: Turn, tiers: Tiers, target: ModelId) -> Source | None:
-        """Why not even to try `target`, if an earlier refusal still holds."""
+        """Why not even to try `target`: it lacks something, or an earlier refusal still holds."""
+        lacking, lacking_there = (
+            self._lacking(turn, target),
+            self._lacking(turn, tiers.other(target)),
+        )
+        if (lacking ^ lacking_there) & TOOLS:  # only one of them can serve the turn at all
+            return Source.FALLBACK if lacking & TOOLS else None
+        if lacking > lacking_there:
+            return Source.FALLBACK
         if self._state.too_small_for(turn) == target and self.has_roomier(tiers, target):
             return Source.CONTEXT_WINDOW
         rests = self._state.tier_rests
         if len(rests) and turn.now < (rests.get(self._rest_key(turn, target)) or turn.now):
             return Source.FALLBACK
         refused = self._state.refused_media.get(turn.conversation_key)
-        if refused and refused.target == target and refused.types & _media_in(turn):
+        if refused and refused.target == target and refused.types & media_in(turn.history.messages):
             return Source.FALLBACK
         return None
 
@@ -54,12 +57,14 @@ class Fallback:
         """Take note of a refusal, and give the reason to try the other tier, if there is one."""
         state, status = self._state, refusal.status
         key = None if turn.is_side else turn.conversation_key  # a side request changes nothing
+        if self._lacking(turn, tiers.other(target)) & TOOLS:
+            return None
         if refusal.is_overflow:
             if not self.has_roomier(tiers, target):
                 return None
             state.overflows.put(key, Overflow(target, turn.size))
             return Source.CONTEXT_WINDOW
-        if status in (400, 404, 415, 422, 500) and (types := _media_refused(turn, refusal)):
+        if types := media_refused(status, refusal.message, turn.history.messages):
             state.refused_media.put(key, RefusedMedia(target, types))
             return Source.FALLBACK
         wait = back_in(refusal.response.headers)
@@ -90,6 +95,11 @@ class Fallback:
         larger, smaller = (entry and entry.context_window for entry in entries)
         return target != tiers.capable and not (larger and smaller and larger <= smaller)
 
+    def _lacking(self, turn: Turn, target: ModelId) -> frozenset[Need]:
+        """What the turn needs and no backend of `target` has."""
+        lacks = frozenset.intersection(*(backend.lacks for backend in self._config.chain(target)))
+        return lacks and lacks & (tools_in(turn.request) | media_in(turn.history.messages))
+
     def _binds_both(self, other: ModelId, refusal: Refusal) -> bool:
         """Whether it is the credential that was refused, and the other tier has only the same."""
         claim = find(refusal.response.headers, UNIFIED + b"representative-claim")
@@ -119,14 +129,3 @@ def _will_last(refusal: Refusal, wait: float | None) -> bool:
 
 def _is_over_retention(refusal: Refusal) -> bool:
     return refusal.status in (400, 403) and "data retention" in refusal.message.lower()
-
-
-def _media_refused(turn: Turn, refusal: Refusal) -> frozenset[str]:
-    named = {type for type, words in _MEDIA_WORDS.items() if words.search(refusal.message)}
-    return frozenset(named and named & _media_in(turn))
-
-
-def _media_in(turn: Turn) -> set[str]:
-    blocks = [block for message in turn.history.messages for block in message.blocks]
-    inner = [each for b in blocks if is_array(b.content) for each in blocks_in(b.content)]
-    return {block.type for block in (*blocks, *inner)} & _MEDIA_WORDS.keys()

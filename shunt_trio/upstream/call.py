@@ -14,13 +14,14 @@ from shunt_trio.upstream.accounts import Rotation
 from shunt_trio.upstream.credentials import forwarded
 from shunt_trio.upstream.fit import capped, fit, with_schema_as_prose
 from shunt_trio.upstream.translate.chat_request import to_chat
-from shunt_trio.upstream.translate.options import Recipient
 from shunt_trio.upstream.translate.responses_request import to_responses
 from shunt_trio.upstream.translate.translator import Translator
 from shunt_trio.wire.facts import Fact, Facts
 from shunt_trio.wire.headers import JSON, Headers
 from shunt_trio.wire.monitor import Ending
+from shunt_trio.wire.needs import media_in, tools_in
 from shunt_trio.wire.request import Request
+from shunt_trio.wire.response import ApiError
 from shunt_trio.wire.usage import Usage
 
 
@@ -121,22 +122,39 @@ class Outbound(Struct, frozen=True):
     path: str
     headers: Headers
     body: list[memoryview]
-    translator: Translator | None = None
+    new_translator: Callable[[], Translator] | None = None
+
+    @property
+    def translator(self) -> Translator | None:
+        return self.new_translator() if self.new_translator else None
+
+
+def able(call: Call, chain: Chain) -> list[Backend]:
+    """The backends that have the request's tools, with those that lack its media last.
+
+    Raises `ApiError` if there is none.
+    """
+    if not call.is_turn or not any(backend.lacks for backend in chain):
+        return list(chain)
+    tools = tools_in(call.request)
+    backends = [backend for backend in chain if not backend.lacks & tools]
+    if not backends:
+        missing = " and no ".join(sorted(chain[0].lacks & tools))
+        raise ApiError(400, f"{chain[0]} has no {missing}; another model must serve this request")
+    media = media_in(call.request.messages) if len(backends) > 1 else set()
+    return sorted(backends, key=lambda backend: bool(backend.lacks & media))
 
 
 def prepare(call: Call, chain: Chain, backend: Backend) -> Outbound:
-    request, upstream = call.request, backend.upstream
+    request = call.request
     if call.caller is Caller.ROUTER and backend.catalog and not backend.catalog.structured_output:
         request = with_schema_as_prose(request)
-    if upstream.kind == "anthropic":
+    if backend.kind == "anthropic":
         headers = forwarded(call.headers, call.config, chain, backend)
         if request.fields:  # a request to another path need not be JSON
             request, headers = fit(request, headers, backend, is_ours=call.caller is Caller.ROUTER)
         return Outbound(call.path, headers, request.parts())
-    to = Recipient(
-        upstream.name, upstream.host, backend.model, backend.effort, backend.service_tier
-    )
-    sent = _TRANSLATE[upstream.kind](capped(request, backend), to)
+    sent = _TRANSLATE[backend.kind](capped(request, backend), backend)
     return Outbound(sent.path, [JSON, *sent.headers], [memoryview(sent.body)], sent.translator)
 
 

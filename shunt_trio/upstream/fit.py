@@ -9,14 +9,17 @@ from msgspec import Raw
 from shunt_trio.config.resolved import Backend
 from shunt_trio.config.routers import public_id
 from shunt_trio.config.schema import CatalogEntry
-from shunt_trio.wire.edits import rewrite_blocks, system_messages_as_reminders
+from shunt_trio.upstream.history import ForAnother, for_claude
+from shunt_trio.upstream.translate.names import ToolNames
+from shunt_trio.upstream.translate.options import nearest_effort, thinking_type
+from shunt_trio.upstream.translate.schemas import mended
+from shunt_trio.wire.edits import system_messages_as_reminders
 from shunt_trio.wire.headers import Headers, with_beta, without_betas
-from shunt_trio.wire.message import GATEWAY_SIGNATURE, THINKING, Block, string
+from shunt_trio.wire.message import string
 from shunt_trio.wire.rawjson import ABSENT, edit, elements, encode, updated, view
 from shunt_trio.wire.request import Request, effort_in
 
 MIN_THINKING_BUDGET = 1024
-EFFORTS = ("low", "medium", "high", "xhigh", "max")
 
 BINDING_BETA = b"thinking-binding-controls-2026-08-01"
 _SAMPLING = ("temperature", "top_p", "top_k")
@@ -29,22 +32,25 @@ def fit(
 ) -> tuple[Request, Headers]:
     """For an upstream of kind `anthropic`. A request that `is_ours` was shaped by no client."""
     betas: list[bytes] = []
-    is_shaped = not is_ours and backend.model == public_id(request.model)
-    request = capped(_without_unreadable_thinking(request, backend), backend)
-    if not backend.is_claude:
-        request = _without_claude_features(request)
+    is_shaped = not is_ours and _is_shaped(request, backend)
+    if backend.is_claude:
+        request = for_claude(capped(request, backend))
+    else:
+        request = _for_another_maker(capped(request, backend), backend)
         betas.append(b"dangerous-tool-use-")
     if not is_shaped and not backend.takes_message_effort:
         request = _with_effort_on_top(request)
         betas.append(b"per-turn-control-")
-    if not is_shaped and (entry := backend.catalog):
+    if not is_shaped:
+        entry = backend.catalog or CatalogEntry()
+        request = _fit_options(request, backend, entry)
         had_effort = bool(_effort(request))
-        request = _fit_effort(_fit_thinking(_fit_options(request, entry), entry), entry)
-        if _levels(entry) == [] or (had_effort and not _effort(request)):
+        request = _fit_effort(_fit_thinking(request, entry), backend)
+        if backend.efforts == [] or (had_effort and not _effort(request)):
             betas.append(b"effort-")
         if not entry.fast:
             betas.append(b"fast-mode-")
-        if not entry.system_messages:
+        if not backend.takes_system_messages:
             request = system_messages_as_reminders(request)
             betas.append(b"mid-conversation-")
         if entry.context_window and entry.context_window < 1_000_000:
@@ -59,11 +65,16 @@ def fit(
     return request, without_betas(headers, tuple(betas)) if betas else headers
 
 
+def _is_shaped(request: Request, backend: Backend) -> bool:
+    """Claude Code shapes a request for the Claude model that it names, and knows no others."""
+    return backend.is_claude and backend.model == public_id(request.model)
+
+
 def capped(request: Request, backend: Backend) -> Request:
     """With `max_tokens`, and any thinking budget, within what the upstream and backend take."""
-    # The client has already shaped the request for the id that it asked for.
-    entry = (backend.model != public_id(request.model) and backend.catalog) or CatalogEntry()
-    ceiling = min(filter(None, (backend.upstream.max_tokens, entry.max_output)), default=0)
+    entry = (not _is_shaped(request, backend) and backend.catalog) or CatalogEntry()
+    usual = None if backend.is_claude else backend.dialect.max_output
+    ceiling = min(filter(None, (backend.upstream.max_tokens, entry.max_output or usual)), default=0)
     if not 0 < ceiling < (request.get("max_tokens", int) or 0):
         return request
     request = request.replace(max_tokens=ceiling)
@@ -85,38 +96,34 @@ def _member(value: Raw, name: str) -> Raw:
     return (view(value, _Object) or {}).get(name, ABSENT)
 
 
-def _without_unreadable_thinking(request: Request, backend: Backend) -> Request:
-    needs_signature = backend.is_claude
+def _for_another_maker(request: Request, backend: Backend) -> Request:
+    names = ToolNames()
 
-    def is_unreadable(block: Block) -> bool:
-        seal = block.signature or block.data
-        return seal.startswith(GATEWAY_SIGNATURE) if seal else needs_signature
+    def fitted(tool: Raw) -> Raw:
+        schema, name = _member(tool, "input_schema"), string(_member(tool, "name"))
+        new = mended(schema, backend.dialect.schemas)
+        is_same = not schema or (new is schema and names[name] == name) or not name
+        return _undeferred(tool if is_same else edit(tool, name=names[name], input_schema=new))
 
-    def rewrite(block: Block, original: Raw) -> Raw | None:
-        return None if block.type in THINKING and is_unreadable(block) else original
-
-    tainted = {
-        at
-        for at, message in enumerate(request.messages)
-        if message.role == "assistant" and isinstance(message.content, list)
-        for block in message.content
-        if block.type in THINKING and is_unreadable(block)
-    }
-    return rewrite_blocks(request, tainted, rewrite)
-
-
-def _without_claude_features(request: Request) -> Request:
+    request = ForAnother(backend, names).fitted(request, is_thinking=_may_think(request))
     if request.raw("safeguards"):
         request = request.replace(safeguards=None)
+    if (name := string(_member(request.raw("tool_choice"), "name"))) and names[name] != name:
+        request = _with_member(request, "tool_choice", "name", names[name])
     offered = elements(request.raw("tools"))
     tools = [
-        _undeferred(tool)
+        fitted(tool)
         for tool in offered
         if not string(_member(tool, "type")).startswith("tool_search_tool")
     ]
     if tools == offered:
         return request
     return request.replace(tools=tools) if tools else request.replace(tools=None, tool_choice=None)
+
+
+def _may_think(request: Request) -> bool:
+    """Other makers' models think unless they are told not to."""
+    return "thinking" not in request.fields or thinking_type(request) != "disabled"
 
 
 def _undeferred(value: Raw, *, is_tool: bool = True) -> Raw:
@@ -131,11 +138,12 @@ def _undeferred(value: Raw, *, is_tool: bool = True) -> Raw:
     return Raw(encode(updated(fields, changes)))
 
 
-def _fit_options(request: Request, entry: CatalogEntry) -> Request:
-    refused = [*(() if entry.sampling else _SAMPLING), *(() if entry.fast else ("speed",))]
+def _fit_options(request: Request, backend: Backend, entry: CatalogEntry) -> Request:
+    refused = [*(() if backend.takes_sampling else _SAMPLING), *(() if entry.fast else ("speed",))]
     changes: dict[str, object] = {name: None for name in refused if name in request.fields}
     choice = request.raw("tool_choice")
-    if not entry.forced_tools and string(_member(choice, "type")) in ("any", "tool"):
+    is_forced = string(_member(choice, "type")) in ("any", "tool")
+    if is_forced and not backend.takes_forced_tools(is_thinking=_may_think(request)):
         changes["tool_choice"] = edit(choice, type="auto", name=None)
     return request.replace(**changes) if changes else request
 
@@ -183,22 +191,15 @@ def _without_thinking(request: Request) -> Request:
     return request.replace(thinking=None)
 
 
-def _levels(entry: CatalogEntry) -> list[str] | None:
-    if entry.effort is None:
-        return None
-    return entry.effort.split() if isinstance(entry.effort, str) else list(entry.effort)
-
-
 def _effort(request: Request) -> str:
     return effort_in(request.raw("output_config"))
 
 
-def _fit_effort(request: Request, entry: CatalogEntry) -> Request:
-    wanted, levels = _effort(request), _levels(entry)
+def _fit_effort(request: Request, backend: Backend) -> Request:
+    wanted, levels = _effort(request), backend.efforts
     if not wanted or levels is None or wanted in levels:
         return request
-    lower = EFFORTS[: EFFORTS.index(wanted)] if wanted in EFFORTS else ()
-    nearest = next((level for level in reversed(lower) if level in levels), None)
+    nearest = nearest_effort(wanted, levels)
     return _with_member(request, "output_config", "effort", nearest)
 
 

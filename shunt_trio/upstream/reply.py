@@ -9,8 +9,10 @@ from msgspec import Raw, Struct
 from shunt_trio.config.resolved import Backend
 from shunt_trio.net.client import Cut, Incoming, Oversized
 from shunt_trio.upstream.call import Answered, Call, Caller
+from shunt_trio.upstream.stamps import Stamper
 from shunt_trio.upstream.translate.errors import (
     error_message,
+    hidden_cause,
     meant_status,
     overflow,
     translate_error,
@@ -20,6 +22,7 @@ from shunt_trio.wire import sse
 from shunt_trio.wire.assemble import Assembler
 from shunt_trio.wire.headers import EVENT_STREAM, JSON, Headers, find
 from shunt_trio.wire.monitor import Ending, Monitor, renamed, usage_of
+from shunt_trio.wire.needs import Need, media_refused
 from shunt_trio.wire.rawjson import mend_surrogates, view
 from shunt_trio.wire.response import TOO_LONG, ApiError, Response
 from shunt_trio.wire.usage import Usage
@@ -34,6 +37,7 @@ MAX_OPENING_SECONDS = 5
 
 class _Failed(Struct):
     error: dict[str, Raw] | None = None
+    success: bool | None = None
 
 
 class Events:
@@ -42,7 +46,7 @@ class Events:
     def __init__(
         self,
         incoming: Incoming,
-        translator: Translator | None,
+        filter: Translator | Stamper | None,
         monitor: Monitor,
         idle: float,
         backend: Backend,
@@ -50,7 +54,7 @@ class Events:
         self.monitor = monitor
         self.has_begun = incoming.has_begun
         self._incoming = incoming
-        self._translator = translator
+        self._filter = filter
         self._idle = idle
         self._backend = backend
         self._leave_at = math.inf
@@ -59,7 +63,7 @@ class Events:
 
     @property
     def pending(self) -> int:
-        return self.monitor.pending + (self._translator.pending if self._translator else 0)
+        return self.monitor.pending + (self._filter.pending if self._filter else 0)
 
     async def read(self) -> bytes | None:
         """What one read of the socket completes, which may be nothing. None at the end."""
@@ -70,7 +74,8 @@ class Events:
 
     async def hidden_error(self, nursery: trio.Nursery) -> "Reply | None":
         """Read on to the first block. If an error comes before it, give that as a refusal."""
-        monitor, translator = self.monitor, self._translator
+        monitor = self.monitor
+        translator = self._filter if isinstance(self._filter, Translator) else None
         deadline = trio.current_time() + MAX_OPENING_SECONDS
         while not (monitor.has_content or monitor.ending):
             seconds = deadline - trio.current_time()
@@ -91,7 +96,7 @@ class Events:
     async def _read(self) -> bytes | None:
         if self._is_over:
             return None
-        monitor, translator, idle = self.monitor, self._translator, self._idle
+        monitor, filter, idle = self.monitor, self._filter, self._idle
         if monitor.ending:
             now = trio.current_time()
             self._leave_at = min(self._leave_at, now + LINGER_SECONDS)
@@ -99,10 +104,10 @@ class Events:
         try:
             chunk = await self._incoming.read(idle)
             if chunk is not None:
-                frames = monitor.feed(translator.feed(chunk) if translator else chunk)
-                self._is_over = bool(translator and translator.hung_up)
+                frames = monitor.feed(filter.feed(chunk) if filter else chunk)
+                self._is_over = bool(filter and filter.hung_up)
                 return frames
-            last = monitor.feed(translator.end()) if translator and not monitor.ending else b""
+            last = monitor.feed(filter.end()) if filter and not monitor.ending else b""
             why = "the upstream ended its stream before the answer was complete"
         except (Cut, sse.FrameTooLarge) as error:
             last, why = b"", str(error)
@@ -131,7 +136,7 @@ class Reply(Struct):
     def hidden(cls, body: bytes, *, is_translated: bool) -> Self:
         """An error that came inside a 200, with the status that it stands for."""
         status = meant_status(None, body)
-        if is_translated or "error" not in (view(body, dict[str, Raw]) or {}):
+        if is_translated or hidden_cause(body) or "error" not in (view(body, dict[str, Raw]) or {}):
             return cls(Response.error(translate_error(status, body)), status)
         return cls(Response(status, [JSON], body), status)
 
@@ -142,6 +147,13 @@ class Reply(Struct):
     @property
     def is_overflow(self) -> bool:
         return self.response.status in (400, 413) and overflow(self.response.body) is not None
+
+    def refused_media(self, call: Call, backend: Backend) -> frozenset[Need]:
+        """What to leave out and try again without, there being no other tier to take it."""
+        if self.is_success or backend.is_claude or call.has_other_tier or self.is_overflow:
+            return frozenset()
+        error = error_message(self.response.body)
+        return media_refused(self.raw_status, error, call.request.messages) - backend.lacks
 
     @property
     def usage(self) -> Usage:
@@ -163,7 +175,7 @@ async def receive(
     reply = None
     try:
         if not 200 <= incoming.status < 300:
-            reply = await _refusal(incoming, call, is_translated=translator is not None)
+            reply = await _refusal(incoming, call, backend)
         elif translator:
             reply = await _translated(incoming, call, backend, translator, can_move_on)
         else:
@@ -177,14 +189,15 @@ async def receive(
     return reply
 
 
-async def _refusal(incoming: Incoming, call: Call, *, is_translated: bool) -> Reply:
+async def _refusal(incoming: Incoming, call: Call, backend: Backend) -> Reply:
     status = incoming.status
     try:
         body = await incoming.read_all(call.idle_seconds, MAX_ERROR_BYTES)
     except Cut as cut:
         error = ApiError(status if status >= 400 else 502, f"status {status}, and then {cut}")
     else:
-        if not is_translated:
+        is_obscure = hidden_cause(body) or (not backend.is_claude and overflow(body))
+        if backend.kind == "anthropic" and not is_obscure:
             meant = meant_status(status, body)
             return Reply(Response(429 if meant == 429 else status, incoming.headers, body), meant)
         error, status = translate_error(status, body), meant_status(status, body)
@@ -195,9 +208,10 @@ async def _refusal(incoming: Incoming, call: Call, *, is_translated: bool) -> Re
 async def _relayed(incoming: Incoming, call: Call, backend: Backend, can_move_on: bool) -> Reply:
     status, headers = incoming.status, incoming.headers
     asked = call.request.model
+    stamper = Stamper(call.request, backend) if call.is_turn and not backend.is_claude else None
     if _is_plain(headers, EVENT_STREAM):
         monitor = Monitor(None if asked == backend.model else asked)
-        events = Events(incoming, None, monitor, call.idle_seconds, backend)
+        events = Events(incoming, stamper, monitor, call.idle_seconds, backend)
         if can_move_on and (refusal := await events.hidden_error(call.nursery)):
             # The provider has said what it read, and may bill that.
             call.facts.append(
@@ -208,8 +222,13 @@ async def _relayed(incoming: Incoming, call: Call, backend: Backend, can_move_on
     body = await incoming.read_all(call.idle_seconds, call.max_bytes)
     if call.caller is Caller.CLIENT and _is_plain(headers, JSON) and (body or call.is_turn):
         body = _whole_json(body)
-    if can_move_on and (view(body, _Failed) or _Failed()).error:
-        return Reply.hidden(body, is_translated=False)
+    failed = (view(body, _Failed) if can_move_on or stamper else None) or _Failed()
+    if failed.error or failed.success is False:
+        return Reply.hidden(body, is_translated=bool(stamper and overflow(body)))
+    try:
+        body = stamper.whole(body) if stamper else body
+    except ApiError as error:
+        return Reply.error(error)
     response = Response(status, headers, body if asked == backend.model else renamed(body, asked))
     return Reply(response, status, whole_usage=usage_of(body, Usage()))
 

@@ -19,21 +19,29 @@ from shunt_trio.wire.request import Request
 
 
 def rewrite_blocks(
-    request: Request, indexes: Collection[int], rewrite: Callable[[Block, Raw], Raw | None]
+    request: Request,
+    indexes: Collection[int],
+    rewrite: Callable[[Message, Block, Raw], Raw | None],
+    *opening: Raw,
 ) -> Request:
-    """Rewrite or drop each block of some messages. A message that is left empty goes too."""
+    """Rewrite or drop each block of some messages, and put `opening` before them.
+
+    A message that is left empty goes too.
+    """
     if not indexes:
         return request
     messages: list[Raw | None] = list(originals := request.raw_messages())
     for at in indexes:
-        pairs = zip(request.messages[at].blocks, content_of(originals[at]), strict=True)
-        blocks = [block for pair in pairs if (block := rewrite(*pair))]
-        messages[at] = with_blocks(originals[at], blocks) if blocks else None
+        message, content = request.messages[at], content_of(originals[at])
+        pairs = zip(message.blocks, content, strict=True)
+        blocks = [*opening, *(block for pair in pairs if (block := rewrite(message, *pair)))]
+        if blocks != content:
+            messages[at] = with_blocks(originals[at], blocks) if blocks else None
     return request.replace(messages=[message for message in messages if message])
 
 
 def thinking_as_text(request: Request) -> Request:
-    def rewrite(block: Block, original: Raw) -> Raw | None:
+    def rewrite(_: Message, block: Block, original: Raw) -> Raw | None:
         if block.type not in THINKING:
             return original
         return text_block(block.thinking) if string(block.thinking).strip() else None

@@ -21,7 +21,7 @@ REFUSALS = (
     "The agent proposed a plan that was rejected",
 )
 
-# Opens the signature of each thinking block that the gateway made for a translated upstream.
+# Opens the signature of each thinking block that the gateway made or stamped.
 GATEWAY_SIGNATURE = "shunt1."
 
 
@@ -38,6 +38,8 @@ class Block(Struct, gc=False):
     content: Raw = ABSENT
     is_error: Any = None
     tool_name: str | None = None
+    # tool_addition, tool_removal
+    tool: Raw = ABSENT
     # thinking, redacted_thinking
     thinking: Raw = ABSENT
     signature: str | None = None

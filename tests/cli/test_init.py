@@ -4,9 +4,9 @@ import stat
 import pytest
 
 from shunt_trio.config import checks
+from shunt_trio.config.dialects import PRESETS
 from shunt_trio.config.load import BUILT_IN, Location
 from shunt_trio.config.secrets import read_variables
-from shunt_trio.config.upstreams import PRESETS
 from tests.cli.commands import needs_namespaces
 from tests.support.process import SHUNT
 

@@ -7,6 +7,7 @@ import pytest
 
 from shunt_trio.config import checks
 from shunt_trio.config.address import Address
+from shunt_trio.config.checks import warnings
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location, parse
 from tests.support.configs import judge, router, table, tiers, upstream
@@ -232,10 +233,23 @@ def test_the_bind_option_beats_the_file_also_for_the_token_rule():
         ("https://a.example", {"HTTPS_PROXY": "p", "NO_PROXY": "ample"}, "http://p"),
         ("https://localhost", {"HTTPS_PROXY": "p"}, None),
         ("http://[::1]:1", {"HTTP_PROXY": "p"}, None),
+        ("https://a.example", {"ALL_PROXY": "p:1"}, "http://p:1"),
+        ("https://a.example", {"all_proxy": "p", "HTTPS_PROXY": "q"}, "http://q"),
+        ("https://a.example", {"ALL_PROXY": "p", "NO_PROXY": "a.example"}, None),
+        ("https://a.example", {"ALL_PROXY": "socks5://p"}, None),
     ],
 )
 def test_proxy_variables_work_as_in_other_tools(url, environ, proxy):
     assert parse(upstream(url), environ).upstreams["anthropic"].network.proxy == proxy
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("ALL_PROXY", f"socks5://me:{SECRET}@p"), ("NODE_EXTRA_CA_CERTS", __file__)]
+)
+def test_a_network_setting_that_cannot_be_used_gets_a_warning(name, value):
+    [warning] = warnings(parse("", {name: value}))
+    assert warning.startswith(f"{name} is not used")
+    assert SECRET not in warning
 
 
 def test_a_proxy_of_another_scheme_is_refused_unseen():
@@ -254,6 +268,16 @@ def test_a_proxy_of_another_scheme_is_refused_unseen():
         ("minimax-cn", "anthropic", "https://api.minimax.cn/anthropic", "MINIMAX_API_KEY"),
         ("openrouter", "anthropic", "https://openrouter.ai/api", "OPENROUTER_API_KEY"),
         ("deepseek", "anthropic", "https://api.deepseek.com/anthropic", "DEEPSEEK_API_KEY"),
+        ("zai", "anthropic", "https://api.z.ai/api/anthropic", "ZAI_API_KEY"),
+        ("minimax", "anthropic", "https://api.minimax.io/anthropic", "MINIMAX_API_KEY"),
+        ("mistral", "openai_chat", "https://api.mistral.ai/v1", "MISTRAL_API_KEY"),
+        ("groq", "openai_chat", "https://api.groq.com/openai/v1", "GROQ_API_KEY"),
+        (
+            "gemini",
+            "openai_chat",
+            "https://generativelanguage.googleapis.com/v1beta/openai",
+            "GEMINI_API_KEY",
+        ),
         ("ollama", "openai_chat", "http://127.0.0.1:11434/v1", None),
         ("opencode", "anthropic", "https://opencode.ai/zen", "OPENCODE_API_KEY"),
     ],

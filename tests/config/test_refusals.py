@@ -205,7 +205,7 @@ ROUTE = table("[[routes]]", model="m", provider="anthropic")
         (preset() * 2, f"{UP}.name: expected a name that no other"),
         (preset(" "), r"upstreams\[' '\].name: .*not blank"),
         ("[[upstreams]]\nprovider = 'xai'", r"upstreams\[1\].name: missing"),
-        (preset(provider="olama"), f"{UP}.provider: .*anthropic, openai.*did you mean `ollama`"),
+        (preset(provider="olama"), f"{UP}.provider: .*openai, openrouter.*did you mean `ollama`"),
         (table("[[upstreams]]", name="anthropic"), f"{UP}.kind: missing"),
         (table("[[upstreams]]", name="anthropic", kind="responses"), f"{UP}.base_url: missing"),
         (upstream(URL).replace('"auth" = "passthrough"', ""), f"{UP}.auth: missing"),
@@ -289,7 +289,7 @@ def test_a_feature_of_another_gateway_is_refused_by_name(path):
         *(("kind", name) for name in "cursor gemini antigravity antigravity_cli".split()),
         *(
             ("provider", name)
-            for name in "codex grok cursor kimi-code gemini antigravity antigravity-cli".split()
+            for name in "codex grok cursor kimi-code antigravity antigravity-cli".split()
         ),
         *((key, key) for key in "classifier_model sandbox workspace_roots profile_dir".split()),
     ],
@@ -311,6 +311,14 @@ def test_a_built_in_provider_of_another_gateway_is_refused_when_used(declared):
     assert "`codex` is unsupported" in refusal(declared + ROUTE.replace("anthropic", "codex"))
 
 
+def test_the_gemini_login_of_another_gateway_is_still_set_aside():
+    assert "gemini" in parse("[providers.gemini]\neffort = 'high'\n", {}).unsupported
+
+
+def test_an_unknown_dialect_is_refused_with_the_nearest_name():
+    assert "did you mean `llama.cpp`" in refusal(preset() + 'dialect = "llamacpp"\n')
+
+
 def test_the_built_in_providers_do_not_come_back_when_every_upstream_is_unsupported():
     assert "`codex` is unsupported" in refusal(preset("codex", "codex"))
 
@@ -328,5 +336,8 @@ def test_the_remedy_for_a_passthrough_judge_loads_when_pasted_in(upstreams):
         config = parse(text, {"JUDGE_KEY": "dummy"})
         [hop] = config.chain(name)
         assert (hop.model, hop.upstream.key_header) == (backend, "x_api_key")
-        assert (hop.upstream.host, hop.upstream.accounts[0].key) == ("api.anthropic.com", "dummy")
+        assert (hop.upstream.origin[1], hop.upstream.accounts[0].key) == (
+            "api.anthropic.com",
+            "dummy",
+        )
         assert config.chain(backend)[0].is_passthrough

@@ -1,8 +1,10 @@
 """One contract for both transports: our own, and httpx's behind a proxy."""
 
 import random
+import socket
 import ssl
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
@@ -10,6 +12,7 @@ import trio
 import trio.testing
 import trustme
 
+from shunt_trio.config.network import network_for
 from shunt_trio.config.secrets import Secret
 from shunt_trio.net import Network
 from shunt_trio.net.client import HttpClient, Incoming, Patience, TooSlow
@@ -125,6 +128,49 @@ async def test_a_certificate_that_does_not_check_out_fails_to_connect(serve, aut
         with pytest.raises(httpx.ConnectError, match=r"CERTIFICATE_VERIFY_FAILED|SSL_CERT_FILE"):
             await post(transport, upstream.url)
     assert upstream.seen == []
+
+
+async def test_extra_certificates_are_trusted_beside_the_others(serve, authority, tmp_path):
+    extra, path = trustme.CA(), str(tmp_path / "extra.pem")
+    extra.cert_pem.write_to_path(path)
+    environ = {"SSL_CERT_FILE": authority.path, "NODE_EXTRA_CA_CERTS": path}
+    for issuer in authority, extra:
+        upstream = await serve(playing(lambda seen: Answer(b"ok")), tls_for(issuer))
+        async with open_transport(network_for(urlsplit(upstream.url), environ)) as transport:
+            assert await (await post(transport, upstream.url)).aread() == b"ok"
+
+
+class NoNames(trio.abc.HostnameResolver):
+    async def getaddrinfo(self, *question, **more):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    async def getnameinfo(self, *question):
+        raise NotImplementedError
+
+
+async def test_a_failure_to_connect_names_its_cause(serve, nursery, authority):
+    async def refuse(client):
+        await client.receive_some()
+        await client.send_all(b"HTTP/1.1 407 Proxy Authentication Required\r\n\r\n")
+
+    untrusted = (await serve(None, tls_for(trustme.CA()))).url
+    refusing, tunnelling = await listen(nursery, refuse), await listen(nursery, tunnel)
+    trio.socket.set_custom_hostname_resolver(NoNames())
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        nobody = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        for proxy, url, cause in [
+            (None, "https://a.invalid", "^DNS failed: Name or service not known"),
+            (None, nobody, "Connection refused"),
+            (None, untrusted, "^TLS failed: .*CERTIFICATE_VERIFY_FAILED"),
+            (nobody, untrusted, "^through the proxy: .*Connection refused"),
+            ("http://proxy.invalid", untrusted, "^through the proxy: DNS failed"),
+            (refusing, untrusted, "^through the proxy: 407"),
+            (tunnelling, untrusted, "^through the proxy: TLS failed"),
+        ]:
+            async with open_transport(Network(proxy, authority.path)) as transport:
+                with pytest.raises(httpx.TransportError, match=cause):
+                    await post(transport, url)
 
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"

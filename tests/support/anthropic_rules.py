@@ -8,6 +8,7 @@ from tests.support import anthropic_binding
 from tests.support.anthropic_streams import blocks_of, signature_of
 
 MAX_MARKERS = 4
+_SERVER_ID = re.compile(r"srvtoolu_[A-Za-z0-9_]+")
 _ID = re.compile(r"[A-Za-z0-9_-]+")
 
 
@@ -106,6 +107,14 @@ def _blocks(messages):
                 case {"type": "thinking", "thinking": thought}:
                     if block.get("signature", "").partition(" ")[0] != signature_of(thought):
                         yield f"messages.{at}: Invalid `signature` in `thinking` block"
+                case {"type": "redacted_thinking", "data": data} if data.startswith("shunt"):
+                    yield f"messages.{at}: Invalid `data` in `redacted_thinking` block"
+                case {"type": "server_tool_use", "id": id} if not _SERVER_ID.fullmatch(id):
+                    yield f"messages.{at}: server_tool_use.id should match '{_SERVER_ID.pattern}'"
+                case {"type": "web_search_tool_result", "content": [{"encrypted_content": ""}, *_]}:
+                    yield f"messages.{at}: Invalid `encrypted_content` in a search result"
+                case {"type": "text", "citations": [{"encrypted_index": ""}, *_]}:
+                    yield f"messages.{at}: Invalid `encrypted_index` in a citation"
                 case {"type": "tool_use", "id": id}:
                     if not _ID.fullmatch(id):
                         yield f"messages.{at}: tool_use.id should match pattern '^{_ID.pattern}$'"

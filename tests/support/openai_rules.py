@@ -58,7 +58,7 @@ def _check_types(body, shape):
     require(not fault, fault)
 
 
-class _Calls:
+class Calls:
     """Each call needs a fresh id and one result."""
 
     def __init__(self, max_id):
@@ -91,14 +91,14 @@ def _choice(body):
     return body["tool_choice"] if isinstance(body.get("tool_choice"), dict) else {}
 
 
-def check_chat(body, thoughts=()):
+def check_chat(body, thoughts=(), max_id=40):
     """`thoughts` are what the server has given as `reasoning_content`, which OpenAI's lacks."""
     messages = [dict(message) for message in body["messages"]]
     for message in messages:
         if "reasoning_content" in message:
             require(message.pop("reasoning_content") in thoughts, "reasoning of another server")
     _check_types(body | {"messages": messages}, CompletionCreateParamsStreaming)
-    calls = _Calls(max_id=40)
+    calls = Calls(max_id)
     for at, message in enumerate(messages):
         if message["role"] == "tool":
             calls.result(message["tool_call_id"])
@@ -118,7 +118,7 @@ def check_responses(body, thoughts=()):
     _check_types(body, ResponseCreateParamsStreaming)
     require(body.get("max_output_tokens", 16) >= 16, "max_output_tokens is below 16")
     require(len(body.get("prompt_cache_key", "")) <= 64, "prompt_cache_key is too long")
-    calls, items = _Calls(max_id=64), body["input"]
+    calls, items = Calls(max_id=64), body["input"]
     for item, following in zip(items, [*items[1:], {}], strict=False):
         if item["type"] == "function_call":
             calls.call(item["call_id"], item["name"], item["arguments"])

@@ -52,8 +52,11 @@ def reasoning_of(block):
 
 
 def _item_events(index, block):
+    if block["type"] == "web_search_call":
+        return [item("done", index, **block)]
     if block["type"] == "text":
         begun = {"type": "message", "id": f"msg_{index}", "role": "assistant", "content": []}
+        begun |= {"phase": block["phase"]} if "phase" in block else {}
         kind, text = "output_text", block["text"]
         whole, done = {"text": text}, {"content": [{"type": "output_text", "text": text}]}
     elif block["type"] == "thinking":

@@ -2,14 +2,15 @@
 
 import json
 import re
+from functools import cache
 
+from shunt_trio.config.load import parse
 from shunt_trio.upstream.translate.chat_request import to_chat
-from shunt_trio.upstream.translate.options import Recipient
 from shunt_trio.upstream.translate.responses_request import to_responses
 from shunt_trio.wire import sse
 from shunt_trio.wire.assemble import Assembler
 from shunt_trio.wire.request import Request
-from tests.support import openai_rules, openai_streams
+from tests.support import configs, openai_rules, openai_streams
 from tests.support.anthropic_streams import thinking, tool_use
 from tests.support.conversation import tool_result, user
 
@@ -86,6 +87,12 @@ class Heard:
         return self.message["content"]
 
 
+@cache
+def backend_at(kind, host, upstream="up", model="m", **keys):
+    text = configs.upstream(f"http://{host}", upstream, kind, "none", **keys)
+    return parse(text + configs.table("[server]", default_provider=upstream), {}).chain(model)[0]
+
+
 class Kind:
     def __init__(self, name, adapter, history, check, stream):
         self.name, self.adapter, self.history = name, adapter, history
@@ -95,8 +102,8 @@ class Kind:
         return self.name
 
     def translate(self, host="localhost", backend=None, **fields):
-        settings = {"upstream": "up", "host": host, "model": "m", **(backend or {})}
-        return self.adapter(request(**fields), Recipient(**settings))
+        keys = {key: value for key, value in (backend or {}).items() if value}
+        return self.adapter(request(**fields), backend_at(self.name, host, **keys))
 
     def send(self, host="localhost", **fields):
         return json.loads(self.translate(host, **fields).body)
@@ -105,7 +112,7 @@ class Kind:
         return self.send(messages=messages, **fields)[self.history]
 
     def hear(self, *chunks, **fields):
-        translator = self.translate(**fields).translator
+        translator = self.translate(**fields).translator()
         return Heard(b"".join(map(translator.feed, chunks)) + translator.end())
 
 

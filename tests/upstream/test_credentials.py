@@ -23,7 +23,7 @@ def credentials(arrived):
 
 
 async def test_the_clients_headers_pass_but_for_private_and_hop_by_hop_ones():
-    passing = headers(agent="a") | {"x-unknown": "é"}
+    passing = headers(agent="a") | {"x-unknown": "é", "anthropic-beta": "unknown-1"}
     private = (
         "cookie x-shunt-token x-shunt-admin-token x-shunt-inbound-client x-door connection upgrade"
         " keep-alive proxy-connection proxy-authorization transfer-encoding accept-encoding x-set"

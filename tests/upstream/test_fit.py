@@ -94,8 +94,8 @@ async def test_an_upstreams_ceiling_lowers_max_tokens_and_the_budget():
         (SONNET, "a context-1m-1 effort-1 dangerous-tool-use-1"),
         (HAIKU, "a dangerous-tool-use-1"),
         ("~anthropic/x", "a context-1m-1 effort-1 mid-conversation-1 dangerous-tool-use-1"),
-        ("other", "a context-1m-1 effort-1 mid-conversation-1"),
-        ("only-max", "a context-1m-1 mid-conversation-1"),
+        ("other", "a context-1m-1 effort-1"),
+        ("only-max", "a context-1m-1"),
     ],
 )
 async def test_betas_go_with_their_features(backend, kept):

@@ -2,29 +2,23 @@
 
 Results must directly follow the message that made the calls. So neighbouring assistant messages
 become one, and whatever else is said before the next of them waits until the results are out.
+Many chat templates want the roles to alternate, so neighbouring user messages become one too.
 """
 
 from typing import Any
 
 from msgspec import Raw
 
+from shunt_trio.config.resolved import Backend
 from shunt_trio.upstream.translate import options
 from shunt_trio.upstream.translate.answer import Answer
 from shunt_trio.upstream.translate.chat_stream import ChatTranslator
-from shunt_trio.upstream.translate.content import (
-    OMITTED,
-    Document,
-    Image,
-    Part,
-    arguments,
-    has_text,
-    joined,
-    part_of,
-    texts_in,
-)
+from shunt_trio.upstream.translate.content import Image, Part, arguments, has_text, joined
+from shunt_trio.upstream.translate.estimate import estimate_tokens
 from shunt_trio.upstream.translate.names import CallIds
-from shunt_trio.upstream.translate.options import Flavor, Recipient, flavor_of, present, thinks
+from shunt_trio.upstream.translate.options import present, thinks
 from shunt_trio.upstream.translate.signature import Signature
+from shunt_trio.upstream.translate.think_tags import TAGS
 from shunt_trio.upstream.translate.tools import Tool, Toolbox
 from shunt_trio.upstream.translate.translator import Translation
 from shunt_trio.wire.message import THINKING, Block
@@ -32,10 +26,14 @@ from shunt_trio.wire.rawjson import encode_large, raw
 from shunt_trio.wire.request import Request
 
 
-def to_chat(request: Request, recipient: Recipient) -> Translation:
-    toolbox, ids = Toolbox(request), CallIds(recipient.upstream, max_length=40)
-    body = encode_large(chat_request(request, recipient, toolbox, ids), request.size)
-    translator = ChatTranslator(Answer(request, toolbox, ids, recipient.upstream))
+def to_chat(request: Request, backend: Backend) -> Translation:
+    toolbox, ids = Toolbox(request, backend), CallIds(backend)
+    body = encode_large(chat_request(request, backend, toolbox, ids), request.size)
+    estimate = estimate_tokens(request, toolbox.tools)
+
+    def translator() -> ChatTranslator:
+        return ChatTranslator(Answer(request, toolbox, ids, backend.owner, estimate))
+
     return Translation("/chat/completions", [], body, translator)
 
 
@@ -43,34 +41,37 @@ _ANSWER_IN_JSON = "Answer with one JSON object, and nothing else, that matches t
 
 
 def chat_request(
-    request: Request, recipient: Recipient, toolbox: Toolbox, ids: CallIds
+    request: Request, backend: Backend, toolbox: Toolbox, ids: CallIds
 ) -> dict[str, object]:
-    flavor = options.flavor_of(recipient)
-    system = options.system_texts(request)
+    dialect, system = backend.dialect, options.system_texts(request)
     response_format: dict[str, object] | None = None
     if output := options.output_schema(request):
         response_format = {"type": "json_schema", "json_schema": output}
-        if flavor is Flavor.DEEPSEEK:
+        if not dialect.json_schema:
             response_format = {"type": "json_object"}
             system.append(raw(_ANSWER_IN_JSON + str(output["schema"], "utf-8")))
-    messages = ChatHistory(request, recipient, toolbox, ids).messages()
+    messages = ChatHistory(request, backend, toolbox, ids).messages()
     if system:
         messages.insert(0, {"role": "system", "content": joined(system)})
+    tools = _tools(toolbox)
+    sampling = ("temperature", "top_p") if backend.takes_sampling else ()
     return present(
-        model=recipient.model,
+        model=backend.model,
         messages=messages,
-        **_tools(toolbox),
-        **_sampling(request, flavor),
-        **_reasoning(request, recipient, flavor),
+        **tools,
+        **{dialect.limit_field: options.output_limit(request, backend)},
+        **{name: request.get(name, float) for name in sampling},
+        **_reasoning(request, backend, has_tools=bool(tools)),
+        prompt_cache_key=options.cache_key(request) if dialect.cache_key else None,
         response_format=response_format,
-        service_tier=recipient.service_tier,
+        service_tier=backend.service_tier,
         stream=True,
-        stream_options={"include_usage": True},
+        stream_options={"include_usage": True} if dialect.stream_options else None,
     )
 
 
 def _tools(toolbox: Toolbox) -> dict[str, object]:
-    offered = toolbox.offered(web_search=False)
+    offered = toolbox.offered()
     if not offered:
         return {}
     choice = toolbox.choice(offered)
@@ -83,90 +84,86 @@ def _tools(toolbox: Toolbox) -> dict[str, object]:
     }
 
 
-def _sampling(request: Request, flavor: Flavor) -> dict[str, object]:
-    max_tokens = request.get("max_tokens", int)
-    if flavor is Flavor.OPENAI:
-        return {"max_completion_tokens": max_tokens, "prompt_cache_key": options.cache_key(request)}
-    return {
-        "max_tokens": max_tokens,
-        "temperature": request.get("temperature", float),
-        "top_p": request.get("top_p", float),
-    }
-
-
-def _reasoning(request: Request, recipient: Recipient, flavor: Flavor) -> dict[str, object]:
+def _reasoning(request: Request, backend: Backend, *, has_tools: bool) -> dict[str, object]:
+    dialect, effort = backend.dialect, options.effort_for(backend, request.effort)
     fields: dict[str, object] = {}
-    if flavor is Flavor.DEEPSEEK:
-        fields["thinking"] = {"type": "enabled" if options.thinks(request) else "disabled"}
-    effort = recipient.effort
-    if not effort and flavor is not Flavor.GENERIC:
-        effort = options.requested_effort(request, recipient)
-    if not effort or effort == options.EFFORT_OFF:
-        return fields
-    if flavor is Flavor.OPENROUTER:
-        return {**fields, "reasoning": {"effort": effort}}
-    return {**fields, "reasoning_effort": effort}
+    if dialect.thinking_switch:
+        fields["thinking"] = {"type": "enabled" if thinks(request) else "disabled"}
+    if backend.loses_reasoning:
+        # Their highest level, too, is only on Responses.
+        effort = "none" if has_tools else "xhigh" if effort == "max" else effort
+    if effort:
+        is_nested = dialect.effort_field == "reasoning"
+        fields[dialect.effort_field] = {"effort": effort} if is_nested else effort
+    return fields
 
 
 _SEE_BELOW = raw("[the result is attached to the next user message]")
+_BRIDGE = {"role": "assistant", "content": "I will look at what is attached."}
+_NO_THOUGHT = " "  # an empty one counts as missing
+
+_Message = dict[str, Any]
 
 
 class ChatHistory:
-    def __init__(
-        self, request: Request, recipient: Recipient, toolbox: Toolbox, ids: CallIds
-    ) -> None:
-        flavor = flavor_of(recipient)
+    def __init__(self, request: Request, backend: Backend, toolbox: Toolbox, ids: CallIds) -> None:
         self._request = request
-        self._upstream = recipient.upstream
+        self._dialect = dialect = backend.dialect
+        self._owner = backend.owner
         self._toolbox = toolbox
         self._ids = ids
-        self._system_role = "developer" if flavor is Flavor.OPENAI else "user"
-        self._takes_files = flavor in (Flavor.OPENAI, Flavor.OPENROUTER)
-        self._demands_reasoning = flavor is Flavor.DEEPSEEK and thinks(request)
-        self._messages: list[dict[str, Any]] = []
-        self._waiting: list[dict[str, Any]] = []
+        is_thinking = thinks(request) or not dialect.thinking_switch
+        self._needs_reasoning = dialect.needs_reasoning and is_thinking
+        self._messages: list[_Message] = []
+        self._waiting: list[tuple[str, list[Part]]] = []  # by role
 
-    def messages(self) -> list[dict[str, Any]]:
+    def messages(self) -> list[_Message]:
         turn: list[Block] = []
+        has_turn = False
         for message in self._request.messages:
             if message.role == "assistant":
                 turn += message.blocks
+                has_turn = True
                 continue
-            if turn:
+            if has_turn:
                 self._assistant(turn)
-                turn = []
-            if message.role != "system":
-                self._user(message.blocks)
-            elif texts := texts_in(message.blocks):
-                self._waiting.append({"role": self._system_role, "content": joined(texts)})
+                turn, has_turn = [], False
+            role = self._dialect.system_role if message.role == "system" else "user"
+            self._other(role, message.blocks)
         self._assistant(turn)
         return self._messages
 
     def _assistant(self, blocks: list[Block]) -> None:
         if self._waiting:
-            self._messages += self._waiting
-            self._waiting = []
-        texts, calls, thoughts = [], [], []
+            self._release()
+        texts, calls, thoughts = [], {}, []
         for block in blocks:
             if block.type == "tool_use" and block.id is not None and block.name is not None:
                 function = {"name": self._toolbox.names[block.name], "arguments": arguments(block)}
-                calls.append({"id": self._ids[block.id], "type": "function", "function": function})
-            elif block.type == "text" and has_text(block.text):
-                texts.append(block.text)
-            elif block.type in THINKING and (signature := Signature.of(block, self._upstream)):
-                thoughts.append((block.thinking, signature))
+                calls[block.id] = {
+                    "id": self._ids[block.id],
+                    "type": "function",
+                    "function": function,
+                }
+            elif block.type in THINKING:
+                if signature := Signature.of(block, self._owner):
+                    thoughts.append((block.thinking, signature))
+            elif isinstance(text := self._toolbox.part(block), Raw):
+                texts.append(text)
         if not texts and not calls:
             return
-        message: dict[str, Any] = {"role": "assistant", "content": joined(texts) if texts else None}
+        message: _Message = {"role": "assistant", "content": joined(texts) if texts else None}
         if calls:
-            message["tool_calls"] = calls
-            if self._demands_reasoning:
-                message["reasoning_content"] = ""
+            message["tool_calls"] = list(calls.values())
+        if self._needs_reasoning:
+            message["reasoning_content"] = _NO_THOUGHT
         if thoughts:
-            message |= _earlier_reasoning(thoughts)
+            _add_reasoning(message, calls, thoughts)
+        if calls and self._dialect.unsigned_call:  # of parallel calls, the first has the signature
+            message["tool_calls"][0].setdefault("extra_content", self._dialect.unsigned_call)
         self._messages.append(message)
 
-    def _user(self, blocks: list[Block]) -> None:
+    def _other(self, role: str, blocks: list[Block]) -> None:
         attached: list[Part] = []
         said: list[Part] = []
         for block in blocks:
@@ -175,47 +172,61 @@ class ChatHistory:
                 parts = self._toolbox.result(block)
                 if len(parts) == 1 and isinstance(parts[0], Raw):
                     content = parts[0]
-                else:
-                    content, media = self._split(parts)
-                    for medium in media:
+                else:  # a tool message holds only text
+                    texts = [part for part in parts if isinstance(part, Raw)]
+                    content = _SEE_BELOW if parts and not texts else joined(texts)
+                    for medium in (part for part in parts if not isinstance(part, Raw)):
                         attached += (raw(f"From tool call {id}:"), medium)
                 self._messages.append({"role": "tool", "tool_call_id": id, "content": content})
-            elif part := part_of(block):
-                said.append(self._expressible(part))
-        if attached or said:
-            self._waiting.append({"role": "user", "content": _content(attached + said)})
+            elif part := self._toolbox.part(block):
+                said.append(part)
+        if not attached and not said:
+            return
+        if not self._waiting or self._waiting[-1][0] != role:
+            self._waiting.append((role, []))
+        self._waiting[-1][1].extend(attached + said)
 
-    def _split(self, result: list[Part]) -> tuple[Raw, list[Part]]:
-        """A tool message holds only text."""
-        parts = [self._expressible(part) for part in result]
-        texts = [part for part in parts if isinstance(part, Raw)]
-        media: list[Part] = [part for part in parts if not isinstance(part, Raw)]
-        return _SEE_BELOW if media and not texts else joined(texts), media
+    def _release(self) -> None:
+        messages = self._messages
+        for role, parts in self._waiting:
+            texts = [part for part in parts if isinstance(part, Raw)]
+            is_text = len(texts) == len(parts)
+            if self._dialect.is_strict and messages and messages[-1]["role"] == "tool":
+                if is_text:
+                    messages[-1]["content"] = joined([messages[-1]["content"], *texts], rb"\n\n")
+                    continue
+                messages.append(_BRIDGE)
+            content = joined(texts) if is_text else [self._part(part) for part in parts]
+            messages.append({"role": role, "content": content})
+        self._waiting = []
 
-    def _expressible(self, part: Part) -> Part:
-        if isinstance(part, Document) and not (part.filename and self._takes_files):
-            return OMITTED["document"]
-        return part
-
-
-def _earlier_reasoning(thoughts: list[tuple[Raw, Signature]]) -> dict[str, object]:
-    fields: dict[str, object] = {}
-    written = [(signature.field, text) for text, signature in thoughts if has_text(text)]
-    if written and (field := written[0][0]):
-        fields[field] = joined([text for _, text in written], b"")
-    if details := [detail for _, signature in thoughts for detail in signature.details]:
-        fields["reasoning_details"] = details
-    return fields
-
-
-def _content(parts: list[Part]) -> object:
-    texts = [part for part in parts if isinstance(part, Raw)]
-    return joined(texts) if len(texts) == len(parts) else [_part(part) for part in parts]
+    def _part(self, part: Part) -> dict[str, object]:
+        if isinstance(part, Raw):
+            return {"type": "text", "text": part}
+        if isinstance(part, Image):
+            return {"type": "image_url", "image_url": {"url": part.url}}
+        if self._dialect.document_part == "document_url":
+            return {"type": "document_url", "document_url": part.url}
+        return {"type": "file", "file": {"file_data": part.url, "filename": part.filename}}
 
 
-def _part(part: Part) -> dict[str, object]:
-    if isinstance(part, Raw):
-        return {"type": "text", "text": part}
-    if isinstance(part, Image):
-        return {"type": "image_url", "image_url": {"url": part.url}}
-    return {"type": "file", "file": {"file_data": part.url, "filename": part.filename}}
+def _add_reasoning(
+    message: _Message, calls: dict[str, _Message], thoughts: list[tuple[Raw, Signature]]
+) -> None:
+    """Each thing goes back where it came from."""
+    if written := [(text, state) for text, state in thoughts if state.field and has_text(text)]:
+        thought, state = joined([text for text, _ in written], b""), written[0][1]
+        said = [message["content"]] if message["content"] else []
+        if state.tag in TAGS:
+            tagged = [raw(state.tag), thought, raw(TAGS[state.tag] + "\n\n")]
+            message["content"] = joined(tagged + said, b"")
+        elif state.field == "content":
+            part = {"type": "thinking", "thinking": [{"type": "text", "text": thought}]}
+            message["content"] = [part, *({"type": "text", "text": text} for text in said)]
+        else:
+            message[str(state.field)] = thought
+    for _, state in thoughts:
+        if state.details:
+            message.setdefault("reasoning_details", []).extend(state.details)
+        for id in state.calls.keys() & calls.keys():
+            calls[id]["extra_content"] = state.calls[id]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
 from shunt_trio.upstream.translate.answer import (
@@ -12,17 +12,10 @@ from shunt_trio.upstream.translate.answer import (
     ToolCall,
     Unfinished,
 )
+from shunt_trio.upstream.translate.endings import reason_for
 from shunt_trio.upstream.translate.events import StopReason
-from shunt_trio.upstream.translate.translator import Translator, arguments_text, decode, figure
-from shunt_trio.wire.rawjson import encode
-
-_STOP_REASONS = {
-    "length": StopReason.MAX_TOKENS,
-    "model_length": StopReason.MAX_TOKENS,
-    "content_filter": StopReason.REFUSAL,
-}
-# OpenRouter, vLLM and DeepSeek each have a word for giving up half way.
-_GAVE_UP = {"error", "abort", "insufficient_system_resource"}
+from shunt_trio.upstream.translate.translator import Translator, arguments_text, decode, usage_in
+from shunt_trio.wire.rawjson import ABSENT, encode
 
 
 class _Function(Struct, gc=False):
@@ -34,10 +27,12 @@ class _CallPiece(Struct, gc=False):
     index: int | None = None
     id: str | None = None
     function: _Function | None = None
+    extra_content: Raw = ABSENT
 
 
 class _ContentPart(Struct, gc=False):
     text: str = ""
+    thinking: "str | list[_ContentPart]" = ""
 
 
 class _Delta(Struct, gc=False):
@@ -45,15 +40,27 @@ class _Delta(Struct, gc=False):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    reasoning_text: str | None = None
     reasoning_details: list[dict[str, Any]] | None = None
     tool_calls: list[_CallPiece] | None = None
+    function_call: _Function | None = None
 
 
 class _Choice(Struct, gc=False):
     delta: _Delta | None = None
+    message: _Delta | None = None
     finish_reason: str | None = None
     error: Any = None
     usage: Any = None
+
+
+class _Groq(Struct, gc=False):
+    usage: Any = None
+    error: Any = None
+
+
+class _MiniMax(Struct, gc=False):
+    status_code: Any = None
 
 
 class _Chunk(Struct, gc=False):
@@ -62,6 +69,8 @@ class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: Any = None
     error: Any = None
+    x_groq: _Groq | None = None
+    base_resp: _MiniMax | None = None
 
 
 _CHUNK = Decoder(_Chunk)
@@ -74,6 +83,7 @@ class _Slot:
         self.id: str | None = None
         self.call: ToolCall | None = None
         self.early: list[str] = []
+        self.extra_content = ABSENT
 
     def is_over(self, id: str | None, name: str | None, arguments: str) -> bool:
         """Whether a piece begins another call. Some servers number every call 0, or not at all."""
@@ -89,7 +99,7 @@ class _Slot:
 class ChatTranslator(Translator):
     def __init__(self, answer: Answer) -> None:
         super().__init__(answer)
-        self._finish_reason = ""
+        self._reason: StopReason | None = None
         self._slots: dict[int | None, _Slot] = {}
         self._latest: ToolCall | None = None
 
@@ -97,52 +107,84 @@ class ChatTranslator(Translator):
         if name in (b"ping", b"keepalive"):
             return
         chunk = decode(_CHUNK, data)
-        if chunk.error or chunk.object == "error":
+        groq, has_failed = chunk.x_groq, chunk.base_resp and chunk.base_resp.status_code
+        if chunk.error or chunk.object == "error" or has_failed or (groq and groq.error):
             self.report(data)
             return
         if not self.answer.events.started:
             self.answer.start(chunk.id)
-        if chunk.usage:
-            self._count(chunk.usage)
+        if usage := chunk.usage or (groq and groq.usage):
+            self.answer.count(usage_in(usage))
         if chunk.choices:
             self._read_choice(chunk.choices[0])
 
-    def read_end(self) -> None:
+    def read_end(self, *, is_done: bool) -> None:
         """Only now is the answer finished, since `usage` follows `finish_reason`."""
-        if not self._finish_reason:
-            super().read_end()
+        calls = self.answer.calls
+        # Whole calls show for themselves that nothing is missing. Text does not.
+        has_whole_calls = is_done and calls and all(call.is_whole for call in calls)
+        if not self._reason and not has_whole_calls:
+            super().read_end(is_done=is_done)
             return
         for slot in self._slots.values():
             slot.vacate()
-        if self.answer.reasoning.details:
-            self.answer.thinking("")
-        self.answer.finish(_STOP_REASONS.get(self._finish_reason))
+        self.answer.finish(self._reason or StopReason.TOOL_USE)
 
     def _read_choice(self, choice: _Choice) -> None:
         if choice.error:
             self.report(encode({"error": choice.error}))
             return
         if choice.usage:
-            self._count(choice.usage)
+            self.answer.count(usage_in(choice.usage))
         if choice.delta:
             self._read_delta(choice.delta)
-        if choice.finish_reason:
-            if choice.finish_reason in _GAVE_UP:
-                raise Unfinished(f"gave up on the answer: {choice.finish_reason}")
-            self._finish_reason = choice.finish_reason
+        if (
+            choice.message and not self.answer.events.blocks
+        ):  # all at once, though we asked to stream
+            self._read_delta(choice.message)
+        if word := choice.finish_reason:
+            if (reason := reason_for(word)) is None:
+                raise Unfinished(f"gave up on the answer: {word}")
+            if self._reason in (None, StopReason.END_TURN):  # some say `stop` after the real one
+                self._reason = reason
 
     def _read_delta(self, delta: _Delta) -> None:
         answer = self.answer
-        if delta.reasoning_details and answer.thinks:
-            for detail in delta.reasoning_details:
-                answer.reasoning.add_detail(detail)
-        if thought := delta.reasoning_content or delta.reasoning:
-            answer.reasoning.field = "reasoning_content" if delta.reasoning_content else "reasoning"
-            answer.thinking(thought)
-        if text := delta.content or delta.refusal:
-            answer.text(text if isinstance(text, str) else "".join(part.text for part in text))
+        if (
+            delta.reasoning_content
+            or delta.reasoning
+            or delta.reasoning_text
+            or delta.reasoning_details
+        ):
+            self._read_reasoning(delta)
+        if isinstance(delta.content, list):
+            self._read_parts(delta.content)
+        elif text := delta.content or delta.refusal:
+            answer.text(text)
         for piece in delta.tool_calls or ():
             self._read_call(piece)
+        if delta.function_call and not delta.tool_calls:
+            self._read_call(_CallPiece(function=delta.function_call))
+
+    def _read_reasoning(self, delta: _Delta) -> None:
+        """A server may send the same words under several names."""
+        reasoning, details = self.answer.reasoning, delta.reasoning_details or ()
+        thought = "".join(map(reasoning.add_detail, details)) if self.answer.thinks else ""
+        for field in ("reasoning_content", "reasoning", "reasoning_text"):
+            if text := getattr(delta, field):
+                reasoning.next.field, thought = field, text
+                break
+        if thought:
+            self.answer.thinking(thought)
+
+    def _read_parts(self, parts: list[_ContentPart]) -> None:
+        for part in parts:
+            inner = part.thinking
+            if thought := inner if isinstance(inner, str) else "".join(each.text for each in inner):
+                self.answer.reasoning.next.field = "content"
+                self.answer.thinking(thought)
+            if part.text:
+                self.answer.text(part.text)
 
     def _read_call(self, piece: _CallPiece) -> None:
         answer = self.answer
@@ -155,24 +197,18 @@ class ChatTranslator(Translator):
             slot = self._slots[piece.index] = _Slot()
             answer.kept += CALL_OVERHEAD
         slot.id = slot.id or piece.id
+        if len(piece.extra_content) > len("null"):
+            slot.extra_content = piece.extra_content
+            if slot.call:
+                answer.reasoning.add_call(slot.call.id, piece.extra_content)
         if not slot.call and function.name:
             # No chunk says that a call is complete, and calls may interleave.
             if self._latest and self._latest.is_whole:
                 answer.end_call(self._latest)
-            slot.call = self._latest = answer.call(slot.id, function.name)
+            slot.call = self._latest = answer.call(slot.id, function.name, slot.extra_content)
             arguments = "".join(slot.early) + arguments
         if slot.call:
             answer.arguments(slot.call, arguments)
         elif arguments:
             slot.early.append(arguments)
             answer.kept += len(arguments)
-
-    def _count(self, usage: Any) -> None:
-        details = "prompt_tokens_details"
-        self.answer.count(
-            prompt=figure(usage, "prompt_tokens"),
-            cached=figure(usage, details, "cached_tokens")
-            or figure(usage, "prompt_cache_hit_tokens"),
-            written=figure(usage, details, "cache_write_tokens"),
-            output=figure(usage, "completion_tokens"),
-        )

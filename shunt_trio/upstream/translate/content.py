@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from msgspec import Raw, Struct
 
-from shunt_trio.wire.message import Block, blocks_in
-from shunt_trio.wire.rawjson import ABSENT, is_string, raw, view
+from shunt_trio.wire.message import THINKING, Block, blocks_in, string, text_of
+from shunt_trio.wire.needs import Need, left_out, need_of
+from shunt_trio.wire.rawjson import ABSENT, elements, is_string, raw, view
 
 MEDIA_TYPES = {"image": "image/png", "document": "application/pdf"}
-OMITTED = {kind: raw(f"[{kind} omitted]") for kind in MEDIA_TYPES}
+SERVER_CALLS = ("server_tool_use", "mcp_tool_use")  # of tools that the provider runs
 
 
 class Image(Struct):
@@ -31,6 +32,15 @@ class _Source(Struct):
     content: Raw = ABSENT
 
 
+class _Found(Struct):
+    title: str = ""
+    url: str = ""
+
+
+class _ToolChange(Struct):
+    name: str = ""
+
+
 def has_text(value: Raw) -> bool:
     return len(value) > len('""') and is_string(value)
 
@@ -49,11 +59,36 @@ def arguments(call: Block) -> str:
     return str(call.input, "utf-8", "replace") or "{}"
 
 
-def part_of(block: Block) -> Part | None:
-    """None for a block that is empty, or neither text nor media."""
+def part_of(block: Block, lacks: frozenset[Need]) -> Part | None:
+    """None for thinking, and for a block that is empty. What is not media becomes text."""
     if block.type == "text":
         return block.text if has_text(block.text) else None
-    return _media(block) if block.type in MEDIA_TYPES else None
+    if block.type in MEDIA_TYPES:
+        return raw(left_out(block)) if need_of(block) in lacks else _media(block)
+    return raw(in_words(block)) if block.type and block.type not in THINKING else None
+
+
+def changed_tool(block: Block) -> str:
+    return (view(block.tool, _ToolChange) or _ToolChange()).name
+
+
+def in_words(block: Block) -> str:
+    """A block that only the provider which defined it would understand."""
+    if block.type in SERVER_CALLS:
+        return f"[called {block.name} with {arguments(block)}]"
+    if name := changed_tool(block):
+        when = "now" if block.type == "tool_addition" else "no longer"
+        return f"[the tool {name} is {when} offered]"
+    if block.type == "web_search_tool_result":
+        found = [view(each, _Found) or _Found() for each in elements(block.content)]
+        return "\n".join(["[search results]", *(f"{each.title} {each.url}" for each in found)])
+    if block.type == "search_result":
+        heading = f"[{block.title}: {string(block.source)}]"
+        return f"{heading}\n{text_of(blocks_in(block.content))}"
+    if block.content:
+        content = text_of(blocks_in(block.content)) or str(block.content, "utf-8", "replace")
+        return f"[{block.type}]\n{content}"
+    return left_out(block)
 
 
 def _media(block: Block) -> Part:
@@ -70,5 +105,5 @@ def _media(block: Block) -> Part:
         case "content" if texts := texts_in(blocks_in(source.content)):
             return joined(texts)
         case _:
-            return OMITTED[block.type]
+            return raw(left_out(block))
     return Image(url) if block.type == "image" else Document(url, filename)

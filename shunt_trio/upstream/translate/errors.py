@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from shunt_trio.wire.rawjson import view
+from shunt_trio.wire.rawjson import encode, view
 from shunt_trio.wire.response import ERROR_TYPES, TOO_LONG, ApiError
 
 _MAX_MESSAGE = 4000
@@ -22,13 +22,38 @@ _STATUSES = {type: status for status, type in reversed(ERROR_TYPES.items())} | {
     "invalid_api_key": 401,
     "model_not_found": 404,
 }
-# The account has no money left. Anthropic says so with a 400, and OpenAI with a 429.
-_SPENT_CODES = {"insufficient_quota", "billing_hard_limit_reached"}
-_SPENT_WORDS = re.compile("credit balance is too low|reached your specified .*usage limits")
+# The account has no money left. Anthropic says so with a 400, xAI with a 403, most others with a
+# 429, and MiniMax with a 500.
+_SPENT_CODES = {"insufficient_quota", "billing_hard_limit_reached", "exceeded_current_quota_error"}
+_SPENT_WORDS = re.compile(
+    "credit balance is too low|reached your specified .*usage limits|insufficient.balance"
+    "|used all available credits|余额不足",
+    re.IGNORECASE,
+)
+_BAD_KEY_WORDS = re.compile(
+    "API key not valid|pass a valid API key|Incorrect API key"
+)  # with a 400
+_MINIMAX_CODES = {1002: 429, 1039: 429, 1004: 401, 2049: 401, 1008: 402, 2056: 429, 2013: 400}
+_ALIASES = {422: 400, 498: 429}  # a request that does not validate; Groq's full flex tier
 
 _ERROR_PATHS = (("error",), ("response", "error"), ())
-_MESSAGE_PATHS = (*((*path, "message") for path in _ERROR_PATHS), ("detail",), ("error",))
-_PROVIDERS_OWN_WORDS = ("error", "metadata", "raw")  # OpenRouter
+_MESSAGE_PATHS = (
+    *((*path, "message") for path in _ERROR_PATHS),
+    ("detail",),
+    ("error",),
+    ("base_resp", "status_msg"),
+    ("x_groq", "error"),
+    ("msg",),
+)
+# Where an error keeps its cause, if its message says only that there was one.
+_CAUSE_PATHS = (
+    ("error", "metadata", "raw"),
+    ("error", "metadata", "reasons"),
+    ("metadata", "raw"),
+    ("error", "innererror"),
+    ("error", "inner_error"),
+    ("error", "failed_generation"),
+)
 
 # A message tells of an overflow if it has all the phrases of one row.
 _OVERFLOW_PHRASES = (
@@ -44,33 +69,53 @@ _OVERFLOW_PHRASES = (
     ("context length is only",),
     ("longer than the model's context length",),
     ("exceeds the maximum allowed input length",),
+    ("context size", "exceeded"),
+    ("configured context size",),
+    ("context_window_exceeded",),
+    ("exceed", "context length"),
+    ("greater than the context length",),
+    ("longer than the maximum model length",),
+    ("exceeded model token limit",),
+    ("input tokens exceed",),
+    ("input is too long",),
+    ("prompt too long",),
+    ("prompt exceeds max length",),
+    ("prompt 超长",),
+    ("range of input length should be",),
+    ("reduce the length of the messages",),
+    ("`inputs` tokens + `max_new_tokens`",),
 )
-_NUMBER = re.compile(r"\d+")
+_OVERFLOW_CODES = {"context_length_exceeded", "exceed_context_size_error", "1261"}
+_RATE_WORDS = re.compile("per min|rate.limit|tpm")
+_NUMBER = re.compile(r"(?<![\w\[-])\d{1,8}\b")  # and not a code or a part of an id
 _STATED_MAXIMUM = re.compile(r"maximum context length is (\d+)")
 _DIGIT_SEPARATOR = re.compile(r"(?<=\d)[,_](?=\d{3})")
 
 
 def meant_status(status: int | None, body: bytes) -> int:
     """The status that an error stands for. `status` is None for one that came inside a 200."""
-    document = _document(body)
-    said = [member_at(document, (*path, key)) for path in _ERROR_PATHS for key in ("code", "type")]
-    names = [name for name in said if isinstance(name, str)]
-    if status in (None, 400, 403, 429) and (
-        _SPENT_CODES.intersection(names) or _SPENT_WORDS.search(error_message(body))
+    document, message = _document(body), error_message(body)
+    names = _codes(document)
+    if status in (None, 400, 403, 429, 500) and (
+        _SPENT_CODES.intersection(names) or _SPENT_WORDS.search(message)
     ):
         return 402
+    if status in (None, 400) and _BAD_KEY_WORDS.search(message):
+        return 401
     if status == 413 and "rate_limit_exceeded" in names:
         return 429
     if status:
-        return status
-    codes = (code if isinstance(code, int) else _STATUSES.get(str(code), 0) for code in said)
-    stated = next((code for code in codes if 400 <= code < 600), None)
+        return _ALIASES.get(status, status)
+    codes = (_STATUSES.get(code, 0) if not code.isdecimal() else int(code[:9]) for code in names)
+    stated = next((_ALIASES.get(code, code) for code in codes if 400 <= code < 600), None)
+    minimax = member_at(document, ("base_resp", "status_code"))
+    stated = stated or (_MINIMAX_CODES.get(minimax) if type(minimax) is int else None)
     return 400 if stated != 429 and overflow(body) else stated or 502
 
 
 def translate_error(status: int, body: bytes) -> ApiError:
-    if status == 413:  # the client would compact, which cures no rate limit
-        status = meant_status(status, body)
+    # On a 413 the client would compact, which cures no rate limit.
+    status = meant_status(status, body) if status == 413 else _ALIASES.get(status, status)
     if status not in _NEVER_OVERFLOW and (too_long := overflow(body)):
         return too_long
     message = error_message(body) or f"the upstream answered with status {status}"
@@ -79,28 +124,42 @@ def translate_error(status: int, body: bytes) -> ApiError:
     return ApiError(status if status in _SERVER_FAULTS else 502, message, "api_error")
 
 
-def error_message(body: bytes) -> str:
+def _own_message(body: bytes) -> str:
     document = _document(body)
     found = filter(None, (_text_at(document, path) for path in _MESSAGE_PATHS))
     return next(found, body[:_MAX_MESSAGE].decode(errors="replace").strip())
 
 
+def error_message(body: bytes) -> str:
+    message, cause = _own_message(body), hidden_cause(body)
+    return f"{message}: {cause}"[:_MAX_MESSAGE] if cause and cause not in message else message
+
+
+def hidden_cause(body: bytes) -> str:
+    """The reason for an error, where a client that shows only the message would miss it."""
+    document = _document(body)
+    cause = next(filter(None, (member_at(document, path) for path in _CAUSE_PATHS)), "")
+    inner = cause.encode() if isinstance(cause, str) else encode(cause)
+    # The cause is often another provider's whole error.
+    words = _own_message(inner) if inner else ""
+    provider = _text_at(document, ("error", "metadata", "provider_name"))
+    return f"{words} ({provider})" if words and provider else words
+
+
 def overflow(body: bytes) -> ApiError | None:
     """The error that makes Claude Code compact, if `body` says that the prompt did not fit."""
-    document = _document(body)
-    for message in (error_message(body), _text_at(document, _PROVIDERS_OWN_WORDS)):
-        if message.startswith(TOO_LONG):
-            return ApiError(400, message)
-        lowered = message.lower()
-        if any(all(phrase in lowered for phrase in row) for row in _OVERFLOW_PHRASES):
-            return _too_long(lowered)
-    if any(
-        _text_at(document, (*path, "code")) == "context_length_exceeded"
-        or _text_at(document, (*path, "type")) == "exceed_context_size_error"
-        for path in _ERROR_PATHS
-    ):
-        return _too_long(error_message(body))
-    return None
+    message = error_message(body)
+    if message.startswith(TOO_LONG):
+        return ApiError(400, message)
+    lowered = message.lower()
+    is_said = any(all(phrase in lowered for phrase in row) for row in _OVERFLOW_PHRASES)
+    is_coded = _OVERFLOW_CODES.intersection(_codes(_document(body)))
+    return _too_long(lowered) if is_coded or (is_said and not _RATE_WORDS.search(lowered)) else None
+
+
+def _codes(document: Any) -> list[str]:
+    said = [member_at(document, (*path, key)) for path in _ERROR_PATHS for key in ("code", "type")]
+    return [str(code) for code in said if isinstance(code, str | int)]
 
 
 def _too_long(message: str) -> ApiError:

@@ -6,7 +6,7 @@ from shunt_trio.wire.message import Block, blocks_in
 from shunt_trio.wire.rawjson import is_array
 from shunt_trio.wire.request import Request
 
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 _TOKENS_PER_MESSAGE = 4
 _TOKENS_PER_TOOL = 8
 _TOKENS_PER_MEDIUM = 1600
@@ -21,7 +21,7 @@ def estimate_tokens(request: Request, tools: list[Tool] | None = None) -> int:
     for tool in tools:
         size += len(tool.name) + max(len(tool.description) - _QUOTES, 0) + len(tool.input_schema)
     framing = _TOKENS_PER_MESSAGE * len(request.messages) + _TOKENS_PER_TOOL * len(tools)
-    return max(-(-size // _BYTES_PER_TOKEN) + framing, 1)
+    return max(-(-size // BYTES_PER_TOKEN) + framing, 1)
 
 
 def _size(blocks: list[Block], *, nested: bool = False) -> int:
@@ -38,5 +38,5 @@ def _size(blocks: list[Block], *, nested: bool = False) -> int:
         elif kind == "text" and block.text:
             size += len(block.text) - _QUOTES
         elif kind in MEDIA_TYPES:
-            size += _TOKENS_PER_MEDIUM * _BYTES_PER_TOKEN
+            size += _TOKENS_PER_MEDIUM * BYTES_PER_TOKEN
     return size

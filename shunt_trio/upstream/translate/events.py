@@ -27,6 +27,7 @@ class Delta:
 class StopReason(StrEnum):
     STOP_SEQUENCE = "stop_sequence"
     MAX_TOKENS = "max_tokens"
+    WINDOW_FULL = "model_context_window_exceeded"
     REFUSAL = "refusal"
     TOOL_USE = "tool_use"
     END_TURN = "end_turn"
@@ -94,12 +95,14 @@ class EventWriter:
     def finish(self, reason: StopReason, sequence: str | None, usage: Usage) -> None:
         while self._queue:
             self.close(self._queue[0])
-        tokens = {
+        tokens: dict[str, object] = {
             "input_tokens": usage.input,
             "cache_creation_input_tokens": usage.cache_creation,
             "cache_read_input_tokens": usage.cache_read,
             "output_tokens": usage.output,
         }
+        if usage.searches:
+            tokens["server_tool_use"] = {"web_search_requests": usage.searches}
         delta = {"stop_reason": reason, "stop_sequence": sequence}
         self._ready += (_frame("message_delta", delta=delta, usage=tokens), _frame("message_stop"))
         self.ended = True

@@ -5,9 +5,17 @@ import hashlib
 import re
 import secrets
 
+from shunt_trio.config.resolved import Backend
+
 _ILLEGAL = re.compile(r"[^A-Za-z0-9_-]")
-_MAX_NAME = 64
 _WRAPPED = "shunt_"
+_MAX_ID = {"openai_chat": 40, "responses": 64, "anthropic": 256}
+
+FOREIGN_SERVER_ID = "srvtoolu_shunt_"  # opens the id of a search that Claude did not make
+
+is_legal = re.compile(r"[A-Za-z0-9_-]+").fullmatch
+_is_legal_name = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}").fullmatch
+_is_short_id = re.compile(r"[A-Za-z0-9]{9}").fullmatch
 
 
 def fingerprint(text: str, digits: int) -> str:
@@ -30,13 +38,20 @@ def random_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
+def server_id(upstream_id: str | None) -> str:
+    return FOREIGN_SERVER_ID + fingerprint(upstream_id or "", 16)
+
+
 class ToolNames(dict[str, str]):
     """The client's name of a tool -> the upstream's."""
 
     def __missing__(self, name: str) -> str:
-        fitted = _ILLEGAL.sub("_", name)
-        if fitted != name or not 0 < len(name) <= _MAX_NAME:
-            fitted = f"{fitted[:55]}_{fingerprint(name, 8)}"
+        fitted = name
+        if not _is_legal_name(name):
+            legal = _ILLEGAL.sub("_", name)
+            fitted = (
+                f"{(legal if legal[:1].isalpha() else f't{legal}')[:55]}_{fingerprint(name, 8)}"
+            )
         self[name] = fitted
         return fitted
 
@@ -44,17 +59,24 @@ class ToolNames(dict[str, str]):
         return {fitted: name for name, fitted in self.items()}
 
 
+def _short(id: str) -> str:
+    return base64.b64encode(hashlib.sha256(id.encode()).digest(), b"Az")[:9].decode()
+
+
 class CallIds(dict[str, str]):
     """The client's id of a call -> the upstream's. Its keys are the ids that are taken."""
 
-    def __init__(self, upstream: str, max_length: int) -> None:
+    def __init__(self, backend: Backend) -> None:
         # Only the upstream that made an odd id gets it back: another might refuse it.
-        self._wrapper = f"{_WRAPPED}{fingerprint(upstream, 4)}_"
-        self._max_length = max_length
+        self._wrapper = f"{_WRAPPED}{fingerprint(backend.upstream.name, 4)}_"
+        self._max_length = _MAX_ID[backend.kind]
+        self._are_short = backend.dialect.is_strict
 
     def __missing__(self, id: str) -> str:
         fitted = id if len(id) <= self._max_length else f"call_{fingerprint(id, 24)}"
-        if id.startswith(self._wrapper):
+        if self._are_short:
+            fitted = id if _is_short_id(id) else _short(id)
+        elif id.startswith(self._wrapper):
             fitted = unpack(id.removeprefix(self._wrapper)).decode(errors="replace") or fitted
         self[id] = fitted
         return fitted

@@ -1,49 +1,23 @@
 """What a request asks for besides its conversation, in terms that both OpenAI protocols share."""
 
-from enum import Enum, auto
 from typing import Any
 
 from msgspec import Raw, Struct
 
+from shunt_trio.config.resolved import Backend
 from shunt_trio.upstream.translate.content import texts_in
 from shunt_trio.upstream.translate.names import fingerprint
+from shunt_trio.upstream.translate.schemas import LISTS, MAPS, SINGLES
 from shunt_trio.wire.message import string
 from shunt_trio.wire.rawjson import ABSENT, raw, view
 from shunt_trio.wire.request import Request
 
 EFFORT_OFF = "off"
+EFFORTS = ("low", "medium", "high", "xhigh", "max")
 
 _ATTRIBUTION = b'"x-anthropic-billing-header:'
 _MAX_CACHE_KEY = 64
-
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMA_HOLDERS = ("items", "prefixItems", "anyOf", "oneOf", "allOf", "not", "if", "then", "else")
-
-
-class Recipient(Struct, frozen=True):
-    """All that translating may know of the backend that a request goes to."""
-
-    upstream: str  # its name in the config
-    host: str
-    model: str
-    effort: str | None = None
-    service_tier: str | None = None
-
-
-class Flavor(Enum):
-    OPENAI = auto()
-    XAI = auto()
-    OPENROUTER = auto()
-    DEEPSEEK = auto()
-    GENERIC = auto()
-
-
-_HOSTS = {
-    "api.openai.com": Flavor.OPENAI,
-    "x.ai": Flavor.XAI,
-    "openrouter.ai": Flavor.OPENROUTER,
-    "api.deepseek.com": Flavor.DEEPSEEK,
-}
+_CLIENTS_LIMIT = 32_000  # the least that Claude Code asks for on a turn
 
 
 class _Thinking(Struct):
@@ -66,11 +40,6 @@ class _User(Struct):
     session_id: str = ""
 
 
-def flavor_of(recipient: Recipient) -> Flavor:
-    host = recipient.host.lower()
-    return Flavor.XAI if host.endswith(".x.ai") else _HOSTS.get(host, Flavor.GENERIC)
-
-
 def present(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
@@ -83,10 +52,15 @@ def thinks(request: Request) -> bool:
     return thinking_type(request) != "disabled"
 
 
+def is_from_claude_code(request: Request) -> bool:
+    first = request.system[0].text if request.system else ABSENT
+    return memoryview(first)[: len(_ATTRIBUTION)] == _ATTRIBUTION
+
+
 def system_texts(request: Request) -> list[Raw]:
     """Less the attribution line, which varies and would spoil the upstream's prompt cache."""
     texts = texts_in(request.system)
-    if texts and memoryview(texts[0])[: len(_ATTRIBUTION)] == _ATTRIBUTION:
+    if texts and is_from_claude_code(request):
         rest = string(texts[0]).partition("\n")[2]
         texts[:1] = [raw(rest)] if rest else []
     return texts
@@ -96,10 +70,35 @@ def _output_config(request: Request) -> _OutputConfig:
     return request.get("output_config", _OutputConfig) or _OutputConfig()
 
 
-def requested_effort(request: Request, recipient: Recipient) -> str | None:
-    effort = request.effort
-    has_max = "gpt-5.6" in recipient.model or flavor_of(recipient) is Flavor.DEEPSEEK
-    return "xhigh" if effort == "max" and not has_max else effort or None
+def nearest_effort(wanted: str, levels: list[str]) -> str | None:
+    """At most one step up. Of two levels that are as near, the one toward `high`."""
+    if wanted in levels or wanted not in EFFORTS:
+        return wanted if wanted in levels else None
+    known = [level for level in EFFORTS[: EFFORTS.index(wanted) + 2] if level in levels]
+
+    def distances(level: str) -> list[int]:
+        return [abs(EFFORTS.index(level) - EFFORTS.index(other)) for other in (wanted, "high")]
+
+    return min(known, key=distances, default=None)
+
+
+def reasons(backend: Backend) -> bool:
+    return backend.effort != EFFORT_OFF and bool(backend.effort or backend.efforts != [])
+
+
+def effort_for(backend: Backend, wanted: str) -> str | None:
+    """A configured effort is sent as written, and the request's only where its levels are known."""
+    if not reasons(backend):
+        return None
+    return backend.effort or nearest_effort(wanted, backend.efforts or [])
+
+
+def output_limit(request: Request, backend: Backend) -> int | None:
+    """Where the limit would take room from the prompt, Claude Code's own is left to the server."""
+    limit = request.get("max_tokens", int)
+    is_configured = backend.upstream.max_tokens or (backend.catalog and backend.catalog.max_output)
+    is_in_the_way = backend.dialect.limit_takes_window and (limit or 0) >= _CLIENTS_LIMIT
+    return None if is_in_the_way and not is_configured else limit
 
 
 def output_schema(request: Request) -> dict[str, Any] | None:
@@ -120,8 +119,8 @@ def _is_strict(root: dict[str, Any]) -> bool:
         elif isinstance(schema, dict):
             if _is_loose_object(schema):
                 return False
-            schemas += [schema.get(key) for key in _SCHEMA_HOLDERS]
-            schemas += [[*schema[k].values()] for k in _SCHEMA_MAPS if type(schema.get(k)) is dict]
+            schemas += [schema.get(key) for key in (*LISTS, *SINGLES)]
+            schemas += [[*schema[k].values()] for k in MAPS if type(schema.get(k)) is dict]
     return True
 
 

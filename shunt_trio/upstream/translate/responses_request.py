@@ -4,11 +4,13 @@ from typing import Any
 
 from msgspec import Raw
 
+from shunt_trio.config.resolved import Backend
 from shunt_trio.upstream.translate import options
 from shunt_trio.upstream.translate.answer import Answer
-from shunt_trio.upstream.translate.content import Image, Part, arguments, has_text, joined, part_of
+from shunt_trio.upstream.translate.content import Image, Part, arguments, has_text, joined
+from shunt_trio.upstream.translate.estimate import estimate_tokens
 from shunt_trio.upstream.translate.names import CallIds
-from shunt_trio.upstream.translate.options import Flavor, Recipient, flavor_of, present
+from shunt_trio.upstream.translate.options import present
 from shunt_trio.upstream.translate.responses_stream import ResponsesTranslator
 from shunt_trio.upstream.translate.signature import Signature
 from shunt_trio.upstream.translate.tools import Tool, Toolbox
@@ -20,13 +22,16 @@ from shunt_trio.wire.request import Request
 _BETA = (b"openai-beta", b"responses=experimental")
 
 
-def to_responses(request: Request, recipient: Recipient) -> Translation:
-    toolbox, ids = Toolbox(request), CallIds(recipient.upstream, max_length=64)
-    body = encode_large(responses_request(request, recipient, toolbox, ids), request.size)
-    translator = ResponsesTranslator(
-        Answer(request, toolbox, ids, recipient.upstream), output_limit(request)
-    )
-    headers = [] if flavor_of(recipient) is Flavor.XAI else [_BETA]
+def to_responses(request: Request, backend: Backend) -> Translation:
+    toolbox, ids = Toolbox(request, backend), CallIds(backend)
+    body = encode_large(responses_request(request, backend, toolbox, ids), request.size)
+    estimate = estimate_tokens(request, toolbox.tools)
+
+    def translator() -> ResponsesTranslator:
+        answer = Answer(request, toolbox, ids, backend.owner, estimate)
+        return ResponsesTranslator(answer, _output_limit(request, backend))
+
+    headers = [_BETA] if backend.dialect.openai_extras else []
     return Translation("/responses", headers, body, translator)
 
 
@@ -41,54 +46,54 @@ _EFFORT_BY_ENDING = {
 
 
 def responses_request(
-    request: Request, recipient: Recipient, toolbox: Toolbox, ids: CallIds
+    request: Request, backend: Backend, toolbox: Toolbox, ids: CallIds
 ) -> dict[str, object]:
-    xai = options.flavor_of(recipient) is Flavor.XAI
-    reasons = recipient.effort != options.EFFORT_OFF
+    extras, reasons = backend.dialect.openai_extras, options.reasons(backend)
     system = options.system_texts(request)
     output = options.output_schema(request)
     text = present(
         format=output and {"type": "json_schema", **output},
-        verbosity="medium" if reasons and not xai else None,
+        verbosity="medium" if reasons and extras else None,
     )
+    items = input_items(request, backend.owner, toolbox, ids)
+    offered = toolbox.offered()
+    include = ["reasoning.encrypted_content"] * (reasons and options.thinks(request))
+    include += ["web_search_call.action.sources"] * any(tool.is_web_search for tool in offered)
     return present(
-        model=recipient.model,
+        model=backend.model,
         instructions=joined(system) if system else None,
-        input=input_items(request, recipient.upstream, toolbox, ids),
-        **_tools(toolbox, web_search=not xai),
-        max_output_tokens=output_limit(request),
-        reasoning=_reasoning(request, recipient, xai=xai) if reasons else None,
-        include=["reasoning.encrypted_content"] if reasons and options.thinks(request) else None,
+        input=items,
+        **_tools(toolbox, offered, extras=extras),
+        max_output_tokens=_output_limit(request, backend),
+        reasoning=_reasoning(request, backend) if reasons else None,
+        include=include or None,
         text=text or None,
         prompt_cache_key=options.cache_key(request),
-        service_tier=None if xai else recipient.service_tier,
+        service_tier=backend.service_tier if extras else None,
         store=False,
         stream=True,
     )
 
 
-def output_limit(request: Request) -> int | None:
-    max_tokens = request.get("max_tokens", int)
-    return None if max_tokens is None else max(max_tokens, _MIN_OUTPUT_TOKENS)
+def _output_limit(request: Request, backend: Backend) -> int | None:
+    limit = options.output_limit(request, backend)
+    return None if limit is None else max(limit, _MIN_OUTPUT_TOKENS)
 
 
-def _reasoning(request: Request, recipient: Recipient, *, xai: bool) -> dict[str, str] | None:
-    effort = recipient.effort or options.requested_effort(request, recipient)
-    if xai:
-        return {"effort": effort} if effort else None
-    if not effort and options.thinking_type(request) == "enabled":
-        effort = "high"
-    ending = recipient.model.rpartition("-")[2]
-    return {"effort": effort or _EFFORT_BY_ENDING.get(ending, "medium"), "summary": "auto"}
+def _reasoning(request: Request, backend: Backend) -> dict[str, object] | None:
+    if not backend.dialect.openai_extras:
+        return present(effort=options.effort_for(backend, request.effort)) or None
+    usual = _EFFORT_BY_ENDING.get(backend.model.rpartition("-")[2], "medium")
+    wanted = request.effort or ("high" if options.thinking_type(request) == "enabled" else usual)
+    return present(effort=options.effort_for(backend, wanted), summary="auto")
 
 
-def _tools(toolbox: Toolbox, *, web_search: bool) -> dict[str, object]:
-    offered = toolbox.offered(web_search=web_search)
+def _tools(toolbox: Toolbox, offered: list[Tool], *, extras: bool) -> dict[str, object]:
     if not offered:
         return {}
     return {
         "tools": [
-            _web_search(tool)
+            _web_search(tool, extras=extras)
             if tool.is_web_search
             else {"type": "function", **toolbox.function(tool), "strict": False}
             for tool in offered
@@ -108,14 +113,13 @@ def _choice(toolbox: Toolbox, offered: list[Tool]) -> object:
     return {"type": "function", "name": toolbox.names[choice.name]}
 
 
-def _web_search(tool: Tool) -> dict[str, object]:
-    filters = present(
-        allowed_domains=tool.allowed_domains or None, blocked_domains=tool.blocked_domains or None
-    )
+def _web_search(tool: Tool, *, extras: bool) -> dict[str, object]:
+    blocked = {"blocked_domains" if extras else "excluded_domains": tool.blocked_domains or None}
+    filters = present(allowed_domains=tool.allowed_domains or None, **blocked)
     return present(
         type="web_search",
-        external_web_access=False,
-        search_content_types=["text", "image"],
+        external_web_access=False if extras else None,
+        search_content_types=["text", "image"] if extras else None,
         filters=filters or None,
     )
 
@@ -123,11 +127,11 @@ def _web_search(tool: Tool) -> dict[str, object]:
 _Item = dict[str, Any]
 
 
-def input_items(request: Request, upstream: str, toolbox: Toolbox, ids: CallIds) -> list[_Item]:
+def input_items(request: Request, owner: str, toolbox: Toolbox, ids: CallIds) -> list[_Item]:
     items: list[_Item] = []
     for message in request.messages:
         if message.role == "assistant":
-            _add_output(items, message.blocks, upstream, toolbox, ids)
+            _add_output(items, message.blocks, owner, toolbox, ids)
         else:
             _drop_dangling_reasoning(items)
             role = "developer" if message.role == "system" else "user"
@@ -143,8 +147,9 @@ def _drop_dangling_reasoning(items: list[_Item]) -> None:
 
 
 def _add_output(
-    items: list[_Item], blocks: list[Block], upstream: str, toolbox: Toolbox, ids: CallIds
+    items: list[_Item], blocks: list[Block], owner: str, toolbox: Toolbox, ids: CallIds
 ) -> None:
+    phase: _Item = {}
     for block in blocks:
         if block.type == "tool_use" and block.id is not None and block.name is not None:
             items.append(
@@ -155,19 +160,23 @@ def _add_output(
                     "arguments": arguments(block),
                 }
             )
-        elif block.type == "text" and has_text(block.text):
+        elif block.type in THINKING:
+            if not (state := Signature.of(block, owner)):
+                continue
+            if state.phase and not state.is_late:
+                phase = {"phase": state.phase}
+            elif state.phase and items and items[-1].get("role") == "assistant":
+                items[-1]["phase"] = state.phase
+            if state.enc:
+                items.append(_reasoning_item(block, state))
+        elif isinstance(text := toolbox.part(block), Raw):
             # A string, because the form with `output_text` parts is typed to need an item id.
-            items.append({"type": "message", "role": "assistant", "content": block.text})
-        elif block.type in THINKING and (state := Signature.of(block, upstream)) and state.enc:
-            summary = {"type": "summary_text", "text": block.thinking}
-            items.append(
-                {
-                    "type": "reasoning",
-                    "id": state.id,
-                    "encrypted_content": state.enc,
-                    "summary": [summary] if has_text(block.thinking) else [],
-                }
-            )
+            items.append({"type": "message", "role": "assistant", "content": text, **phase})
+
+
+def _reasoning_item(block: Block, state: Signature) -> _Item:
+    summary = [{"type": "summary_text", "text": block.thinking}] * has_text(block.thinking)
+    return {"type": "reasoning", "id": state.id, "encrypted_content": state.enc, "summary": summary}
 
 
 def _add_input(
@@ -179,7 +188,7 @@ def _add_input(
             id, output = ids[block.tool_use_id], _output(toolbox.result(block))
             items.append({"type": "function_call_output", "call_id": id, "output": output})
             run = []
-        elif part := part_of(block):
+        elif part := toolbox.part(block):
             if not run:
                 items.append({"type": "message", "role": role, "content": run})
             run.append(_part(part))

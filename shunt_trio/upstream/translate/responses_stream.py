@@ -11,15 +11,10 @@ from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
 from shunt_trio.upstream.translate.answer import Answer, Malformed, ToolCall, Unfinished
+from shunt_trio.upstream.translate.endings import reason_for
 from shunt_trio.upstream.translate.events import StopReason
-from shunt_trio.upstream.translate.translator import Translator, arguments_text, decode, figure
+from shunt_trio.upstream.translate.translator import Translator, arguments_text, decode, usage_in
 from shunt_trio.wire.rawjson import ABSENT, raw, view
-
-_STOP_REASONS = {
-    "max_output_tokens": StopReason.MAX_TOKENS,
-    "max_tokens": StopReason.MAX_TOKENS,
-    "content_filter": StopReason.REFUSAL,
-}
 
 
 class _Part(Struct):
@@ -30,6 +25,8 @@ class _Part(Struct):
 class _Item(Struct):
     type: str = ""
     id: str | None = None
+    status: str | None = None
+    phase: str | None = None
     call_id: str | None = None
     name: str | None = None
     arguments: Any = None
@@ -83,6 +80,22 @@ def _said(parts: list[_Part] | None, separator: str) -> str:
     return separator.join(part.text or part.refusal or "" for part in parts or ())
 
 
+def _link(url: object, title: object) -> dict[str, object]:
+    return {"type": "web_search_result", "url": url, "title": title or url, "encrypted_content": ""}
+
+
+def _links(item: _Item) -> list[dict[str, object]]:
+    """What a search found, or the page that it opened."""
+    action = item.action or {}
+    sources = action.get("sources")
+    found = [*(item.results or ()), *(sources if isinstance(sources, list) else ()), action]
+    titles: dict[str, object] = {}
+    for each in found:
+        if isinstance(each, dict) and isinstance(url := each.get("url"), str):
+            titles.setdefault(url, each.get("title"))
+    return [_link(*pair) for pair in titles.items()]
+
+
 class ResponsesTranslator(Translator):
     def __init__(self, answer: Answer, output_limit: int | None) -> None:
         super().__init__(answer)
@@ -92,6 +105,8 @@ class ResponsesTranslator(Translator):
         self._summary_index: int | None = None
         self._calls: dict[object, ToolCall] = {}  # under each key by which an event may refer to it
         self._latest: ToolCall | None = None
+        self._phase: str | None = None  # of the message that is being read
+        self._cited: dict[str, str | None] | None = {}  # None once a search has given links
 
     def read(self, name: bytes, data: bytes) -> None:
         try:
@@ -136,10 +151,18 @@ class ResponsesTranslator(Translator):
                 "encrypted_index": "",
             }
             self.answer.cite(raw(citation))
+            if self._cited is not None:
+                self._cited[note.url] = note.title
+                self.answer.kept += len(note.url) + len(note.title or "")
 
     def _item_added(self, event: _Event) -> None:
         if event.item and event.item.type == "function_call":
             self._open_call(event.item, event.output_index)
+        elif event.item and event.item.type == "message":
+            self.answer.end_text()
+            self._streams_text, self._phase = False, event.item.phase
+            if self._phase:
+                self.answer.phase(self._phase, is_late=False)
 
     def _open_call(self, item: _Item, index: int | None) -> ToolCall:
         if not item.name:
@@ -178,9 +201,7 @@ class ResponsesTranslator(Translator):
                 call = self._calls.get(item.id) or self._calls.get((item.call_id, index))
                 self._end_call(call or self._open_call(item, index), item.arguments)
             case "message":
-                if not self._streams_text:
-                    answer.text(_said(item.content, ""))
-                answer.end_text()
+                self._message_done(item)
             case "reasoning":
                 stated = _said(item.summary or item.content, "\n\n")
                 text = "" if self._streams_thinking else stated
@@ -189,28 +210,47 @@ class ResponsesTranslator(Translator):
                 answer.end_thinking(item.id or "", item.encrypted_content or "")
                 self._summary_index = None
             case "web_search_call":
-                answer.web_search(item.id, item.action or {}, item.results or [])
+                self._search_done(item)
+            case "custom_tool_call" | "local_shell_call" | "shell_call" | "apply_patch_call":
+                raise Malformed(f"sent a call that the client cannot run: {item.type}")
+
+    def _message_done(self, item: _Item) -> None:
+        answer, untold = self.answer, item.phase if not self._phase else None
+        if not self._streams_text:
+            if untold:
+                answer.phase(untold, is_late=False)
+            answer.text(_said(item.content, ""))
+        answer.end_text()
+        if self._streams_text and untold:
+            answer.phase(untold, is_late=True)
+        self._phase = None
+
+    def _search_done(self, item: _Item) -> None:
+        action = {key: value for key, value in (item.action or {}).items() if key != "sources"}
+        failure = {"type": "web_search_tool_result_error", "error_code": "unavailable"}
+        if links := _links(item):
+            self._cited = None
+        self.answer.web_search(item.id, action, failure if item.status == "failed" else links)
 
     def _finish(self, event: _Event) -> None:
         response, answer = event.response or _Response(), self.answer
-        details = "input_tokens_details"
-        answer.count(
-            prompt=figure(response.usage, "input_tokens"),
-            cached=figure(response.usage, details, "cached_tokens"),
-            written=figure(response.usage, details, "cache_write_tokens"),
-            output=figure(response.usage, "output_tokens"),
-        )
+        answer.count(usage_in(response.usage))
         why = (response.incomplete_details or _Incomplete()).reason
         status = "incomplete" if event.type == "response.incomplete" else response.status
-        if status in ("incomplete", "failed", "cancelled") and why not in _STOP_REASONS:
+        reason = reason_for(why or status or "completed")
+        if reason is None:
             raise Unfinished(f"gave up on the answer: {why or status}")
         answer.end_text()
         if not answer.events.blocks:
             for index, item in enumerate(view(response.output, list[_Item]) or ()):
                 self._item_done(_Event(item=item, output_index=index))
+        if self._cited:  # a server that names no sources has its links only in the citations
+            answer.web_search(
+                None, {}, [_link(*pair) for pair in self._cited.items()], is_new=False
+            )
         if not why and answer.usage.output == self._output_limit:
-            why = "max_output_tokens"  # llama.cpp calls such an answer completed
-        answer.finish(_STOP_REASONS.get(why or ""))
+            reason = StopReason.MAX_TOKENS  # llama.cpp calls such an answer completed
+        answer.finish(reason)
 
 
 _FAILURES = {"error", "response.error", "response.failed"}

@@ -8,7 +8,8 @@ from shunt_trio.upstream.translate.names import pack, unpack
 from shunt_trio.wire.message import GATEWAY_SIGNATURE, Block
 from shunt_trio.wire.rawjson import encode, raw, view
 
-ReasoningField = Literal["reasoning_content", "reasoning"]
+# Where a Chat message had its reasoning. In `content`, it was a part, or text between tags.
+ReasoningField = Literal["reasoning_content", "reasoning", "reasoning_text", "content"]
 
 # The type of a reasoning detail that arrives in fragments -> the member that is fragmented
 _FRAGMENTED = {"reasoning.text": "text", "reasoning.summary": "summary"}
@@ -19,29 +20,44 @@ class Signature(Struct, omit_defaults=True, gc=False):
     enc: str
     up: str
     field: ReasoningField | None = None
+    tag: str = ""
     details: list[Raw] = []
+    calls: dict[str, Raw] = {}  # the `extra_content` of calls, by the client's ids for them
+    phase: str = ""  # of the Responses message that follows
+    is_late: bool = False  # no, of the one before
 
     @classmethod
-    def of(cls, block: Block, upstream: str) -> Self | None:
-        """None unless `upstream` did this thinking: providers refuse reasoning not their own."""
+    def of(cls, block: Block, owner: str) -> Self | None:
+        """None unless `owner` did this thinking: providers refuse reasoning not their own."""
         text = block.signature or block.data
         if not text or not text.startswith(GATEWAY_SIGNATURE):
             return None
         signature = view(unpack(text.removeprefix(GATEWAY_SIGNATURE)), cls)
-        return signature if signature and signature.up == upstream else None
+        return signature if signature and signature.up == owner else None
 
 
 class Reasoning:
     """The state that an answer has gathered for its next signature."""
 
-    def __init__(self, upstream: str) -> None:
-        self.field: ReasoningField | None = None
+    def __init__(self, owner: str) -> None:
+        self.next = Signature("", "", owner)
         self.details: list[tuple[dict[str, Any], list[str]]] = []
         self.size = 0
-        self._upstream = upstream
 
-    def add_detail(self, detail: dict[str, Any]) -> None:
-        """OpenRouter streams `reasoning_details` token by token, and wants each back whole."""
+    @property
+    def is_owed(self) -> bool:
+        """Whether something must come back that no signature holds yet."""
+        return bool(self.details or self.next.calls or self.next.phase)
+
+    def add_call(self, id: str, extra_content: Raw) -> None:
+        self.next.calls[id] = extra_content.copy()
+        self.size += len(extra_content)
+
+    def add_detail(self, detail: dict[str, Any]) -> str:
+        """OpenRouter streams `reasoning_details` token by token, and wants each back whole.
+
+        Gives the text in it.
+        """
         member = _FRAGMENTED.get(str(detail.get("type")))
         fragments = [detail.pop(member)] if member and isinstance(detail.get(member), str) else []
         last, earlier = self.details[-1] if self.details else ({}, [])
@@ -53,6 +69,7 @@ class Reasoning:
         else:
             self.details.append((detail, fragments))
         self.size += len(encode(detail)) + sum(map(len, fragments))
+        return "".join(fragments)
 
     def sign(self, id: str, encrypted: str) -> str:
         details = [
@@ -60,5 +77,6 @@ class Reasoning:
             for detail, fragments in self.details
         ]
         self.details, self.size = [], 0
-        signature = Signature(id, encrypted, self._upstream, self.field, details)
+        signature, self.next = self.next, Signature("", "", self.next.up)
+        signature.id, signature.enc, signature.details = id, encrypted, details
         return GATEWAY_SIGNATURE + pack(encode(signature))

@@ -2,17 +2,25 @@
 
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.json import Decoder
 
-from shunt_trio.upstream.translate.answer import Answer, Malformed, StopSequenceMet, Unfinished
+from shunt_trio.upstream.translate.answer import (
+    Answer,
+    Malformed,
+    Overflowed,
+    StopSequenceMet,
+    Unfinished,
+)
 from shunt_trio.upstream.translate.errors import error_message, member_at, overflow
 from shunt_trio.wire import sse
 from shunt_trio.wire.headers import Headers
 from shunt_trio.wire.rawjson import UNREADABLE, encode, mend_surrogates
-from shunt_trio.wire.response import broken_stream
+from shunt_trio.wire.response import TOO_LONG, ApiError, broken_stream
+from shunt_trio.wire.usage import Usage
 
 T = TypeVar("T")
 
@@ -34,10 +42,36 @@ def decode(decoder: Decoder[T], data: bytes) -> T:
         raise Malformed(f"sent an event that cannot be read: {error}") from None
 
 
-def figure(usage: Any, *path: str) -> int:
-    """A token count, or 0: an odd one is no reason to lose the answer."""
-    count = member_at(usage, path)
-    return int(count) if type(count) in (int, float) and count > 0 else 0
+_PROMPT_DETAILS = ("prompt_tokens_details", "input_tokens_details")
+_OUTPUT_DETAILS = ("completion_tokens_details", "output_tokens_details")
+
+
+def _figure(usage: Any, names: str, details: tuple[str, ...] = ()) -> int:
+    """A token count under one of its names, or 0: an odd one is no reason to lose the answer."""
+    places = [*((detail,) for detail in details), ()]
+    counts = (member_at(usage, (*place, name)) for place in places for name in names.split())
+    return next((int(count) for count in counts if type(count) in (int, float) and count > 0), 0)
+
+
+def usage_in(report: Any) -> Usage:
+    """OpenAI's prompt figure includes the cached tokens; Anthropic's three add up to it."""
+    prompt = _figure(report, "prompt_tokens input_tokens")
+    output = _figure(report, "completion_tokens output_tokens")
+    read = "cached_tokens prompt_cache_hit_tokens cache_read_input_tokens num_cached_tokens"
+    cached = _figure(report, read, _PROMPT_DETAILS)
+    written = _figure(report, "cache_write_tokens cache_creation_input_tokens", _PROMPT_DETAILS)
+    reasoning = _figure(report, "reasoning_tokens", _OUTPUT_DETAILS)
+    # Gemini and xAI leave reasoning out of the output, and some leave the cache out of the prompt.
+    uncounted = _figure(report, "total_tokens") - prompt - output if prompt else 0
+    if uncounted > 0 and uncounted == cached + written != reasoning:
+        prompt += uncounted
+    elif uncounted > 0:
+        output += uncounted
+    elif reasoning > output:
+        output += reasoning
+    cached = min(cached, prompt)
+    written = min(written, prompt - cached)
+    return Usage(prompt - cached - written, output, cached, written)
 
 
 def arguments_text(arguments: Any) -> str:
@@ -66,8 +100,8 @@ class Translator(ABC):
     @abstractmethod
     def read(self, name: bytes, data: bytes) -> None: ...
 
-    def read_end(self) -> None:
-        """The upstream has no more to say, and the answer is not finished."""
+    def read_end(self, *, is_done: bool) -> None:
+        """The answer is not finished, and no more will come. `is_done` if the upstream said so."""
         if not self.answer.events.started and self._preamble.lstrip().startswith((b"{", b"[")):
             self.report(self._preamble, "the upstream answered without an event stream: ")
         else:
@@ -108,9 +142,11 @@ class Translator(ABC):
         try:
             self._read_frames(self._framer.feed(chunk))
             if last and not events.ended:
-                self.read_end()
+                self.read_end(is_done=False)
         except StopSequenceMet:
             self.hung_up = True
+        except Overflowed:
+            self.report(ApiError(400, TOO_LONG).body())
         except Malformed as fault:
             self.is_garbled = not isinstance(fault, Unfinished)
             self._fail(f"the upstream {fault}")
@@ -128,7 +164,7 @@ class Translator(ABC):
             if name == b"error":
                 self.report(data)
             elif data.startswith(DONE):
-                self.read_end()
+                self.read_end(is_done=True)
             elif data:
                 self.read(name, data)
             if answer.events.ended:
@@ -143,4 +179,4 @@ class Translation(Struct, frozen=True):
     path: str  # follows `base_url`
     headers: Headers  # the protocol's own; no content type and no credential
     body: bytearray
-    translator: Translator
+    translator: Callable[[], Translator]  # a new one for each key that is tried

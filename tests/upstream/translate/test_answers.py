@@ -40,7 +40,7 @@ def test_the_message_starts_with_the_public_id_and_the_estimate(kind):
 
 
 def test_text_and_arguments_leave_as_they_arrive(kind):
-    translator = kind.translate().translator
+    translator = kind.translate().translator()
     stream = kind.stream([text("abc"), call(p=1), call("call_2", q=2)])
     sent = [translator.feed(frame) for frame in stream]
     for piece in b'"abc"', b'\\"p\\"', b'\\"q\\"':
@@ -104,7 +104,7 @@ def test_the_earliest_stop_sequence_ends_the_text(kind, pieces, sequences, said,
 
 
 def test_a_stop_sequence_hangs_up_and_is_looked_for_in_text_only(kind):
-    translator = kind.translate(stop_sequences=["X"], thinking=THINKING).translator
+    translator = kind.translate(stop_sequences=["X"], thinking=THINKING).translator()
     assert kind.hear(*kind.stream([call(a="X")]), stop_sequences=["X"]).content == [call(a="X")]
     frames = translator.feed(b"".join(kind.stream([thought("X"), text("aXb"), call()])))
     assert [block.get("thinking") or block["text"] for block in Heard(frames).content] == ["X", "a"]
@@ -194,7 +194,7 @@ def test_what_is_held_back_is_reported_and_bounded(kind, hoarded):
     if hoarded == "arguments":
         delta = event("function_call_arguments.delta", delta=megabyte)
         frame = call_chunk(arguments=megabyte) if kind is CHAT else delta
-    translator = kind.translate().translator
+    translator = kind.translate().translator()
     frames = translator.feed(b"".join(kind.stream([call(path="somewhere")])[:3]) + frame)
     assert translator.pending >= len(megabyte)
     frames += b"".join(translator.feed(frame) for _ in range(MAX_PENDING_BYTES >> 20))

@@ -86,8 +86,8 @@ def test_text_in_the_middle_of_a_call_waits_for_it():
     assert heard.content == [A, text("so")]
 
 
-@pytest.mark.parametrize("arguments", [None, "", " ", "null", '{"x":'])
-def test_empty_or_broken_arguments_fold_to_an_empty_object(arguments):
+@pytest.mark.parametrize("arguments", [None, "", " ", "null"])
+def test_empty_arguments_fold_to_an_empty_object(arguments):
     assert CHAT.hear(call_chunk(0, "a", name="Read", arguments=arguments), STOP).content == [
         call("a")
     ]
@@ -147,3 +147,92 @@ def test_usage_is_read_where_deepseek_and_moonshot_put_it(report):
 @pytest.mark.parametrize("id", [None, "", "chatcmpl-512"])
 def test_a_message_id_that_is_missing_or_will_recur_is_replaced(id):
     assert len({CHAT.hear(chunk("stop", id=id)).message["id"] for _ in range(2)}) == 2
+
+
+def test_whole_calls_and_done_are_a_normal_end_without_a_finish_reason():
+    message = CHAT.hear(call_chunk(0, "a", name="Read", arguments=X), DONE).message
+    assert (message["content"], message["stop_reason"]) == ([A], "tool_use")
+
+
+@pytest.mark.parametrize(
+    ("chunks", "complaint"),
+    [
+        ([call_chunk(0, "a", name="Read", arguments=X)], "before the answer was complete"),
+        ([call_chunk(0, "a", name="Read"), DONE], "before the answer was complete"),
+        ([call_chunk(0, "a", name="Read", arguments='{"x":'), chunk("tool_calls")], "not a whole"),
+        ([chunk("tool_calls")], "sent no call"),
+        ([chunk("network_error", content="a")], "network_error"),
+        ([chunk("function_call_filter: MALFORMED_FUNCTION_CALL")], "MALFORMED_FUNCTION_CALL"),
+        ([chunk("novel", content="a"), DONE], "novel"),
+        ([STOP, data({"x_groq": {"error": "over_capacity"}})], "over_capacity"),
+        ([data({"base_resp": {"status_code": 1008, "status_msg": "No money."}})], "No money."),
+    ],
+)
+def test_an_ending_that_is_not_known_to_be_good_is_an_error(chunks, complaint):
+    heard = CHAT.hear(*chunks)
+    assert complaint in heard.error["message"]
+    assert b"content_block_stop" not in heard.frames or b"tool_use" not in heard.frames
+
+
+@pytest.mark.parametrize(
+    ("finishes", "reason"),
+    [
+        (["STOP"], "end_turn"),
+        (["tool_calls"], "end_turn"),
+        (["MAX_TOKENS"], "max_tokens"),
+        (["length", "stop"], "max_tokens"),
+        (["sensitive"], "refusal"),
+        (["content_filter: PROHIBITED_CONTENT"], "refusal"),
+        (["model_context_window_exceeded"], "model_context_window_exceeded"),
+    ],
+)
+def test_each_providers_word_for_an_ending_is_understood(finishes, reason):
+    assert CHAT.hear(chunk(content="a"), *map(chunk, finishes)).message["stop_reason"] == reason
+
+
+@pytest.mark.parametrize("finish", ["model_context_window_exceeded", "model_length", "length"])
+def test_an_answer_that_had_no_room_to_begin_is_an_overflow(finish):
+    usage = data({"usage": {"prompt_tokens": 9000, "completion_tokens": 0}})
+    assert CHAT.hear(chunk(finish), usage, DONE).error["message"] == "prompt is too long"
+
+
+def test_an_answer_that_spent_its_limit_on_reasoning_is_no_overflow():
+    usage = data({"usage": {"prompt_tokens": 9000, "completion_tokens": 100}})
+    assert CHAT.hear(chunk("length"), usage, DONE).message["stop_reason"] == "max_tokens"
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"delta": {"function_call": {"name": "Read", "arguments": X}}},
+        {"message": {"tool_calls": [{"function": {"name": "Read", "arguments": X}}]}},
+    ],
+)
+def test_a_call_in_an_older_or_unstreamed_form_is_not_lost(choice):
+    assert CHAT.hear(data({"choices": [choice]}), STOP).content[0]["input"] == {"x": 1}
+
+
+REASONED = {"completion_tokens_details": {"reasoning_tokens": 300}}
+
+
+@pytest.mark.parametrize(
+    ("report", "counts"),
+    [
+        ({"total_tokens": 312, **REASONED}, (10, 0, 302)),
+        ({"total_tokens": 312}, (10, 0, 302)),
+        (REASONED, (10, 0, 302)),
+        ({"completion_tokens": 302, "total_tokens": 312, **REASONED}, (10, 0, 302)),
+        ({"cached_tokens": 6}, (4, 6, 2)),
+        ({"cache_read_input_tokens": 90, "total_tokens": 102}, (10, 90, 2)),
+    ],
+)
+@pytest.mark.parametrize("place", [lambda u: {"usage": u}, lambda u: {"x_groq": {"usage": u}}])
+def test_every_token_that_is_billed_is_counted_once(report, counts, place):
+    told = data(place({"prompt_tokens": 10, "completion_tokens": 2} | report))
+    usage = CHAT.hear(STOP, told, data({"usage": {"prompt_tokens": 0}}), DONE).message["usage"]
+    names = "input_tokens", "cache_read_input_tokens", "output_tokens"
+    assert tuple(usage[name] for name in names) == counts
+
+
+def test_output_that_nobody_counted_is_estimated():
+    assert CHAT.hear(chunk("stop", content="word" * 50)).message["usage"]["output_tokens"] == 50

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from shunt_trio.upstream.translate.errors import overflow, translate_error
+from shunt_trio.upstream.translate.errors import meant_status, overflow, translate_error
 
 
 def saying(message, **more):
@@ -21,7 +21,9 @@ def saying(message, **more):
         (501, 501, "not_supported"),
         (529, 529, "overloaded_error"),
         *((status, status, "api_error") for status in (500, 502, 503, 504)),
-        *((status, 502, "api_error") for status in (302, 404, 408, 422)),
+        *((status, 502, "api_error") for status in (302, 404, 408)),
+        (422, 400, "invalid_request_error"),
+        (498, 429, "rate_limit_error"),
     ],
 )
 def test_a_status_becomes_one_that_the_client_knows(upstream, status, type):
@@ -107,3 +109,70 @@ def test_a_rate_limit_is_never_taken_for_an_overflow():
 
 def test_a_huge_error_is_cut_short():
     assert len(translate_error(400, saying("maximum context length " + "9" * 99999)).message) < 5000
+
+
+@pytest.mark.parametrize(
+    ("body", "figures"),
+    [
+        (
+            saying("Your request exceeded model token limit: 262144 (requested: 291351)"),
+            ": 291351 tokens > 262144 maximum",
+        ),
+        (
+            saying("Input tokens exceed the configured limit of 272000 tokens. Yours had 300000."),
+            ": 300000 tokens > 272000 maximum",
+        ),
+        (
+            saying("The prompt (length 9000) is longer than the maximum model length of 8192"),
+            ": 9000 tokens > 8192 maximum",
+        ),
+        (saying("[1261][Prompt exceeds max length][20270104123456abc]"), ""),
+        (saying("不行", code="1261"), ""),
+        (saying("invalid params, context window exceeds limit (2013)"), ""),
+        (saying("Please reduce the length of the messages or completion."), ""),
+        (saying("Context size has been exceeded."), ""),
+        (saying("the input length exceeds the context length"), ""),
+        (saying("tokens to keep from the initial prompt is greater than the context length"), ""),
+        (saying("Range of input length should be [1, 129024]"), ""),
+        (saying("Input is too long for requested model."), ""),
+    ],
+    ids=range(12),
+)
+def test_so_is_an_overflow_in_any_other_providers_words(body, figures):
+    assert translate_error(400, body).message == "prompt is too long" + figures
+
+
+def test_a_limit_per_minute_is_no_overflow_whatever_its_status():
+    assert overflow(saying("prompt exceeds the limit of 6000 tokens per minute")) is None
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"metadata": {"raw": "Bad id", "provider_name": "Groq"}}, "Failed: Bad id (Groq)"),
+        ({"metadata": {"raw": saying("Bad id").decode()}}, "Failed: Bad id"),
+        ({"metadata": {"raw": {"detail": "Bad id"}}}, "Failed: Bad id"),
+        ({"metadata": {"reasons": ["violence"]}}, 'Failed: ["violence"]'),
+        ({"innererror": {"code": "Filtered"}}, 'Failed: {"code":"Filtered"}'),
+        ({"failed_generation": "<function"}, "Failed: <function"),
+        ({"metadata": {"raw": "Failed"}}, "Failed"),
+    ],
+)
+def test_a_cause_that_is_kept_apart_from_the_message_is_shown(more, message):
+    assert translate_error(400, saying("Failed", **more)).message == message
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "meant"),
+    [
+        (429, saying("Suspended", type="exceeded_current_quota_error"), 402),
+        (429, saying("Insufficient balance or no resource package.", code="1113"), 402),
+        (403, b'{"error": "Your team has either used all available credits or..."}', 402),
+        (500, saying("insufficient balance (1008)"), 402),
+        (400, saying("API key not valid. Please pass a valid API key."), 401),
+        (None, b'{"base_resp": {"status_code": 1002, "status_msg": "Slow down"}}', 429),
+        (None, saying("Busy", code="503"), 503),
+    ],
+)
+def test_an_error_stands_for_the_status_that_its_words_mean(status, body, meant):
+    assert meant_status(status, body) == meant

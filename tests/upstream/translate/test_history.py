@@ -22,6 +22,7 @@ from tests.support.openai_turns import (
 PNG = "data:image/png;base64,QUJD"
 PDF = "data:application/pdf;base64,QUJD"
 URL = "https://example.com/a"
+UPLOADED = "omitted: this model takes no files that were uploaded to Anthropic"
 NOTE = {"role": "system", "content": "note"}
 
 
@@ -46,8 +47,8 @@ def shape(history):
         (media("document", "url", url=URL), {"type": "input_file", "file_url": URL}),
         (media("document", "text", data="words"), in_text("words")),
         (media("document", "content", content=[text("a"), text("b")]), in_text("a\nb")),
-        (media("document", "file", file_id="f"), in_text("[document omitted]")),
-        (media("image", "file", file_id="f"), in_text("[image omitted]")),
+        (media("document", "file", file_id="f"), in_text(f"[document {UPLOADED}]")),
+        (media("image", "file", file_id="f"), in_text(f"[image {UPLOADED}]")),
     ],
 )
 def test_media_become_responses_parts(block, part):
@@ -71,8 +72,16 @@ def test_media_become_responses_parts(block, part):
             media("document"),
             [{"type": "file", "file": {"file_data": PDF, "filename": "document.pdf"}}],
         ),
-        ("localhost", media("document"), "[document omitted]"),
-        (OPENAI, media("document", "url", url=URL), "[document omitted]"),
+        (
+            "localhost",
+            media("document") | {"title": "a"},
+            "[document 'a' omitted: this model takes no PDFs]",
+        ),
+        (
+            OPENAI,
+            media("document", "url", url=URL),
+            "[document omitted: this model takes no PDFs by URL]",
+        ),
         (OPENAI, media("document", "text", data="words"), "words"),
     ],
 )
@@ -84,7 +93,7 @@ def test_media_become_chat_parts(host, block, content):
 
 @pytest.mark.parametrize(
     ("kind", "host", "role"),
-    [(RESPONSES, XAI, "developer"), (CHAT, OPENAI, "developer"), (CHAT, "localhost", "user")],
+    [(RESPONSES, XAI, "developer"), (CHAT, OPENAI, "developer")],
 )
 def test_a_system_message_keeps_its_place(kind, host, role):
     history = kind.history_of(user("a"), NOTE, assistant("b"), host=host)
@@ -130,7 +139,7 @@ def test_chat_results_come_first_and_their_images_after():
 def test_neighbouring_messages_never_part_chat_calls_from_their_results():
     calls = [assistant(call("a")), assistant("and", call("b"))]
     body = CHAT.send(messages=[*calls, user(result("a"), "wait"), NOTE, user(result("b"))])
-    assert shape(body["messages"]) == ["assistant", "tool", "tool", "user", "user"]
+    assert shape(body["messages"]) == ["assistant", "tool", "tool", "user"]
     CHAT.check(body)
 
 
@@ -160,9 +169,9 @@ def test_a_result_reads_the_same_in_both_protocols(block, said):
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-def test_what_has_no_translation_is_dropped_along_with_the_messages_it_empties(kind):
+def test_what_says_nothing_to_the_model_is_dropped_along_with_the_messages_it_empties(kind):
     marked = text("hi") | {"cache_control": {"type": "ephemeral"}}
-    messages = [user(marked, {"type": "novel"}), assistant(thought("t", "Claude's"), ""), user("")]
+    messages = [user(marked), assistant(thought("t", "Claude's"), ""), user("")]
     assert kind.history_of(*messages) == kind.history_of({"role": "user", "content": "hi"})
 
 

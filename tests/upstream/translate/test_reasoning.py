@@ -122,7 +122,52 @@ def test_with_thinking_off_no_thinking_block_is_emitted(kind, thinking):
     assert kind.hear(*stream, thinking=thinking).content == [text("a")]
 
 
-@pytest.mark.parametrize(("thinking", "sent"), [(THINKING, ""), (None, None)])
+@pytest.mark.parametrize(("thinking", "sent"), [(THINKING, " "), (None, None)])
 def test_thinking_deepseek_finds_reasoning_on_calls_that_other_models_made(thinking, sent):
     [message] = CHAT.history_of(assistant(call()), host=DEEPSEEK, thinking=thinking)
     assert message.get("reasoning_content") == sent
+
+
+def said(content):
+    return [(block["type"], block.get("text") or block["thinking"]) for block in content]
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize(
+    ("written", "blocks"),
+    [
+        ("<think>a < b</think>\n\nSo.", [("thinking", "a < b"), ("text", "So.")]),
+        ("\n[THINK]hm[/THINK]So.", [("thinking", "hm"), ("text", "So.")]),
+        ("<think></think>So.", [("text", "So.")]),
+        ("<think>cut </thi", [("thinking", "cut </thi")]),
+        ("</think>\nSo.", [("text", "So.")]),
+        ("Use <think>a</think>.", [("text", "Use <think>a</think>.")]),
+        ("<thinking>a</thinking>", [("text", "<thinking>a</thinking>")]),
+        ("<thi", [("text", "<thi")]),
+    ],
+)
+def test_tags_at_the_start_of_the_text_make_a_thinking_block(kind, written, blocks):
+    def say(piece):
+        return chunk(content=piece) if kind is CHAT else event("output_text.delta", delta=piece)
+
+    for pieces in [written], written:
+        assert said(think(kind, *map(say, pieces), STOP if kind is CHAT else COMPLETED)) == blocks
+
+
+def test_tagged_reasoning_is_no_part_of_the_text_when_thinking_is_off():
+    assert CHAT.hear(chunk("stop", content="<think>hm</think>So.")).content == [text("So.")]
+
+
+@pytest.mark.parametrize(
+    "delta",
+    [
+        {"content": "<think>hm</think>\n\nSo."},
+        {"content": [{"type": "thinking", "thinking": [text("hm")]}, text("So.")]},
+        {"content": "So.", "reasoning_text": "hm"},
+        {"content": "So.", "reasoning_details": [{"type": "reasoning.text", "text": "hm"}]},
+    ],
+)
+def test_reasoning_in_any_form_is_shown_and_returns_in_that_form(delta):
+    content = think(CHAT, chunk("stop", **delta))
+    assert said(content) == [("thinking", "hm"), ("text", "So.")]
+    assert CHAT.history_of(assistant(*content)) == [{"role": "assistant", **delta}]

@@ -101,9 +101,11 @@ def test_a_web_search_and_its_citations_take_anthropics_form():
         "encrypted_index": "",
     }
     assert message["stop_reason"] == "end_turn"
+    id, link = message["content"][0]["id"], {"type": "web_search_result", "encrypted_content": ""}
+    assert message["usage"]["server_tool_use"] == {"web_search_requests": 1}
     assert message["content"] == [
-        {"type": "server_tool_use", "id": "srvtoolu_ws_1", "name": "web_search", "input": action},
-        {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_ws_1", "content": [found]},
+        {"type": "server_tool_use", "id": id, "name": "web_search", "input": action},
+        {"type": "web_search_tool_result", "tool_use_id": id, "content": [link | found]},
         text("hi") | {"citations": [citation] * 2},
     ]
 
@@ -141,3 +143,63 @@ def test_a_bad_ending_is_an_error(frame, complaint):
 def test_an_answer_that_fills_its_limit_was_cut_whatever_the_server_calls_it(output, reason):
     completed = event("completed", response={"usage": {"output_tokens": output}})
     assert RESPONSES.hear(completed, max_tokens=100).message["stop_reason"] == reason
+
+
+SEARCH = {
+    "tools": [{"type": "web_search_20250305", "name": "web_search"}],
+    "tool_choice": {"type": "any"},
+}
+URL = "https://example.com"
+
+
+def searched(**fields):
+    return item("done", type="web_search_call", id="ws_1", **fields)
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [searched(action={"type": "search", "sources": [{"url": URL}, {"type": "api"}]})],
+        [searched(action={"type": "open_page", "url": URL})],
+        [
+            searched(),
+            event("output_text.annotation.added", annotation={"type": "url_citation", "url": URL}),
+        ],
+    ],
+)
+def test_a_search_gives_its_links_as_results_wherever_the_server_names_them(events):
+    assert RESPONSES.send(**SEARCH)["include"] == ["web_search_call.action.sources"]
+    message = RESPONSES.hear(*events, COMPLETED, **SEARCH).message
+    links = [link for block in message["content"] for link in block.get("content", ())]
+    assert [(link["title"], link["url"]) for link in links] == [(URL, URL)]
+    assert message["usage"]["server_tool_use"] == {"web_search_requests": 1}
+
+
+def test_a_search_that_failed_or_was_never_made_says_so():
+    failed = RESPONSES.hear(searched(status="failed"), COMPLETED, **SEARCH).content[1]
+    assert failed["content"]["type"] == "web_search_tool_result_error"
+    made_up = RESPONSES.hear(item("done", **MESSAGE), COMPLETED, **SEARCH)
+    assert "without searching" in made_up.error["message"]
+
+
+@pytest.mark.parametrize(
+    ("events", "complaint"),
+    [
+        ([event("done", response={"status": "in_progress"})], "in_progress"),
+        ([ADDED, arguments_done('{"x"'), COMPLETED], "not a whole"),
+        ([item("done", type="custom_tool_call"), COMPLETED], "cannot run"),
+        (
+            [
+                event(
+                    "incomplete",
+                    response={"incomplete_details": {"reason": "context_length_exceeded"}},
+                )
+            ],
+            "prompt is too long",
+        ),
+    ],
+)
+def test_an_ending_that_is_not_known_to_be_good_is_an_error(events, complaint):
+    heard = RESPONSES.hear(*events)
+    assert complaint in heard.error["message"]
+    assert b"content_block_stop" not in heard.frames

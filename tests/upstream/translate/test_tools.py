@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support.conversation import assistant, user
-from tests.support.openai_turns import CHAT, KINDS, RESPONSES, XAI, call, result, tool
+from tests.support.openai_turns import CHAT, DEEPSEEK, KINDS, RESPONSES, call, result, tool
 
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 ONLY_SEARCH = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "web_search"}]}
@@ -69,7 +69,7 @@ def test_parallel_calls_can_be_turned_off(kind):
 def test_with_no_tool_left_nothing_about_tools_is_sent(kind):
     tools = [SEARCH, {"type": "bash_20250124", "name": "bash"}, tool(defer_loading=True)]
     choice = {"type": "any", "disable_parallel_tool_use": True}
-    assert kind.send(XAI, tools=tools, tool_choice=choice) == kind.send(XAI)
+    assert kind.send(DEEPSEEK, tools=tools, tool_choice=choice) == kind.send(DEEPSEEK)
 
 
 def test_a_lone_web_search_is_forced_in_the_plainest_way():

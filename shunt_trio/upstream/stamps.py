@@ -1,0 +1,158 @@
+"""A Messages answer from a model that is not Claude, made safe to keep in a history.
+
+The client will send this answer back to whichever model serves a later turn. Nothing in a
+signature says who made it, and Claude refuses any but its own. So each gets a *stamp*, which
+`history` takes off for its owner and drops the block by for all others. Ids are made legal and
+unique, and an ending that Claude's API does not have becomes one that it has, or an error.
+"""
+
+import re
+
+from msgspec import Raw, Struct
+
+from shunt_trio.config.resolved import Backend
+from shunt_trio.upstream.translate.answer import Unfinished
+from shunt_trio.upstream.translate.content import SERVER_CALLS
+from shunt_trio.upstream.translate.endings import reason_for
+from shunt_trio.upstream.translate.errors import (
+    hidden_cause,
+    meant_status,
+    overflow,
+    translate_error,
+)
+from shunt_trio.upstream.translate.events import StopReason
+from shunt_trio.upstream.translate.names import CallIds, ToolNames, fingerprint, server_id
+from shunt_trio.upstream.translate.tools import NO_SEARCH, must_search, tools_of
+from shunt_trio.wire import sse
+from shunt_trio.wire.message import GATEWAY_SIGNATURE, Block
+from shunt_trio.wire.rawjson import ABSENT, edit, elements, view
+from shunt_trio.wire.request import Request
+from shunt_trio.wire.response import TOO_LONG, ApiError, broken_stream
+
+# A run of frames with none of these is passed on as it is.
+_NOTABLE = re.compile(rb"content_block_start|signature_delta|message_delta|error")
+_CLAUDES_OWN = ("end_turn", "stop_sequence", "pause_turn", "compaction")
+
+
+def stamp_of(backend: Backend) -> str:
+    return f"{GATEWAY_SIGNATURE}{fingerprint(backend.owner, 8)}."
+
+
+class _Ending(Struct):
+    type: str = ""
+    signature: str | None = None
+    stop_reason: str | None = None
+    content: Raw = ABSENT
+
+
+class _Event(Struct):
+    type: str = ""
+    content_block: Raw = ABSENT
+    delta: Raw = ABSENT
+
+
+class Stamper:
+    """Keeps nothing of the request's body."""
+
+    def __init__(self, request: Request, backend: Backend) -> None:
+        tools, names = tools_of(request), ToolNames()
+        self._stamp = stamp_of(backend)
+        self._names = {names[tool.name]: tool.name for tool in tools}
+        self._ids = CallIds(backend)
+        self._ids.update((c.id or "", "") for message in request.messages for c in message.calls)
+        self._owes_search = must_search(request, tools)
+        self._has_blocks = self._has_answer = False
+        self.hung_up = False  # the answer has failed, though the upstream may go on
+        self._framer = sse.Framer()
+
+    @property
+    def pending(self) -> int:
+        return len(self._framer)
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Whole frames. Raises `sse.FrameTooLarge`."""
+        return self._frames(self._framer.feed(chunk))
+
+    def end(self) -> bytes:
+        return self._frames(self._framer.end())
+
+    def whole(self, body: bytes) -> bytes:
+        """An answer that was not streamed. Raises `ApiError`."""
+        message = view(body, _Ending)
+        if message is None or not message.content:
+            return body
+        blocks = elements(message.content)
+        stamped = [self._block(block) for block in blocks]
+        try:
+            return bytes(
+                self._ended(Raw(body) if stamped == blocks else edit(body, content=stamped))
+            )
+        except Unfinished as why:
+            raise ApiError(502, f"the upstream {why}") from None
+
+    def _frames(self, frames: bytes) -> bytes:
+        if self.hung_up:
+            return b""
+        if not _NOTABLE.search(frames):
+            return frames
+        result = []
+        for name, data in sse.parse(frames):
+            try:
+                data = self._event(name, data)
+            except (ApiError, Unfinished) as why:
+                broken = broken_stream(f"the upstream {why}", after_content=self._has_blocks)
+                result.append((why if isinstance(why, ApiError) else broken).frame())
+                self.hung_up = True
+                break
+            result.append(b"event: %b\n" % name if name else b"")
+            result.append(b"data: %b\n\n" % data.replace(b"\n", b" "))
+        return b"".join(result)
+
+    def _event(self, name: bytes, data: bytes) -> bytes:
+        if name == b"error" and (overflow(data) or hidden_cause(data)):
+            raise translate_error(meant_status(None, data), data)
+        event = view(data, _Event) or _Event()
+        if event.content_block:
+            block = self._block(event.content_block)
+            return data if block is event.content_block else bytes(edit(data, content_block=block))
+        delta = view(event.delta, _Ending) or _Ending()
+        if delta.signature:
+            return bytes(
+                edit(data, delta=edit(event.delta, signature=self._stamp + delta.signature))
+            )
+        if delta.stop_reason and (ended := self._ended(event.delta)) is not event.delta:
+            return bytes(edit(data, delta=ended))
+        return data
+
+    def _block(self, original: Raw) -> Raw:
+        block = view(original, Block) or Block()
+        self._has_blocks = True
+        self._has_answer |= block.type in ("text", "tool_use")
+        if block.signature:
+            return edit(original, signature=self._stamp + block.signature)
+        if block.type == "redacted_thinking" and block.data:
+            return edit(original, data=self._stamp + block.data)
+        if block.type == "tool_use":
+            id, name = self._ids.admit(block.id), self._names.get(block.name or "", block.name)
+            is_same = (id, name) == (block.id, block.name)
+            return original if is_same else edit(original, id=id, name=name)
+        if block.type in SERVER_CALLS:
+            self._owes_search = False
+            return edit(original, id=server_id(block.id))
+        if block.tool_use_id:
+            return edit(original, tool_use_id=server_id(block.tool_use_id))
+        return original
+
+    def _ended(self, holder: Raw) -> Raw:
+        """`holder` has the `stop_reason`."""
+        word = (view(holder, _Ending) or _Ending()).stop_reason
+        if self._owes_search and word == StopReason.END_TURN:
+            raise Unfinished(NO_SEARCH)
+        if not word or word in _CLAUDES_OWN:
+            return holder
+        reason = reason_for(word)
+        if reason is None:
+            raise Unfinished(f"gave up on the answer: {word}")
+        if reason is StopReason.WINDOW_FULL and not self._has_answer:
+            raise ApiError(400, TOO_LONG)
+        return holder if reason == word else edit(holder, stop_reason=reason)

@@ -1,0 +1,91 @@
+"""What a request may need of its backend, beyond text and calls of the client's own tools."""
+
+import re
+from collections.abc import Iterator
+from enum import StrEnum
+
+from msgspec import Raw, Struct
+
+from shunt_trio.wire.message import Block, Message, blocks_in
+from shunt_trio.wire.rawjson import ABSENT, is_array, view
+from shunt_trio.wire.request import Request
+
+
+class Need(StrEnum):
+    """Each completes "it takes no ..."."""
+
+    IMAGE = "images"
+    DOCUMENT = "PDFs"
+    LINKED_DOCUMENT = "PDFs by URL"
+    UPLOAD = "files that were uploaded to Anthropic"
+    WEB_SEARCH = "web search"
+    BUILT_IN_TOOL = "tools that Anthropic defines"
+
+
+# Media can be left out, with a word to the model. Without one of these, it would make things up.
+TOOLS = frozenset({Need.WEB_SEARCH, Need.BUILT_IN_TOOL})
+
+# The gateway stands in for a tool search, and a turn is whole without an advisor.
+_NEEDS_NOTHING = ("custom", "tool_search_tool", "advisor_")
+
+_ONLY_TEXT = r"multi-?modal|content\S* (must be a string|is invalid)|invalid (message|content) "
+_REFUSALS = {
+    Need.IMAGE: re.compile(rf"image|\bvision|{_ONLY_TEXT}", re.IGNORECASE),
+    Need.DOCUMENT: re.compile(
+        rf"\bdocuments?\b|pdf|\bfiles?\b|_file|file_(data|url)|{_ONLY_TEXT}", re.IGNORECASE
+    ),
+}
+
+
+class _Typed(Struct, gc=False):
+    type: str | None = None
+    input_schema: Raw = ABSENT
+
+
+def need_of(block: Block) -> Need | None:
+    if block.type not in ("image", "document"):
+        return None
+    source = (view(block.source, _Typed) or _Typed()).type
+    if source == "file":
+        return Need.UPLOAD
+    if block.type == "image":
+        return Need.IMAGE
+    return {"base64": Need.DOCUMENT, "url": Need.LINKED_DOCUMENT}.get(source or "")
+
+
+def left_out(block: Block) -> str:
+    """What the model reads in place of a block that it cannot be given."""
+    name = f"{block.type} {block.title!r}" if block.title else block.type
+    why = f"this model takes no {need}" if (need := need_of(block)) else "it has no form as text"
+    return f"[{name} omitted: {why}]"
+
+
+def _all_blocks(messages: list[Message]) -> Iterator[Block]:
+    for message in messages:
+        if message.role == "user" and isinstance(message.content, list):
+            for block in message.content:
+                yield block
+                if is_array(block.content):
+                    yield from blocks_in(block.content)
+
+
+def media_in(messages: list[Message]) -> set[Need]:
+    return {need for block in _all_blocks(messages) if (need := need_of(block))}
+
+
+def tools_in(request: Request) -> set[Need]:
+    return {
+        Need.WEB_SEARCH if tool.type.startswith("web_search_") else Need.BUILT_IN_TOOL
+        for tool in request.get("tools", list[_Typed]) or ()
+        if tool.type and not tool.input_schema and not tool.type.startswith(_NEEDS_NOTHING)
+    }
+
+
+def media_refused(status: int, error: str, messages: list[Message]) -> frozenset[Need]:
+    """The media of a history that a provider's error seems to be about."""
+    if status not in (400, 404, 415, 422, 500):
+        return frozenset()
+    named = {need for need, words in _REFUSALS.items() if words.search(error)}
+    if Need.DOCUMENT in named:
+        named.add(Need.LINKED_DOCUMENT)
+    return frozenset(named and named & media_in(messages))

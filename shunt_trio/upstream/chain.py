@@ -27,6 +27,7 @@ from shunt_trio.upstream.call import (
     Retried,
     Rotated,
     Walked,
+    able,
     by_size,
     prepare,
 )
@@ -82,13 +83,16 @@ class Upstreams:
 
     async def _walk(self, call: Call, chain: Chain) -> tuple[Backend, Reply]:
         now = clock.now()
-        order = sorted(chain, key=lambda backend: self._back_at.get(_who(call, backend), 0) > now)
+        order = sorted(able(call, chain), key=lambda b: self._back_at.get(_who(call, b), 0) > now)
         refusals = []
         for backend in order:
             is_last = backend is order[-1]
             call.facts.append(Walked(backend.upstream.name, Failover.ATTEMPTED))
             can_move_on = call.has_other_tier or not is_last
             reply = await self._try_backend(call, chain, backend, can_move_on=can_move_on)
+            if media := reply.refused_media(call, backend):
+                plainer = backend.without(media)
+                reply = await self._try_backend(call, chain, plainer, can_move_on=can_move_on)
             if reply.raw_status not in _RANKS:
                 return backend, reply
             refusals.append((backend, reply))

@@ -129,6 +129,7 @@ def warnings(config: Config) -> list[str]:
 def _of_upstreams(config: Config) -> Iterator[str]:
     for name, why in config.unsupported.items():
         yield f"upstream {name!r} is ignored: {why}"
+    yield from config.unused_variables
     tables: dict[str, UpstreamKeys] = {table.name: table for table in config.file.upstreams}
     for name, table in (tables or config.file.providers).items():
         for key in UpstreamKeys.tuning:
@@ -174,6 +175,8 @@ def notes(config: Config) -> Iterator[str]:
                         f"{where}: {backend.model!r} has no price, so its cost is unknown; set"
                         f" input_price and output_price under [catalog.{json.dumps(backend.model)}]"
                     )
+                if backend.loses_reasoning:
+                    yield f'{where}: {backend} cannot reason with tools; use kind = "responses"'
         stage = table.stage if isinstance(table, routers.Auto) else table
         if isinstance(stage, Stage) and not _can_descend(stage):
             yield (

@@ -15,6 +15,7 @@ import tomli
 from msgspec import Struct
 
 from shunt_trio.cli import Failure
+from shunt_trio.cli.files import this_program
 from shunt_trio.config.address import Address
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import BUILT_IN, Location, parse
@@ -82,6 +83,13 @@ class Access(Struct, frozen=True):
             connection.request("GET", path, headers=self.headers)
             response = connection.getresponse()
             return response.status, response.read(MAX_ANSWER_BYTES)
+
+
+def claude_command(location: Location) -> list[str]:
+    """`shunt claude` for the gateway that this config and address belong to."""
+    config = ["--config", str(location.path)] if location.required else []
+    bind = ["--bind", str(location.bind)] if location.bind else []
+    return [*this_program(), "claude", *config, *bind]
 
 
 def _salvage(location: Location) -> Config:

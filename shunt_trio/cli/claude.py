@@ -1,61 +1,35 @@
 """`shunt claude`"""
 
-import json
 import os
 import shutil
 import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-import msgspec
-from msgspec import Struct
+from msgspec.structs import replace
 
-from shunt_trio.cli import Failure, complain
+from shunt_trio.cli import Failure, complain, settings_file
 from shunt_trio.cli.access import Access
-from shunt_trio.cli.env import status_line, variables
 from shunt_trio.cli.files import claude_home
-from shunt_trio.config.errors import ConfigError
-from shunt_trio.config.routers import public_id
-from shunt_trio.config.secrets import read_text
+from shunt_trio.cli.settings import (
+    WITHOUT_GATEWAY,
+    Object,
+    Offer,
+    OwnSettings,
+    added_settings,
+    is_set,
+    read_own,
+    variables,
+)
 
-# What Claude Code 2.1.358 asks for when an id holds one of these. Any other id gets `high`.
-DEFAULT_EFFORTS = {
-    "claude-opus-4-7": "xhigh",
-    "claude-haiku-5-5": "medium",
-    "claude-sonnet-5-5": "medium",
-    "claude-sonnet-5-6": "medium",
-    "claude-opus-5-5": "medium",
-    "claude-opus-5-6": "medium",
-}
-
-
-class _Router(Struct):
-    model: str
-    targets: list[str]  # the capable one first
-
-
-class _Routes(Struct):
-    data: list[object]
-    routers: list[_Router] = []
-
-
-class _ModelSettings(Struct, rename="camel"):
-    effort_level: str | None = None
-
-
-class _Settings(_ModelSettings, rename="camel"):
-    """What matters here of one of Claude Code's settings files."""
-
-    model_settings: dict[str, _ModelSettings] = {}
-    status_line: object = None
-    env: dict[str, object] = {}
-
-    def effort_for(self, model: str) -> str | None:
-        return self.model_settings.get(model, _ModelSettings()).effort_level
+# Claude Code knows these commands only as its first argument. After an option they are a prompt.
+_FIRST_WORD_COMMANDS = ("attach", "kill", "logs", "respawn", "rm", "stop")
+_RESUMING = ("-c", "--continue", "-r", "--resume", "--from-pr")
+# While one of these is set, Claude Code does not give a resumed session its model back.
+_ALIAS_VARIABLES = [f"ANTHROPIC_DEFAULT_{name}_MODEL" for name in ("OPUS", "SONNET", "HAIKU")]
 
 
 def main(arguments: Namespace) -> None:
@@ -63,71 +37,104 @@ def main(arguments: Namespace) -> None:
     if program is None:
         raise Failure("`claude` is not on PATH; install Claude Code first")
     access = Access.find(arguments)
-    routers = access.get("/routes", _Routes).routers
-    if access.problem:
-        complain(f"warning: the gateway keeps its last good config. {access.problem}")
     args: list[str] = arguments.args
-    settings = list(_read_settings(args))
-    wanted = variables(access, os.environ)
-    for name, value in wanted.items():
-        if any(str(each.env.get(name, value)) != value for each in settings):
-            complain(f"warning: Claude Code's settings give {name} another value, which wins")
-    added = list(_model_options(args, settings, routers, access))
-    if _option(args, "--settings") is None and not any(each.status_line for each in settings):
-        added += ["--settings", json.dumps({"statusLine": status_line(access)})]
+    if not args or args[0] not in _FIRST_WORD_COMMANDS:
+        path = settings_file.save(_settings(access, args, is_plain=arguments.plain))
+        args = _with_option(args, "--settings", str(path))
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execve(program, [program, *added, *args], _users_environment() | wanted)
+        os.execve(program, [program, *args], _users_environment() | variables(access, os.environ))
     except OSError as error:
         raise Failure(f"cannot run {program}: {error.strerror}") from None
 
 
-def _model_options(
-    args: list[str], settings: list[_Settings], routers: list[_Router], access: Access
-) -> Iterator[str]:
+def _settings(access: Access, args: list[str], *, is_plain: bool) -> Object:
+    given, strongest = settings_file.read_given(_option(args, "--settings") or "{}")
+    own = [strongest, *_read_files(args)]
     model = _option(args, "--model")
-    if model is None and routers:
-        model = routers[0].model
-        yield from ("--model", model)
-    router = next((each for each in routers if each.model == public_id(model or "")), None)
-    if not router or not router.targets or _has_chosen_effort(args, settings, router.model):
-        return
-    capable = access.config.chain(router.targets[0])[0].model
-    efforts = [each.effort_for(capable) for each in settings]
-    efforts += [level for known, level in DEFAULT_EFFORTS.items() if known in capable]
-    if effort := next(filter(None, efforts), None):
-        yield from ("--effort", effort)
+    if model is None and is_plain:
+        usual = (os.environ.get("ANTHROPIC_MODEL"), *(each.model for each in own))
+        model = next(filter(None, usual), None)
+    offer = _ask(access, model, is_plain=is_plain)
+    ours = added_settings(access, offer, own)
+
+    if model is None and offer.routers and not is_plain:
+        # As a setting it is the model of new sessions only. `--model` would move resumed ones too.
+        ours["model"] = offer.routers[0].model
+        if is_set("ANTHROPIC_MODEL", own):  # which would beat the setting
+            ours = settings_file.merged(ours, {"env": {"ANTHROPIC_MODEL": ""}})
+        _warn_if_model_is_not_restored(args, own, offer.routers[0].model)
+
+    # A user whose settings name another address may have a key there that is not for this one.
+    for name, value in variables(access, os.environ).items():
+        theirs = next((each.env[name] for each in own if name in each.env), value)
+        if str(theirs) != value and isinstance(env := ours["env"], dict):
+            complain(f"warning: Claude Code's settings give {name} another value, which wins")
+            del env[name]
+    return settings_file.merged(given, ours)
 
 
-def _has_chosen_effort(args: list[str], settings: list[_Settings], model: str) -> bool:
-    """`--effort` would beat the settings. It does not beat CLAUDE_CODE_EFFORT_LEVEL."""
-    in_settings = any(each.effort_level or each.effort_for(model) for each in settings)
-    return in_settings or _option(args, "--effort") is not None
+def _ask(access: Access, model: str | None, *, is_plain: bool) -> Offer:
+    try:
+        offer = Offer.from_gateway(access, model)
+    except Failure as failure:
+        is_exported = os.environ.get("ANTHROPIC_BASE_URL") == access.url
+        first = "unset ANTHROPIC_BASE_URL and " * is_exported
+        why = f"{failure}. To go on with your last session without it, {first}run"
+        why += f" `{WITHOUT_GATEWAY}`"
+        if not is_plain:
+            raise Failure(why) from None
+        complain(f"warning: {why}")
+        return Offer.from_config(access.config, model)
+    if access.problem:
+        complain(f"warning: the gateway keeps its last good config. {access.problem}")
+    return offer
+
+
+def _warn_if_model_is_not_restored(args: list[str], own: list[OwnSettings], router: str) -> None:
+    variable = next((name for name in _ALIAS_VARIABLES if is_set(name, own)), None)
+    if variable and any(_option(args, name) is not None for name in _RESUMING):
+        complain(
+            f"warning: with {variable} set, Claude Code does not restore a session's model."
+            f" This one goes on with {router}, unless you pass --model"
+        )
+
+
+def _read_files(args: list[str]) -> Iterator[OwnSettings]:
+    """Those that Claude Code will read, the strongest first."""
+    files = {
+        "local": Path(".claude/settings.local.json"),
+        "project": Path(".claude/settings.json"),
+        "user": claude_home() / "settings.json",
+    }
+    sources = "" if "--restricted" in args else _option(args, "--setting-sources")
+    for source, path in files.items():
+        if sources is None or source in sources:
+            # Claude Code takes no picker from a project, so we must not hand it one.
+            own = read_own(path)
+            yield own if source == "user" else replace(own, model_picker=None)
+
+
+def _place(args: list[str], name: str) -> int | None:
+    """Where an option is last given, as that is the one that counts."""
+    options = enumerate(takewhile("--".__ne__, args))
+    return max((at for at, arg in options if arg.partition("=")[0] == name), default=None)
 
 
 def _option(args: list[str], name: str) -> str | None:
-    """Its last value, as that is the one that counts."""
-    options = list(takewhile("--".__ne__, args))
-    value = None
-    for arg, following in zip(options, [*options[1:], ""], strict=False):
-        if arg.partition("=")[0] == name:
-            value = following if arg == name else arg.partition("=")[2]
-    return value
+    at = _place(args, name)
+    if at is None:
+        return None
+    return "".join(args[at + 1 : at + 2]) if args[at] == name else args[at].partition("=")[2]
 
 
-def _read_settings(args: list[str]) -> Iterator[_Settings]:
-    """The strongest first. Claude Code will say so itself if one cannot be read."""
-    given = _option(args, "--settings") or ""
-    files = (
-        ".claude/settings.local.json",
-        ".claude/settings.json",
-        claude_home() / "settings.json",
-    )
-    for source in map(str, (given, *files)):
-        with suppress(ConfigError, msgspec.DecodeError, RecursionError, UnicodeError):
-            text = source if source.lstrip().startswith("{") else read_text(Path(source))
-            yield msgspec.json.decode(text, type=_Settings)
+def _with_option(args: list[str], name: str, value: str) -> list[str]:
+    """In the place of the user's own, since that may be what ends a list such as `--tools a b`."""
+    at = _place(args, name)
+    if at is None:
+        return [name, value, *args]
+    return [*args[:at], name, value, *args[at + (2 if args[at] == name else 1) :]]
 
 
 def _users_environment() -> dict[str, str]:

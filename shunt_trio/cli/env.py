@@ -1,61 +1,65 @@
-"""`shunt env`: what Claude Code must be told."""
+"""`shunt env`: what Claude Code must be told, for a shell or for its settings file.
+
+No variable can tell Claude Code what a router behaves as; only a setting can. So a shell also gets
+a function `claude`, which adds the settings for as long as the shell points at this gateway.
+"""
 
 import json
 import os
 import shlex
 from argparse import Namespace
-from collections.abc import Mapping
-from urllib.parse import urlsplit
+from collections.abc import Iterator
+from contextlib import suppress
 
-from shunt_trio.cli import complain
-from shunt_trio.cli.access import Access
+from msgspec.structs import replace
 
-REFRESH_SECONDS = 5  # so that a refused edit shows without waiting for a turn
-
-_HEADERS = "ANTHROPIC_CUSTOM_HEADERS"
+from shunt_trio.cli import Failure, complain
+from shunt_trio.cli.access import Access, claude_command
+from shunt_trio.cli.files import claude_home
+from shunt_trio.cli.settings import Object, Offer, added_settings, read_own, variables
+from shunt_trio.config.load import Location
 
 
 def main(arguments: Namespace) -> None:
     access = Access.find(arguments)
     if access.problem:
         complain(f"warning: {access.problem}")
-    wanted = variables(access, os.environ)
     if arguments.shell == "json":
-        print(json.dumps({"env": wanted, "statusLine": status_line(access)}, indent=2))
+        print(json.dumps(_settings(access), indent=2))
         return
-    for name, value in wanted.items():
-        if arguments.shell == "fish":
-            escaped = value.replace("\\", "\\\\").replace("'", "\\'")
-            print(f"set -gx {name} '{escaped}';")
-        else:
-            print(f"export {name}={shlex.quote(value)};")
+    location = Location.find(arguments.config, os.environ, arguments.bind)
+    lines = _for_fish if arguments.shell == "fish" else _for_sh
+    print(*lines(access, [*claude_command(location), "--plain", "--"]), sep="\n")
 
 
-def variables(access: Access, environ: Mapping[str, str]) -> dict[str, str]:
-    wanted = {
-        "ANTHROPIC_BASE_URL": access.url,
-        "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
-        "CLAUDE_CODE_ENABLE_GATEWAY_MODEL_DISCOVERY": "1",
-    }
-    for header, token in access.headers.items():
-        lines = filter(str.strip, environ.get(_HEADERS, "").splitlines())
-        own = [line for line in lines if line.partition(":")[0].strip().lower() != header.lower()]
-        wanted[_HEADERS] = "\n".join([*own, f"{header}: {token}"])
-    if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environ):
-        listed = f"{environ.get('no_proxy', '')},{environ.get('NO_PROXY', '')}".split(",")
-        hosts = dict.fromkeys(
-            filter(None, [*map(str.strip, listed), urlsplit(access.url).hostname])
-        )
-        wanted["no_proxy"] = wanted["NO_PROXY"] = "*" if "*" in hosts else ",".join(hosts)
-    return wanted
+def _settings(access: Access) -> Object:
+    """For the user's own settings file, so no project's settings count."""
+    offer = Offer.from_config(access.config, None)
+    if access.problem:  # only a running gateway still knows the routers
+        with suppress(Failure):
+            offer = Offer.from_gateway(access, None)
+    # The status line is always there: the one in the file may be ours, with an old address.
+    own = replace(read_own(claude_home() / "settings.json"), status_line=None)
+    return added_settings(access, offer, [own])
 
 
-def status_line(access: Access) -> dict[str, object]:
-    """The `statusLine` of Claude Code's settings."""
-    url = shlex.quote(f"{access.url}/statusline")
-    curl = f"curl -q -s -g -m 2 --noproxy '*' --data-binary @- {url}"
-    otherwise = "|| echo 'shunt: no answer'"
-    command = f"{curl} {otherwise}"
-    if access.headers:  # in a here-document, since other users can read a process's arguments
-        command = f"{curl} -H @/dev/fd/3 3<<EOF {otherwise}\n${_HEADERS}\nEOF\n"
-    return {"type": "command", "command": command, "refreshInterval": REFRESH_SECONDS}
+def _for_sh(access: Access, command: list[str]) -> Iterator[str]:
+    for name, value in variables(access, os.environ).items():
+        yield f"export {name}={shlex.quote(value)};"
+    yield f'shunt_claude() {{ if [ "${{ANTHROPIC_BASE_URL-}}" = {shlex.quote(access.url)} ];'
+    yield f'  then {shlex.join(command)} "$@";'
+    yield '  else command claude "$@"; fi; };'
+    # The user's own alias or function stays. Without `eval`, an alias would be a syntax error.
+    yield """case $(command -v claude) in /*) eval 'claude() { shunt_claude "$@"; }';; esac;"""
+
+
+def _for_fish(access: Access, command: list[str]) -> Iterator[str]:
+    def quote(text: str) -> str:
+        return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
+
+    for name, value in variables(access, os.environ).items():
+        yield f"set -gx {name} {quote(value)};"
+    yield f'function shunt_claude; if test "$ANTHROPIC_BASE_URL" = {quote(access.url)};'
+    yield f"  {' '.join(map(quote, command))} $argv;"
+    yield "  else; command claude $argv; end; end;"
+    yield "if not functions -q claude; function claude; shunt_claude $argv; end; end;"

@@ -1,6 +1,7 @@
 """The user's files. Of those that a command writes, all are whole or none is written."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,19 @@ from shunt_trio.cli import Failure
 def claude_home() -> Path:
     """Where Claude Code keeps its settings and transcripts."""
     return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+
+
+def cache_home() -> Path:
+    given = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return given if given.is_absolute() else Path.home() / ".cache"
+
+
+def this_program() -> list[str]:
+    """The command that runs this very `shunt`, from any folder and with any PATH."""
+    if getattr(sys, "frozen", False):
+        return [sys.executable]
+    script = Path(sys.argv[0]).absolute()
+    return [sys.executable, "-m", "shunt_trio"] if script.suffix == ".py" else [str(script)]
 
 
 def refuse_existing(paths: Iterable[Path]) -> None:

@@ -56,21 +56,33 @@ def build_parser() -> ArgumentParser:
         "--force", action="store_true", help="replace the config; shunt.env is only added to"
     )
 
-    env = verb("env", "print the variables that point Claude Code at the gateway", binds=True)
+    env = verb(
+        "env",
+        "print what points Claude Code at the gateway",
+        "For a shell, that is some variables and a function `claude`, which runs"
+        " `shunt claude --plain`.",
+        binds=True,
+    )
     env.add_argument(
         "--shell",
         choices=("sh", "fish", "json"),
         default="sh",
-        help="the syntax (default: sh); json is for Claude Code's settings.json, and has the"
-        " status line too",
+        help="the syntax (default: sh); json is for Claude Code's settings.json",
     )
 
     claude = verb(
         "claude",
         "start Claude Code through the gateway",
-        "The model is the config's first router, the effort that of its capable model, and the"
-        " status line the gateway's, unless you have chosen your own.",
+        "A new session is on the config's first router, and a resumed one keeps its model. Claude"
+        " Code treats each router as it would its capable model, runs background jobs on a cheap"
+        " model, and shows the gateway's status line unless you have your own. These settings"
+        " are merged with your `--settings` into a private file in ~/.cache/shunt.",
         binds=True,
+    )
+    claude.add_argument(
+        "--plain",
+        action="store_true",
+        help="start as plain `claude` would: on your usual model, and even if no gateway answers",
     )
     claude.add_argument("args", metavar="ARG", nargs="*", help="passed to claude as it is")
 
@@ -113,13 +125,13 @@ def build_parser() -> ArgumentParser:
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:
     """Our arguments, and those of `claude`, which argparse would try to read as ours."""
 
-    def past_shared_options(at: int) -> int:
-        while at < len(argv) and argv[at].partition("=")[0] in _SHARED_OPTIONS:
-            at += 1 if "=" in argv[at] else 2
+    def past_our_options(at: int) -> int:
+        while at < len(argv) and argv[at].partition("=")[0] in (*_SHARED_OPTIONS, "--plain"):
+            at += 2 if argv[at] in _SHARED_OPTIONS else 1
         return at
 
-    verb = past_shared_options(0)
-    end = past_shared_options(verb + 1)
+    verb = past_our_options(0)
+    end = past_our_options(verb + 1)
     ours, theirs = argv[:end], argv[end:]
     if argv[verb : verb + 1] != ["claude"] or theirs in (["-h"], ["--help"]):
         return argv, []

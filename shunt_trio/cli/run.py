@@ -8,9 +8,11 @@ from argparse import Namespace
 from pathlib import Path
 
 import trio
+from msgspec.structs import replace
 
 from shunt_trio import __version__
 from shunt_trio.cli import Failure
+from shunt_trio.cli.access import claude_command
 from shunt_trio.config.address import Address, is_loopback
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location
@@ -64,12 +66,13 @@ def _most_exposed(sockets: list[socket.socket]) -> Address:
 
 def _greeting(gateway: Gateway, location: Location) -> list[str]:
     url, path = gateway.listening.url, location.path
-    model = next(iter(gateway.runtime.dispatcher.routers), "MODEL")
+    asked = Address.parse(gateway.runtime.config.server.bind)  # its port may be 0, for any
+    is_as_in_file = not location.bind and gateway.listening == asked
+    command = claude_command(replace(location, bind=None if is_as_in_file else gateway.listening))
     lines = [
         f"config: built in, until {path} exists" if location.is_built_in else f"config: {path}",
         f"shunt {__version__} is listening on {url}",
-        f"to use it, run `shunt claude`, or: ANTHROPIC_BASE_URL={url}"
-        f" CLAUDE_CODE_GATEWAY_HINT_HEADERS=1 claude --model {shlex.quote(model)} --effort medium",
+        f"to use it, run this in your project: {shlex.join(command)}",
     ]
     nearby = Path("shunt.toml")
     if os.access(nearby, os.F_OK) and nearby.resolve() != path.resolve():

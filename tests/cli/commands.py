@@ -1,5 +1,6 @@
 """Running `shunt` and the system's tools as a user would."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -99,3 +100,11 @@ class User:
         report = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
         self.write(self.home / "bin/claude", f"#!{sys.executable}\n{report}\n", 0o755)
         return {"PATH": f"{self.home / 'bin'}:{os.defpath}"}
+
+    def set_settings(self, settings, name="settings.json"):
+        self.write(self.home / ".claude" / name, json.dumps(settings))
+
+
+def settings_in(args):
+    """What the file holds that these arguments of `claude` name."""
+    return json.loads(Path(args[args.index("--settings") + 1]).read_text())

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from tests.cli.commands import TOKEN, needs
+from shunt_trio.cli.settings_file import merged
+from tests.cli.commands import TOKEN, needs, settings_in
 from tests.support import conversation
 from tests.support.process import SHUNT
 
@@ -15,8 +16,15 @@ async def settings(user, env=None):
     return json.loads(await user.shunt("env", "--shell", "json", env=env))
 
 
-async def test_without_a_config_claude_is_pointed_at_the_default_address(user):
-    assert (await settings(user))["env"] == {
+async def test_without_a_config_the_settings_have_the_default_address_and_both_repairs(user):
+    own_row = {"model": "mine"}
+    user.set_settings({"modelPicker": {"options": [own_row]}})
+    given = await settings(user)
+    [kept, added] = given["modelPicker"]["options"]
+    assert (kept, added["model"], added["behavesAs"]) == (own_row, "claude-auto", "claude-opus-5-6")
+    assert "model" not in given
+    assert given["env"] == {
+        "ANTHROPIC_SMALL_FAST_MODEL": "claude-haiku-5-5",
         "ANTHROPIC_BASE_URL": "http://127.0.0.1:3001",
         "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
         "CLAUDE_CODE_ENABLE_GATEWAY_MODEL_DISCOVERY": "1",
@@ -40,6 +48,67 @@ async def test_the_token_and_the_users_own_headers_survive_the_shell(user, shell
     seen = json.loads((await user.run(shutil.which(shell), "-c", script, env=env)).stdout)
     assert seen["ANTHROPIC_CUSTOM_HEADERS"] == f"{own}\nx-door: {TOKEN}"
     assert seen["ANTHROPIC_BASE_URL"] == "http://[::1]:4000"
+
+
+async def test_the_settings_are_the_same_once_merged_and_during_a_broken_edit(
+    user, launch, upstream
+):
+    await user.start(launch, upstream)
+    first = await settings(user)
+    user.config.write_text(user.config.read_text() + "[broken")
+    assert await settings(user) == first
+    user.set_settings(first)
+    assert merged(first, await settings(user)) == first
+
+
+EVALUATED = {
+    "sh": 'eval "$("$SHUNT" env --bind "$BIND")"; eval $("$SHUNT" env --bind "$BIND")',
+    "bash": 'set -eu; eval "$("$SHUNT" env --bind "$BIND")"',
+    "fish": "$SHUNT env --shell fish --bind $BIND | source",
+}
+SHELLS = [pytest.param(shell, marks=needs(shell)) for shell in EVALUATED]
+
+
+async def in_shell(user, shell, address, line, before=""):
+    env = user.stand_in_for_claude() | {"SHUNT": SHUNT[0], "BIND": address}
+    script = f"{before}\n{EVALUATED[shell]}\n{line}"
+    done = await user.run(shutil.which(shell), "-c", script, env=env)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)[0], done.stderr
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+async def test_claude_in_the_shell_gets_both_repairs_and_keeps_its_usual_model(
+    user, deaf_address, shell
+):
+    args, warnings = await in_shell(user, shell, deaf_address, "claude --help 'a b'")
+    given = settings_in(args)
+    assert args[2:] == ["--help", "a b"]
+    assert given["modelPicker"]["options"][0]["behavesAs"] == "claude-opus-5-6"
+    assert given["env"]["ANTHROPIC_SMALL_FAST_MODEL"] == "claude-haiku-5-5"
+    assert "model" not in given
+    assert f"no gateway answers at http://{deaf_address}" in warnings
+    assert "unset ANTHROPIC_BASE_URL and run `claude --continue --model opus`" in warnings
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+async def test_claude_is_left_alone_once_the_shell_points_elsewhere(user, deaf_address, shell):
+    line = "export ANTHROPIC_BASE_URL=; claude hi"
+    assert await in_shell(user, shell, deaf_address, line) == (["hi"], "")
+
+
+@pytest.mark.parametrize(
+    ("shell", "own"),
+    [
+        ("sh", "alias claude='claude mine'"),
+        ("sh", 'claude() { command claude mine "$@"; }'),
+        pytest.param(
+            "fish", "function claude; command claude mine $argv; end", marks=needs("fish")
+        ),
+    ],
+)
+async def test_the_users_own_alias_or_function_stays(user, deaf_address, shell, own):
+    assert await in_shell(user, shell, deaf_address, "claude hi", own) == (["mine", "hi"], "")
 
 
 @pytest.mark.parametrize(("listed", "wanted"), [("a, b", "a,b,127.0.0.1"), ("*", "*")])
@@ -92,7 +161,8 @@ async def test_the_status_line_keeps_its_token_from_argv_and_proxies(
 
 
 @needs("curl")
-async def test_the_status_line_says_when_no_gateway_answers(user, deaf_address):
+async def test_the_status_line_shows_the_way_on_when_no_gateway_answers(user, deaf_address):
     user.guard("", deaf_address)
     done = await user.run("sh", "-c", (await settings(user))["statusLine"]["command"])
-    assert done.stdout == "shunt: no answer\n"
+    way_on = "start it with `shunt run`, or exit and run `claude --continue --model opus`"
+    assert done.stdout == f"shunt: no answer; {way_on}\n"

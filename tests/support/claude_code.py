@@ -9,9 +9,15 @@ import trio
 
 from tests.support import isolation
 from tests.support.anthropic_streams import blocks_of, tool_use
-from tests.support.process import scratch_env
+from tests.support.process import SHUNT, scratch_env
 
 CLIENT = Path(__file__).parents[2] / ".tools/node_modules/.bin/claude"
+# A subscription in place of the key. A personal plan has no organisation's policy to look up.
+LOGIN = {
+    "ANTHROPIC_API_KEY": "",
+    "CLAUDE_CODE_OAUTH_TOKEN": "dummy-login",
+    "CLAUDE_CODE_SUBSCRIPTION_TYPE": "max",
+}
 
 
 def obstacle():
@@ -35,29 +41,48 @@ class ClaudeCode:
 
     async def run(self, url, prompt, *arguments, model="claude-auto", env=None):
         """`claude -p` in `project`, to a successful end. Gives the client's JSON report."""
+        pointed = {"ANTHROPIC_BASE_URL": url, "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1"}
+        chosen = ["--model", model] if model else []
+        return await self.report([CLIENT], prompt, *arguments, *chosen, env=pointed | (env or {}))
+
+    async def run_through(self, shunt, prompt, *arguments, env=None):
+        """The same by `shunt claude`, which is told only where the gateway is."""
+        command = [*SHUNT, "claude", "--bind", shunt.url.removeprefix("http://")]
+        return await self.report(command, prompt, *arguments, env=env)
+
+    async def report(self, command, prompt, *arguments, env=None):
+        command = [*command, "-p", prompt, "--output-format", "json", *arguments]
+        done = await self.attempt(*command, "--allowedTools", "Bash,Read,Write,Edit,Agent", env=env)
+        assert done.returncode == 0, (done.stdout + done.stderr).decode()
+        return json.loads(done.stdout)
+
+    async def attempt(self, *command, env=None):
+        """Any command, in `project` and with the client on its PATH."""
         assert isolation.is_isolated(), "the client may only run where there is just loopback"
         settings = {
-            "PATH": search_path(),
+            "PATH": os.pathsep.join([str(CLIENT.parent), search_path()]),
             "CLAUDE_CODE_TMPDIR": str(self._tmp),
-            "ANTHROPIC_BASE_URL": url,
             "ANTHROPIC_API_KEY": "dummy-key",
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-            "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
             "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # a parent waits for its sub-agent
         }
-        command = [CLIENT, "-p", prompt, "--output-format", "json", *arguments]
-        command += ["--allowedTools", "Bash,Read,Write,Edit,Agent"]
         with trio.fail_after(120):
-            done = await trio.run_process(
-                [*command, "--model", model] if model else command,
+            return await trio.run_process(
+                command,
                 capture_stdout=True,
                 capture_stderr=True,
                 check=False,
                 cwd=self.project,
                 env=scratch_env(self.home, **settings | (env or {})),
             )
-        assert done.returncode == 0, (done.stdout + done.stderr).decode()
-        return json.loads(done.stdout)
+
+    def start_afresh(self, settings):
+        """As if newly installed, with these as the user's settings."""
+        for old in (self.home / ".claude", self._tmp):
+            shutil.rmtree(old, ignore_errors=True)
+            old.mkdir()
+        (self.home / ".claude.json").unlink(missing_ok=True)
+        (self.home / ".claude/settings.json").write_text(json.dumps(settings))
 
 
 def is_turn(seen):

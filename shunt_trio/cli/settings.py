@@ -1,0 +1,167 @@
+"""Claude Code's settings: the user's own, and those that shunt adds.
+
+`added_settings` is the one place that says what shunt adds. `shunt claude` hands the result to
+Claude Code as a file, and `shunt env --shell json` prints it.
+"""
+
+import os
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlencode, urlsplit
+
+import msgspec
+from msgspec import Struct
+
+from shunt_trio.cli.access import Access
+from shunt_trio.config.errors import ConfigError
+from shunt_trio.config.resolved import Config
+from shunt_trio.config.secrets import read_text
+
+Object = dict[str, object]
+
+REFRESH_SECONDS = 5  # so that a refused edit shows without waiting for a turn
+WITHOUT_GATEWAY = "claude --continue --model opus"
+
+# Titles and prompt hooks run on the model that this names. ANTHROPIC_DEFAULT_HAIKU_MODEL moves
+# them too, but while that one is set Claude Code does not give a resumed session its model back.
+BACKGROUND_MODEL = "ANTHROPIC_SMALL_FAST_MODEL"
+
+_HEADERS = "ANTHROPIC_CUSTOM_HEADERS"
+
+
+class Router(Struct):
+    model: str
+    label: str
+    targets: list[str]
+    behaves_as: str | None = None
+
+
+class Offer(Struct):
+    """What a gateway has for Claude Code. `server/model_list.py` works it out."""
+
+    routers: list[Router] = []
+    background_model: str | None = None
+
+    @classmethod
+    def from_gateway(cls, access: Access, model: str | None) -> "Offer":
+        """For a session on `model`, or else on the first router."""
+        routes = access.get(f"/routes?{urlencode({'session_model': model or ''})}", _Routes)
+        # A gateway that has run since before an upgrade may not know the question.
+        return routes.claude_code or cls.from_config(access.config, model)
+
+    @classmethod
+    def from_config(cls, config: Config, model: str | None) -> Self:
+        # Imported here because it brings the whole server, which is slow to import.
+        from shunt_trio.server.model_list import offer_to_claude_code
+
+        return msgspec.convert(offer_to_claude_code(config, model), cls)
+
+
+class _Routes(Struct):
+    data: list[object]
+    claude_code: Offer | None = None
+
+
+class OwnSettings(Struct, rename="camel"):
+    """What matters here of one of the user's settings files."""
+
+    model: str | None = None
+    effort_level: str | None = None
+    model_settings: dict[str, Object] = {}
+    model_picker: Object | None = None
+    status_line: object = None
+    env: Object = {}
+
+
+def read_own(path: Path) -> OwnSettings:
+    """Empty if the file cannot be read. Claude Code will say so itself."""
+    with suppress(ConfigError, msgspec.DecodeError, RecursionError):
+        return msgspec.json.decode(read_text(path), type=OwnSettings)
+    return OwnSettings()
+
+
+def is_set(variable: str, own: list[OwnSettings]) -> bool:
+    return bool(os.environ.get(variable)) or any(each.env.get(variable) for each in own)
+
+
+def added_settings(access: Access, offer: Offer, own: list[OwnSettings]) -> Object:
+    """`own` has the user's settings, the strongest first."""
+    env = variables(access, os.environ)
+    added: Object = {"env": env}
+    # The picker's rows and the background model belong together. With the rows alone, a prompt
+    # hook would send the whole transcript to the session's own, dear model.
+    has_chosen = is_set(BACKGROUND_MODEL, own) or is_set("ANTHROPIC_DEFAULT_HAIKU_MODEL", own)
+    if offer.background_model and not has_chosen:
+        env[BACKGROUND_MODEL] = offer.background_model
+    if offer.routers:
+        added["modelPicker"] = _picker(offer.routers, own)
+    if carried := {each.model: kept for each in offer.routers if (kept := _carried(each, own))}:
+        added["modelSettings"] = carried
+    if not any(each.status_line for each in own):
+        added["statusLine"] = status_line(access)
+    return added
+
+
+def _picker(routers: list[Router], own: list[OwnSettings]) -> Object:
+    """The user's rows, then ours. Claude Code reads only the strongest picker, and merges none."""
+    picker = next((each.model_picker for each in own if each.model_picker is not None), {})
+    given = picker.get("options")
+    rows = [dict(row) for row in given if isinstance(row, dict)] if isinstance(given, list) else []
+    for router in routers:
+        row = next((row for row in rows if row.get("model") == router.model), None)
+        if row is None:
+            rows.append(row := {"model": router.model})
+        row.setdefault("label", router.label)
+        # A pick in `/model` is saved for plain `claude` too, so the row says what it needs.
+        row.setdefault("description", " · ".join(["Only through shunt", *router.targets]))
+        if router.behaves_as:
+            row["behavesAs"] = router.behaves_as
+    return picker | {"options": rows}
+
+
+def _carried(router: Router, own: list[OwnSettings]) -> Object:
+    """The user's settings for the capable model, such as effort. `behavesAs` leaves them behind."""
+    carried: Object = {}
+    settled: set[str] = set()  # keys for which a stronger setting already applies to the router
+    for each in own:
+        settled |= each.model_settings.get(router.model, {}).keys()
+        for key, value in each.model_settings.get(router.behaves_as or "", {}).items():
+            if key not in settled:
+                carried.setdefault(key, value)
+        if each.effort_level:
+            settled.add("effortLevel")
+    return carried
+
+
+def variables(access: Access, environ: Mapping[str, str]) -> dict[str, str]:
+    """Those that lead Claude Code to the gateway, whatever the model."""
+    wanted = {
+        "ANTHROPIC_BASE_URL": access.url,
+        "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
+        "CLAUDE_CODE_ENABLE_GATEWAY_MODEL_DISCOVERY": "1",
+    }
+    for header, token in access.headers.items():
+        lines = filter(str.strip, environ.get(_HEADERS, "").splitlines())
+        own = [line for line in lines if line.partition(":")[0].strip().lower() != header.lower()]
+        wanted[_HEADERS] = "\n".join([*own, f"{header}: {token}"])
+    if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environ):
+        listed = f"{environ.get('no_proxy', '')},{environ.get('NO_PROXY', '')}".split(",")
+        hosts = dict.fromkeys(
+            filter(None, [*map(str.strip, listed), urlsplit(access.url).hostname])
+        )
+        wanted["no_proxy"] = wanted["NO_PROXY"] = "*" if "*" in hosts else ",".join(hosts)
+    return wanted
+
+
+def status_line(access: Access) -> Object:
+    url = shlex.quote(f"{access.url}/statusline")
+    curl = f"curl -q -s -g -m 2 --noproxy '*' --data-binary @- {url}"
+    way_on = f"start it with `shunt run`, or exit and run `{WITHOUT_GATEWAY}`"
+    otherwise = f"|| echo 'shunt: no answer; {way_on}'"
+    command = f"{curl} {otherwise}"
+    if access.headers:  # in a here-document, since other users can read a process's arguments
+        command = f"{curl} -H @/dev/fd/3 3<<EOF {otherwise}\n${_HEADERS}\nEOF\n"
+    return {"type": "command", "command": command, "refreshInterval": REFRESH_SECONDS}

@@ -1,0 +1,104 @@
+"""What the real client makes of the settings that `shunt claude` gives it."""
+
+import json
+
+import pytest
+
+from tests.support import configs
+from tests.support.anthropic_api import Anthropic
+from tests.support.anthropic_streams import error, thinking, tool_use
+from tests.support.claude_code import CLIENT, playing, turns
+
+OPUS, SONNET = "claude-opus-5-6", "claude-sonnet-5-6"
+ROUTER = configs.tiers("adaptive", capable_target=OPUS, efficient_target=SONNET)
+
+
+@pytest.fixture
+def start(serve, launch):
+    async def start(script=lambda seen: "ok"):
+        upstream = await serve(Anthropic(script))
+        return upstream, await launch(configs.upstream(upstream.url) + ROUTER)
+
+    return start
+
+
+def effort(level, model=OPUS):
+    return {"modelSettings": {model: {"effortLevel": level}}}
+
+
+async def test_a_resumed_session_keeps_its_model_and_its_thinking(claude, start):
+    upstream, shunt = await start(lambda seen: [thinking("A thought."), "ok"])
+    claude.start_afresh({"model": "haiku"})
+    env = {"ANTHROPIC_MODEL": "sonnet"}
+    on_opus = await claude.run_through(shunt, "One.", "--model", "opus", env=env)
+    await claude.run_through(shunt, "Two.", env=env)
+    for arguments, model in ((["-c"], "claude-auto"), (["--resume", on_opus["session_id"]], OPUS)):
+        report = await claude.run_through(shunt, "More.", *arguments, env=env)
+        assert list(report["modelUsage"]) == [model]
+        assert b"A thought." in turns(upstream)[-1].body
+
+
+async def test_the_users_effort_for_the_capable_model_applies_to_the_router(claude, start):
+    upstream, shunt = await start()
+    (claude.project / ".claude").mkdir()
+    both = {"modelSettings": {OPUS: {"effortLevel": "low"}, "claude-auto": {"effortLevel": "high"}}}
+    cases = [
+        (effort("low") | {"effortLevel": "high"}, {}, [], "low"),
+        ({"modelSettings": {OPUS: {"maxEffortLevel": "low"}}}, {}, [], "low"),
+        (effort("low"), effort("xhigh"), [], "xhigh"),
+        (effort("low"), {"effortLevel": "high"}, [], "high"),
+        (effort("low"), {}, ["--effort", "max"], "max"),
+        (both, {}, [], "high"),
+    ]
+    for users, projects, arguments, _ in cases:
+        claude.start_afresh(users)
+        (claude.project / ".claude/settings.json").write_text(json.dumps(projects))
+        await claude.run_through(shunt, "Hello.", *arguments)
+    sent = [seen.json["output_config"]["effort"] for seen in turns(upstream)]
+    assert sent == [level for *_, level in cases]
+
+
+async def test_a_rule_in_the_users_settings_file_still_denies_what_it_did(claude, start):
+    folder = claude.project / "team [a]"
+    folder.mkdir()
+    for name in ("secret", "notes"):
+        (folder / name).write_text(f"the {name} text")
+    (folder / "own.json").write_text(json.dumps({"permissions": {"deny": ["Read(/secret)"]}}))
+    link = claude.project / "link.json"
+    link.symlink_to(folder / "own.json")
+    (claude.project / "secret").write_text("the other text")
+    files = (folder / "secret", folder / "notes", claude.project / "secret")
+    reads = [tool_use("Read", file_path=str(path)) for path in files]
+    upstream, shunt = await start(playing({"Read them.": [reads, "Done."]}))
+
+    def was_read():
+        last = turns(upstream)[-1].body.decode()
+        return [f"the {name} text" in last for name in ("secret", "notes", "other")]
+
+    for given in (folder / "own.json", link):
+        await claude.run(upstream.url, "Read them.", "--settings", given, model=OPUS)
+        directly = was_read()
+        await claude.run_through(shunt, "Read them.", "--settings", given)
+        assert was_read() == directly
+        assert directly.count(False) == 1
+
+
+async def test_the_command_that_the_client_prints_on_exit_resumes_through_the_gateway(
+    claude, start
+):
+    upstream, shunt = await start()
+    session = (await claude.run_through(shunt, "One."))["session_id"]
+    [settings] = (claude.home / ".cache/shunt").iterdir()
+    await claude.report([CLIENT, "--settings", settings, "--resume", session], "Two.")
+    sent = [(seen.model, seen.json["max_tokens"]) for seen in turns(upstream)]
+    assert sent == [(SONNET, 128_000)] * 2
+
+
+async def test_plain_claude_names_the_way_on_after_a_routed_session_and_it_works(claude, start):
+    upstream, shunt = await start(lambda seen: error(404) if seen.model == "claude-auto" else "ok")
+    first = await claude.run_through(shunt, "One.")
+    direct = {"ANTHROPIC_BASE_URL": upstream.url}
+    refused = await claude.attempt(CLIENT, "-p", "Two.", "--continue", env=direct)
+    assert b"Run --model to pick a different model" in refused.stdout
+    second = await claude.run(upstream.url, "Two.", "--continue", model="opus")
+    assert (second["session_id"], turns(upstream)[-1].model) == (first["session_id"], OPUS)

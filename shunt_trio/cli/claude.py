@@ -29,7 +29,9 @@ from shunt_trio.cli.settings import (
 _FIRST_WORD_COMMANDS = ("attach", "kill", "logs", "respawn", "rm", "stop")
 _RESUMING = ("-c", "--continue", "-r", "--resume", "--from-pr")
 # While one of these is set, Claude Code does not give a resumed session its model back.
-_ALIAS_VARIABLES = [f"ANTHROPIC_DEFAULT_{name}_MODEL" for name in ("OPUS", "SONNET", "HAIKU")]
+_ALIAS_VARIABLES = [
+    f"ANTHROPIC_DEFAULT_{name}_MODEL" for name in ("FABLE", "OPUS", "SONNET", "HAIKU")
+]
 
 
 def main(arguments: Namespace) -> None:

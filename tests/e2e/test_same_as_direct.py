@@ -54,6 +54,7 @@ HEADERS_OF_THE_HOP = ("connection", "accept-encoding")  # the gateway reads answ
 
 # Each is (pattern, replacement), for the request as JSON.
 OF_THE_RUN = [
+    (r'("signature": ")[^"]+', r"\1SIGNED"),  # it covers the model, and the prompt before it
     (r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{64}|\ba[0-9a-f]{16}\b", "ID"),
     (r"(duration_ms|subagent_tokens): \d+", r"\1"),
 ]

@@ -177,6 +177,18 @@ class Config(Struct, frozen=True, dict=True):
     def binds_thinking(self, model: str) -> bool:
         return any(backend.binds_thinking for backend in self.chain(model))
 
+    def window(self, model: ModelId) -> int | None:
+        """How long a conversation on this id can grow, if the catalog says."""
+
+        def of(target: ModelId) -> int | None:
+            entry = self.chain(target)[0].catalog
+            return entry.context_window if entry else None
+
+        router = self.models[model].router if model in self.models else None
+        if router and (tiers := router.tiers):  # one that is not known may well be the roomier
+            return of(tiers.capable) and max(of(tier) or 0 for tier in tiers)
+        return min(filter(None, map(of, router.answerers if router else [model])), default=None)
+
     def explicit_chain(self, model: ModelId) -> Chain:
         """Empty for an id that falls to the default provider."""
         if (entry := self.models.get(model)) and (mapped := entry.upstream_model):

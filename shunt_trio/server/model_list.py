@@ -111,7 +111,9 @@ def offer_to_claude_code(config: Config, model: str | None) -> _Object:
         for name, table in routers.items()
     ]
     model = public_id(model or next(iter(routers), "default"))
-    return {"routers": rows, "background_model": _background_model(config, model)}
+    windows = {id: size for id in (*config.models, *config.routes) if (size := config.window(id))}
+    background = _background_model(config, model)
+    return {"routers": rows, "background_model": background, "model": model, "windows": windows}
 
 
 def _capable_claude_model(config: Config, table: RouterTable) -> str | None:

@@ -31,6 +31,14 @@ BACKGROUND_MODEL = "ANTHROPIC_SMALL_FAST_MODEL"
 
 _HEADERS = "ANTHROPIC_CUSTOM_HEADERS"
 
+# Claude Code compacts about 33,000 tokens short of the window, which it takes for a million if it
+# does not know the id. Its setting for that is for one model, but has a floor. Its variable has
+# none, but holds for every id that it does not know.
+_WINDOW_SETTING, _WINDOW_VARIABLE = "autoCompactWindow", "CLAUDE_CODE_MAX_CONTEXT_TOKENS"
+_USUAL_WINDOW = 1_000_000
+_LEAST_SETTING = 100_000
+_LEAST_WINDOW = 60_000  # in less, it would compact on every turn
+
 
 class Router(Struct):
     model: str
@@ -44,6 +52,8 @@ class Offer(Struct):
 
     routers: list[Router] = []
     background_model: str | None = None
+    model: str = ""  # the session's
+    windows: dict[str, int] = {}  # in tokens, by id
 
     @classmethod
     def from_gateway(cls, access: Access, model: str | None) -> "Offer":
@@ -70,6 +80,7 @@ class OwnSettings(Struct, rename="camel"):
 
     model: str | None = None
     effort_level: str | None = None
+    auto_compact_window: object = None
     model_settings: dict[str, Object] = {}
     model_picker: Object | None = None
     status_line: object = None
@@ -98,11 +109,29 @@ def added_settings(access: Access, offer: Offer, own: list[OwnSettings]) -> Obje
         env[BACKGROUND_MODEL] = offer.background_model
     if offer.routers:
         added["modelPicker"] = _picker(offer.routers, own)
-    if carried := {each.model: kept for each in offer.routers if (kept := _carried(each, own))}:
-        added["modelSettings"] = carried
+    by_model = {each.model: kept for each in offer.routers if (kept := _carried(each, own))}
+    for model, window in _windows(offer, own).items():
+        by_model.setdefault(model, {}).setdefault(_WINDOW_SETTING, max(window, _LEAST_SETTING))
+        if model == offer.model and _LEAST_WINDOW <= window < _LEAST_SETTING:
+            env[_WINDOW_VARIABLE] = str(window)
+    if by_model:
+        added["modelSettings"] = by_model
     if not any(each.status_line for each in own):
         added["statusLine"] = status_line(access)
     return added
+
+
+def _windows(offer: Offer, own: list[OwnSettings]) -> dict[str, int]:
+    """Those that Claude Code would overrun, less those for which the user has chosen."""
+    variables = _WINDOW_VARIABLE, "CLAUDE_CODE_AUTO_COMPACT_WINDOW"
+    if any(is_set(name, own) for name in variables) or any(e.auto_compact_window for e in own):
+        return {}
+    return {
+        model: window
+        for model, window in offer.windows.items()
+        if window < _USUAL_WINDOW
+        and not any(_WINDOW_SETTING in each.model_settings.get(model, {}) for each in own)
+    }
 
 
 def _picker(routers: list[Router], own: list[OwnSettings]) -> Object:

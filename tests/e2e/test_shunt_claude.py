@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic
-from tests.support.anthropic_streams import error, thinking, tool_use
-from tests.support.claude_code import CLIENT, playing, turns
+from tests.support.anthropic_streams import error, reply, thinking, tool_use
+from tests.support.claude_code import CLIENT, bash, playing, turns
 
 OPUS, SONNET = "claude-opus-5-6", "claude-sonnet-5-6"
 ROUTER = configs.tiers("adaptive", capable_target=OPUS, efficient_target=SONNET)
@@ -102,3 +102,35 @@ async def test_plain_claude_names_the_way_on_after_a_routed_session_and_it_works
     assert b"Run --model to pick a different model" in refused.stdout
     second = await claude.run(upstream.url, "Two.", "--continue", model="opus")
     assert (second["session_id"], turns(upstream)[-1].model) == (first["session_id"], OPUS)
+
+
+@pytest.mark.parametrize(
+    ("capable", "windows", "model", "own", "compacts_at"),
+    [
+        ("large", (262_144, 131_072), "claude-auto", {}, 230_000),
+        (OPUS, (150_000, 200_000), "claude-auto", {}, 170_000),
+        ("large", (262_144, 65_536), "small", {}, 40_000),
+        ("large", (262_144, 131_072), "claude-auto", {"autoCompactWindow": 150_000}, 120_000),
+    ],
+)
+async def test_the_client_compacts_short_of_the_roomier_tiers_window(
+    claude, serve, launch, capable, windows, model, own, compacts_at
+):
+    sizes, compacted = [0], []
+
+    def script(seen):
+        if seen.headers["x-claude-code-request-class"] == "compaction":
+            compacted.append(sizes[-1])
+        if compacted or sizes[-1] > 300_000:
+            return "<summary>Done.</summary>"
+        sizes.append(sizes[-1] + 10_000)
+        return reply(seen, bash("true"), {"input_tokens": sizes[-1], "output_tokens": 1})
+
+    config = configs.upstream((await serve(Anthropic(script))).url)
+    config += configs.tiers("adaptive", capable_target=capable, efficient_target="small")
+    config += configs.table("[[routes]]", model="small", provider="anthropic")
+    for name, window in zip((capable, "small"), windows, strict=True):
+        config += configs.table(f"[catalog.{name}]", context_window=window)
+    claude.start_afresh(own)
+    await claude.run_through(await launch(config), "Go.", "--model", model)
+    assert compacted == [compacts_at]

@@ -35,10 +35,7 @@ class Fallback:
 
     def avoids(self, turn: Turn, tiers: Tiers, target: ModelId) -> Source | None:
         """Why not even to try `target`: it lacks something, or an earlier refusal still holds."""
-        lacking, lacking_there = (
-            self._lacking(turn, target),
-            self._lacking(turn, tiers.other(target)),
-        )
+        lacking, lacking_there = self._lacking(turn, target, tiers.other(target))
         if (lacking ^ lacking_there) & TOOLS:  # only one of them can serve the turn at all
             return Source.FALLBACK if lacking & TOOLS else None
         if lacking > lacking_there:
@@ -57,7 +54,7 @@ class Fallback:
         """Take note of a refusal, and give the reason to try the other tier, if there is one."""
         state, status = self._state, refusal.status
         key = None if turn.is_side else turn.conversation_key  # a side request changes nothing
-        if self._lacking(turn, tiers.other(target)) & TOOLS:
+        if self._lacking(turn, target, tiers.other(target))[1] & TOOLS:
             return None
         if refusal.is_overflow:
             if not self.has_roomier(tiers, target):
@@ -95,10 +92,17 @@ class Fallback:
         larger, smaller = (entry and entry.context_window for entry in entries)
         return target != tiers.capable and not (larger and smaller and larger <= smaller)
 
-    def _lacking(self, turn: Turn, target: ModelId) -> frozenset[Need]:
-        """What the turn needs and no backend of `target` has."""
-        lacks = frozenset.intersection(*(backend.lacks for backend in self._config.chain(target)))
-        return lacks and lacks & (tools_in(turn.request) | media_in(turn.history.messages))
+    def _lacking(self, turn: Turn, *targets: ModelId) -> list[frozenset[Need]]:
+        """For each target, what the turn needs and none of its backends has.
+
+        Where they lack the same there is nothing to choose by, and the request is not read.
+        """
+        chains = map(self._config.chain, targets)
+        lacks = [frozenset.intersection(*(backend.lacks for backend in chain)) for chain in chains]
+        if len(set(lacks)) == 1:
+            return [frozenset() for _ in targets]
+        needs = tools_in(turn.request) | media_in(turn.history.messages)
+        return [each & needs for each in lacks]
 
     def _binds_both(self, other: ModelId, refusal: Refusal) -> bool:
         """Whether it is the credential that was refused, and the other tier has only the same."""

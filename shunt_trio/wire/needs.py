@@ -1,7 +1,6 @@
 """What a request may need of its backend, beyond text and calls of the client's own tools."""
 
 import re
-from collections.abc import Iterator
 from enum import StrEnum
 
 from msgspec import Raw, Struct
@@ -60,17 +59,16 @@ def left_out(block: Block) -> str:
     return f"[{name} omitted: {why}]"
 
 
-def _all_blocks(messages: list[Message]) -> Iterator[Block]:
-    for message in messages:
-        if message.role == "user" and isinstance(message.content, list):
-            for block in message.content:
-                yield block
-                if is_array(block.content):
-                    yield from blocks_in(block.content)
-
-
 def media_in(messages: list[Message]) -> set[Need]:
-    return {need for block in _all_blocks(messages) if (need := need_of(block))}
+    blocks = [
+        block
+        for message in messages
+        if message.role == "user" and isinstance(message.content, list)
+        for block in message.content
+        if block.source or is_array(block.content)
+    ]
+    blocks += [inner for block in blocks for inner in blocks_in(block.content)]
+    return {need for block in blocks if (need := need_of(block))}
 
 
 def tools_in(request: Request) -> set[Need]:

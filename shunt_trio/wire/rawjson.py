@@ -67,12 +67,9 @@ def encode_large(value: object, about: int) -> bytearray:
     return buffer
 
 
-def is_string(value: Raw) -> bool:
-    return bytes(memoryview(value)[:1]) == b'"'
-
-
-def is_array(value: Raw) -> bool:
-    return bytes(memoryview(value)[:1]) == b"["
+# These run once for each block of a history, and a pattern reads a `Raw` without a copy.
+is_string = re.compile(b'"').match
+is_array = re.compile(rb"\[").match
 
 
 def raw(value: object) -> Raw:

@@ -1,12 +1,13 @@
 """Content as text and media. Text stays a JSON string throughout, so it is never unescaped."""
 
+import re
 from collections.abc import Sequence
 
 from msgspec import Raw, Struct
 
 from shunt_trio.wire.message import THINKING, Block, blocks_in, string, text_of
 from shunt_trio.wire.needs import Need, left_out, need_of
-from shunt_trio.wire.rawjson import ABSENT, elements, is_string, raw, view
+from shunt_trio.wire.rawjson import ABSENT, elements, raw, view
 
 MEDIA_TYPES = {"image": "image/png", "document": "application/pdf"}
 SERVER_CALLS = ("server_tool_use", "mcp_tool_use")  # of tools that the provider runs
@@ -41,8 +42,7 @@ class _ToolChange(Struct):
     name: str = ""
 
 
-def has_text(value: Raw) -> bool:
-    return len(value) > len('""') and is_string(value)
+has_text = re.compile(b'"[^"]').match  # a JSON string that is not empty
 
 
 def joined(texts: Sequence[Raw], separator: bytes = rb"\n") -> Raw:

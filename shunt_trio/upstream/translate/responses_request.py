@@ -175,7 +175,7 @@ def _add_output(
 
 
 def _reasoning_item(block: Block, state: Signature) -> _Item:
-    summary = [{"type": "summary_text", "text": block.thinking}] * has_text(block.thinking)
+    summary = [{"type": "summary_text", "text": block.thinking}] if has_text(block.thinking) else []
     return {"type": "reasoning", "id": state.id, "encrypted_content": state.enc, "summary": summary}
 
 

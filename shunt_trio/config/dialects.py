@@ -76,7 +76,7 @@ class Dialect(Struct, frozen=True):
     responses_only: str = _NO_MODEL  # and these have no such effort, so they go to Responses
 
     # Its fields on Responses.
-    openai_extras: bool = True  # verbosity, summaries, service tiers and the search's options
+    openai_extras: bool = False  # role `developer`, verbosity, summaries, tiers, search options
 
 
 GPT_EFFORTS = {
@@ -93,13 +93,14 @@ _OPENAI = Dialect(
     "openai",
     ("api.openai.com",),
     {"openai": Preset("responses", "https://api.openai.com/v1", "OPENAI_API_KEY", "gpt-6-luna")},
-    documents=_EVERY_KIND,
-    web_search=("anthropic", "responses"),
+    documents=("responses", "openai_chat"),
+    web_search=("responses",),
     efforts=GPT_EFFORTS,
     sampling=False,
     limit_field="max_completion_tokens",
     system_role="developer",
     cache_key=True,
+    openai_extras=True,
     tools_without_effort=r"gpt-(5\.([4-9]|\d\d)|[6-9])",
     responses_only=r"gpt-([5-9][.\d]*-(astra|pro|codex)\b|6\.\d+-sol)",
 )
@@ -110,6 +111,7 @@ PLAIN = Dialect(
     serves_claude=True,
     documents=("anthropic", "responses"),
     web_search=("anthropic", "responses"),
+    openai_extras=True,
 )
 
 _ROWS = (
@@ -157,6 +159,7 @@ _ROWS = (
         web_search=("anthropic", "responses"),
         efforts={"": "low medium high xhigh max"},
         effort_field="reasoning",
+        openai_extras=True,
     ),
     Dialect(
         "deepseek",
@@ -280,7 +283,6 @@ _ROWS = (
         efforts={r"gpt-oss|qwen3\.8": "low medium high"},
         limit_field="max_completion_tokens",
         json_schema=False,
-        openai_extras=False,
     ),
     Dialect(
         "xai",
@@ -295,7 +297,6 @@ _ROWS = (
             "": "low medium high",
         },
         schemas=Mend.GRAMMAR,
-        openai_extras=False,
     ),
     Dialect(
         "ollama",
@@ -306,7 +307,6 @@ _ROWS = (
             )
         },
         schemas=Mend.REFS,
-        openai_extras=False,
     ),
     Dialect(
         "vllm",
@@ -316,7 +316,6 @@ _ROWS = (
             )
         },
         limit_takes_window=True,
-        openai_extras=False,
     ),
     Dialect(
         "llama.cpp",
@@ -326,7 +325,6 @@ _ROWS = (
             )
         },
         schemas=Mend.REFS | Mend.GRAMMAR,
-        openai_extras=False,
     ),
 )
 DIALECTS = {row.name: row for row in _ROWS}

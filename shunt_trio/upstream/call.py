@@ -138,6 +138,8 @@ def able(call: Call, chain: Chain) -> list[Backend]:
         return list(chain)
     tools = tools_in(call.request)
     backends = [backend for backend in chain if not backend.lacks & tools]
+    # One that speaks Messages can be asked all the same: it will search, or be seen not to have.
+    backends = backends or [backend for backend in chain if backend.kind == "anthropic"]
     if not backends:
         missing = " and no ".join(sorted(chain[0].lacks & tools))
         raise ApiError(400, f"{chain[0]} has no {missing}; another model must serve this request")

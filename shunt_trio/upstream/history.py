@@ -65,6 +65,9 @@ def for_claude(request: Request) -> Request:
             id = latest.get(block.tool_use_id, block.tool_use_id or "")
             is_same = block.type != "tool_result" or id == block.tool_use_id
             return original if is_same else edit(original, tool_use_id=id)
+        is_claudes = any(each.type in THINKING and not _is_foreign(each) for each in message.blocks)
+        if is_claudes and block.type == "text":  # blank or not, it must come back as it was
+            return original
         if _is_foreign(block):
             return None if block.type in (*THINKING, "text") else _as_text(block, in_words(block))
         has_searched = any(

@@ -146,7 +146,7 @@ class Stamper:
     def _ended(self, holder: Raw) -> Raw:
         """`holder` has the `stop_reason`."""
         word = (view(holder, _Ending) or _Ending()).stop_reason
-        if self._owes_search and word == StopReason.END_TURN:
+        if self._owes_search and word in (StopReason.END_TURN, StopReason.TOOL_USE):
             raise Unfinished(NO_SEARCH)
         if not word or word in _CLAUDES_OWN:
             return holder

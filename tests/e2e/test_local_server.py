@@ -12,10 +12,11 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support import configs
+from tests.e2e.test_translated_client import PIXEL
+from tests.support import configs, mcp_server
 from tests.support.anthropic_api import Anthropic
 from tests.support.conversation import headers, history, request, user
-from tests.support.openai_turns import Heard
+from tests.support.openai_turns import Heard, tool
 from tests.support.process import scratch_env
 
 SERVER, MODEL = os.environ.get("LLAMA_SERVER"), os.environ.get("LOCAL_MODEL")
@@ -52,11 +53,11 @@ def llama(tmp_path_factory):
 
 @pytest.fixture
 def gateway(llama, serve, launch):
-    async def start(kind, router):
+    async def start(kind, router, **keys):
         claude = await serve(Anthropic())
         return await launch(
             configs.upstream(claude.url)
-            + configs.upstream(llama, "llama", kind, auth="none", max_tokens=400)
+            + configs.upstream(llama, "llama", kind, auth="none", max_tokens=400, **keys)
             + configs.table("[[routes]]", model="local", provider="llama")
             + router
         )
@@ -85,6 +86,24 @@ async def test_it_takes_a_history_of_tool_calls(gateway, kind):
     answer = await shunt.turn(request(history("text Read+Bash") + QUESTION), headers())
     assert answer.headers["x-gateway-upstream"] == "llama"
     assert Heard(answer.content).content
+
+
+@either_kind
+async def test_its_dialect_gets_an_awkward_schema_and_an_image_past_it(gateway, kind):
+    shunt = await gateway(kind, "", dialect="llama.cpp")
+    source = {"type": "base64", "media_type": "image/png", "data": PIXEL}
+    messages = [user({"type": "image", "source": source}, "What is the capital of France?")]
+    tools = [tool(input_schema=mcp_server.SCHEMA)]
+    answer = await shunt.turn(request(messages, "local", tools=tools), headers())
+    assert Heard(answer.content).content
+
+
+@either_kind
+async def test_it_does_not_get_away_with_a_made_up_web_search(gateway, kind):
+    shunt = await gateway(kind, "")
+    tools = [{"type": "web_search_20250305", "name": "web_search"}]
+    answer = await shunt.turn(request(QUESTION, "local", tools=tools, stream=False), headers())
+    assert "search" in answer.json()["error"]["message"]
 
 
 @either_kind

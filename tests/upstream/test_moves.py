@@ -104,8 +104,10 @@ async def test_a_third_partys_own_tools_reach_claude_as_text():
     )
 
 
-async def test_claudes_own_search_reaches_it_untouched():
-    body = request([user("a"), assistant(*search_results()), user("b")], configs.OPUS)
+async def test_claudes_own_answer_reaches_it_untouched():
+    body = request(
+        [user("a"), assistant("\n", thinking("t"), *search_results()), user("b")], configs.OPUS
+    )
     assert (await sent(body, "unused")).json == body
 
 
@@ -178,10 +180,14 @@ async def test_a_third_partys_endings_and_errors_are_put_in_claudes_words(answer
     assert words in (await gateway.turn(request(model="other", stream=stream))).body
 
 
-@pytest.mark.parametrize(("content", "is_served"), [(search_results(), True), ("I know.", False)])
-async def test_an_unknown_server_that_makes_up_a_search_fails(content, is_served):
-    gateway, _ = gateway_with(configs.upstream("http://up"), playing(lambda s: reply(s, content)))
-    received = await gateway.turn(request(model="m", tools=[SEARCH]))
+@pytest.mark.parametrize(
+    ("content", "is_served"),
+    [(search_results(), True), ("I know.", False), (tool_use("web_search"), False)],
+)
+async def test_a_lone_relayed_model_is_asked_to_search_and_fails_if_it_does_not(content, is_served):
+    gateway, _ = gateway_with(OTHER, playing(lambda seen: reply(seen, content)))
+    received = await gateway.turn(request(model="other", tools=[SEARCH]))
+    assert received.status == 200
     assert (b"answered without searching" not in received.body) == is_served
 
 

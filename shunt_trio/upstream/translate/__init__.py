@@ -3,5 +3,5 @@
 Each has a `_request` module, which turns a Messages request into its own, and a `_stream` module,
 whose `Translator` reads the reply. Translators dictate to one `Answer`, which decides where blocks
 begin and end, and `events` writes those as Anthropic's frames. The other modules are what the two
-protocols share.
+protocols share, some of it with relayed models that are not Claude.
 """

@@ -226,6 +226,7 @@ def _add_reasoning(
         else:
             message[str(state.field)] = thought
     for _, state in thoughts:
+        message |= state.members
         if state.details:
             message.setdefault("reasoning_details", []).extend(state.details)
         for id in state.calls.keys() & calls.keys():

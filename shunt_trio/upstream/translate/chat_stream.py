@@ -15,7 +15,7 @@ from shunt_trio.upstream.translate.answer import (
 from shunt_trio.upstream.translate.endings import reason_for
 from shunt_trio.upstream.translate.events import StopReason
 from shunt_trio.upstream.translate.translator import Translator, arguments_text, decode, usage_in
-from shunt_trio.wire.rawjson import ABSENT, encode
+from shunt_trio.wire.rawjson import ABSENT, encode, raw
 
 
 class _Function(Struct, gc=False):
@@ -44,6 +44,8 @@ class _Delta(Struct, gc=False):
     reasoning_details: list[dict[str, Any]] | None = None
     tool_calls: list[_CallPiece] | None = None
     function_call: _Function | None = None
+    extra_content: Raw = ABSENT
+    reasoning_opaque: str | None = None
 
 
 class _Choice(Struct, gc=False):
@@ -157,6 +159,10 @@ class ChatTranslator(Translator):
             or delta.reasoning_details
         ):
             self._read_reasoning(delta)
+        if delta.reasoning_opaque and answer.thinks:
+            answer.reasoning.next.members["reasoning_opaque"] = raw(delta.reasoning_opaque)
+        if delta.extra_content and answer.thinks and b"signature" in bytes(delta.extra_content):
+            answer.reasoning.next.members["extra_content"] = delta.extra_content.copy()
         if isinstance(delta.content, list):
             self._read_parts(delta.content)
         elif text := delta.content or delta.refusal:

@@ -55,7 +55,7 @@ def responses_request(
         format=output and {"type": "json_schema", **output},
         verbosity="medium" if reasons and extras else None,
     )
-    items = input_items(request, backend.owner, toolbox, ids)
+    items = input_items(request, backend, toolbox, ids)
     offered = toolbox.offered()
     include = ["reasoning.encrypted_content"] * (reasons and options.thinks(request))
     include += ["web_search_call.action.sources"] * any(tool.is_web_search for tool in offered)
@@ -127,14 +127,15 @@ def _web_search(tool: Tool, *, extras: bool) -> dict[str, object]:
 _Item = dict[str, Any]
 
 
-def input_items(request: Request, owner: str, toolbox: Toolbox, ids: CallIds) -> list[_Item]:
+def input_items(request: Request, backend: Backend, toolbox: Toolbox, ids: CallIds) -> list[_Item]:
     items: list[_Item] = []
+    owner, system_role = backend.owner, "developer" if backend.dialect.openai_extras else "user"
     for message in request.messages:
         if message.role == "assistant":
             _add_output(items, message.blocks, owner, toolbox, ids)
         else:
             _drop_dangling_reasoning(items)
-            role = "developer" if message.role == "system" else "user"
+            role = system_role if message.role == "system" else "user"
             _add_input(items, message.blocks, role, toolbox, ids)
     _drop_dangling_reasoning(items)
     return items

@@ -23,6 +23,7 @@ class Signature(Struct, omit_defaults=True, gc=False):
     tag: str = ""
     details: list[Raw] = []
     calls: dict[str, Raw] = {}  # the `extra_content` of calls, by the client's ids for them
+    members: dict[str, Raw] = {}  # of a Chat message, which mean something only to its server
     phase: str = ""  # of the Responses message that follows
     is_late: bool = False  # no, of the one before
 
@@ -47,7 +48,7 @@ class Reasoning:
     @property
     def is_owed(self) -> bool:
         """Whether something must come back that no signature holds yet."""
-        return bool(self.details or self.next.calls or self.next.phase)
+        return bool(self.details or self.next.calls or self.next.members or self.next.phase)
 
     def add_call(self, id: str, extra_content: Raw) -> None:
         self.next.calls[id] = extra_content.copy()

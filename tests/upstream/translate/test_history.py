@@ -93,7 +93,7 @@ def test_media_become_chat_parts(host, block, content):
 
 @pytest.mark.parametrize(
     ("kind", "host", "role"),
-    [(RESPONSES, XAI, "developer"), (CHAT, OPENAI, "developer")],
+    [(RESPONSES, OPENAI, "developer"), (RESPONSES, XAI, "user"), (CHAT, OPENAI, "developer")],
 )
 def test_a_system_message_keeps_its_place(kind, host, role):
     history = kind.history_of(user("a"), NOTE, assistant("b"), host=host)

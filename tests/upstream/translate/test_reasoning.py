@@ -163,7 +163,8 @@ def test_tagged_reasoning_is_no_part_of_the_text_when_thinking_is_off():
     [
         {"content": "<think>hm</think>\n\nSo."},
         {"content": [{"type": "thinking", "thinking": [text("hm")]}, text("So.")]},
-        {"content": "So.", "reasoning_text": "hm"},
+        {"content": "So.", "reasoning_text": "hm", "reasoning_opaque": "x"},
+        {"content": "So.", "reasoning": "hm", "extra_content": {"thought_signature": "x"}},
         {"content": "So.", "reasoning_details": [{"type": "reasoning.text", "text": "hm"}]},
     ],
 )

@@ -1,9 +1,11 @@
 """Sessions that move between providers, and what a relayed model that is not Claude gets."""
 
 import json
+import random
 
 import pytest
 
+from shunt_trio.wire import sse
 from tests.support import configs, mcp_server
 from tests.support.anthropic_api import Anthropic
 from tests.support.anthropic_streams import (
@@ -32,6 +34,7 @@ from tests.support.openai_turns import Heard, media, tool
 from tests.support.providers import PROVIDERS, Strict, provider, search_results
 from tests.support.upstream import json_answer, sse_answer
 from tests.upstream.test_fit import sent
+from tests.upstream.translate.test_properties import mutated
 
 LONG = f"mcp__tracker__{mcp_server.NAME}"
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
@@ -304,3 +307,26 @@ async def test_the_clients_limit_is_lowered_to_what_the_provider_takes(dialect, 
     gateway, mock = gateway_with(config, playing(lambda seen: 500))
     await gateway.turn(request(model="m", max_tokens=128_000))
     assert limit in json.loads(mock.seen[0].body).values()
+
+
+async def test_no_odd_history_or_relayed_answer_is_a_fault_of_the_gateways():
+    said = [thinking("t") | {"signature": "shunt1.x"}, *search_results(), tool_use(LONG, "a:0")]
+    found = [media("document"), {"type": "tool_reference", "tool_name": LONG}]
+    messages = [user("a"), system("b"), assistant(*said), user(tool_result("a:0", found))]
+    tools, chance = [tool(LONG, input_schema=mcp_server.SCHEMA), SEARCH], random.Random(0)
+
+    def answer(seen):
+        events = [json.loads(each.partition(b"data:")[2]) for each in frames(message(said))]
+        odd = [
+            sse.frame(event["type"], json.dumps(mutated(event, chance, 0.03)).encode())
+            for event in events
+        ]
+        whole = mutated(message(said), chance, 0.03)
+        return sse_answer(odd) if chance.random() < 0.5 else json_answer(whole)
+
+    gateway, mock = gateway_with(OTHER, playing(answer))
+    for _ in range(600):
+        body = request(model=chance.choice(["other", configs.OPUS]))
+        body |= {"messages": mutated(messages, chance, 0.03), "tools": mutated(tools, chance, 0.03)}
+        assert (await gateway.turn(body)).status != 500
+    assert len(mock.seen) > 500

@@ -69,10 +69,12 @@ def mended(schema: Raw, mends: Mend) -> Raw:
 
 def as_parameters(schema: Raw, mends: Mend) -> Raw:
     """Mended, and with all that OpenAI's protocols expect of a function's `parameters`."""
-    return _mend(bytes(schema), mends, True) or as_parameters(raw({}), mends)
+    text = bytes(schema)
+    return _mend(text if text.startswith(b"{") else b"{}", mends, True) or schema
 
 
 def _mend(text: bytes, mends: Mend, is_parameters: bool) -> Raw | None:
+    """None to leave it as it is, which is also all that can be done for one that is too deep."""
     work = _cached if len(text) <= _MAX_CACHED_BYTES else _cached.__wrapped__
     return work(text, mends, is_parameters)
 

@@ -21,13 +21,11 @@ class Stops:
     """Stop sequences, matched here because OpenAI's protocols never say which one was hit."""
 
     def __init__(self, sequences: list[str]) -> None:
-        self._sequences = [sequence for sequence in sequences if sequence]
+        self._sequences = sequences
         self.pending = ""
 
     def feed(self, text: str, *, last: bool = False) -> tuple[str, str | None]:
         """The text that is safe to send, and the sequence that follows it, if one does."""
-        if not self._sequences:
-            return text, None
         text = self.pending + text
         undecided = len(text) if last else min(unfinished(text, s) for s in self._sequences)
         matches = [(at, s) for s in self._sequences if 0 <= (at := text.find(s)) < undecided]
@@ -93,7 +91,8 @@ class Answer:
         self._estimate = estimate
         self._names = toolbox.names.originals()
         self._ids = ids
-        self._stops = Stops(request.get("stop_sequences", list[str]) or [])
+        sequences = list(filter(None, request.get("stop_sequences", list[str]) or ()))
+        self._stops = Stops(sequences) if sequences else None
         self._text: OpenBlock | None = None
         self._thinking: OpenBlock | None = None
         self._blank: list[str] = []
@@ -108,7 +107,8 @@ class Answer:
 
     @property
     def pending(self) -> int:
-        return self.kept + self.events.pending + self.reasoning.size + len(self._stops.pending)
+        undecided = len(self._stops.pending) if self._stops else 0
+        return self.kept + self.events.pending + self.reasoning.size + undecided
 
     def start(self, id: str | None) -> None:
         if not id or _is_reused_id(id):
@@ -127,7 +127,7 @@ class Answer:
                 self.reasoning.next.field, self.reasoning.next.tag = "content", self._tags.tag
                 self.thinking(thought, ends_text=False)
         self._written += len(text)
-        text, matched = self._stops.feed(text, last=last)
+        text, matched = self._stops.feed(text, last=last) if self._stops else (text, None)
         if text and self._text:
             self.events.delta(self._text, Delta.TEXT, text)
         elif text:

@@ -145,6 +145,9 @@ class ChatHistory:
                     "type": "function",
                     "function": function,
                 }
+            elif block.type == "text":
+                if has_text(block.text):
+                    texts.append(block.text)
             elif block.type in THINKING:
                 if signature := Signature.of(block, self._owner):
                     thoughts.append((block.thinking, signature))
@@ -169,10 +172,9 @@ class ChatHistory:
         for block in blocks:
             if block.type == "tool_result" and block.tool_use_id is not None:
                 id = self._ids[block.tool_use_id]
-                parts = self._toolbox.result(block)
-                if len(parts) == 1 and isinstance(parts[0], Raw):
-                    content = parts[0]
-                else:  # a tool message holds only text
+                content = block.content
+                if not has_text(content):  # a tool message holds only text
+                    parts = self._toolbox.result(block)
                     texts = [part for part in parts if isinstance(part, Raw)]
                     content = _SEE_BELOW if parts and not texts else joined(texts)
                     for medium in (part for part in parts if not isinstance(part, Raw)):

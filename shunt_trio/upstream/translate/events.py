@@ -79,7 +79,11 @@ class EventWriter:
         return block
 
     def delta(self, block: OpenBlock, kind: bytes, value: object) -> None:
-        self._write(block, _DELTA % (block.index, kind, encode(value)))
+        frame = _DELTA % (block.index, kind, encode(value))
+        if block is self._queue[0]:  # `_write`, less a call for nearly every token
+            self._ready.append(frame)
+        else:
+            self._write(block, frame)
 
     def close(self, block: OpenBlock) -> None:
         self._write(block, _frame("content_block_stop", index=block.index))

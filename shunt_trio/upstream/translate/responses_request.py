@@ -186,7 +186,8 @@ def _add_input(
     run: list[_Item] = []
     for block in blocks:
         if block.type == "tool_result" and block.tool_use_id is not None:
-            id, output = ids[block.tool_use_id], _output(toolbox.result(block))
+            id = ids[block.tool_use_id]
+            output = block.content if has_text(block.content) else _output(toolbox.result(block))
             items.append({"type": "function_call_output", "call_id": id, "output": output})
             run = []
         elif part := toolbox.part(block):
@@ -196,8 +197,6 @@ def _add_input(
 
 
 def _output(parts: list[Part]) -> object:
-    if len(parts) == 1 and isinstance(parts[0], Raw):
-        return parts[0]
     texts = [part for part in parts if isinstance(part, Raw)]
     return joined(texts) if len(texts) == len(parts) else [_part(part) for part in parts]
 

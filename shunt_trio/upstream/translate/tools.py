@@ -85,8 +85,7 @@ class Toolbox:
         return part_of(block, self._lacks)
 
     def result(self, block: Block) -> list[Part]:
-        if has_text(block.content):
-            return [block.content]
+        """What a `tool_result` says, if that is more than a string."""
         parts = [part for inner in blocks_in(block.content) if (part := self.part(inner))]
         if block.failed and not any(isinstance(part, Raw) for part in parts):
             return [_FAILED, *parts]

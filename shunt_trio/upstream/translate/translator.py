@@ -159,20 +159,18 @@ class Translator(ABC):
     def _read_frames(self, frames: bytes) -> None:
         if frames and not self._framed:
             frames, self._framed = frames.removeprefix(BOM_UTF8), True
-        answer = self.answer
+        answer, events, read = self.answer, self.answer.events, self.read
         for name, data in sse.parse(frames):
             if name == b"error":
                 self.report(data)
             elif data.startswith(DONE):
                 self.read_end(is_done=True)
             elif data:
-                self.read(name, data)
-            if answer.events.ended:
+                read(name, data)
+            if events.ended:
                 return
-            if answer.pending > MAX_PENDING_BYTES:
-                raise Malformed(
-                    f"sent more than {MAX_PENDING_BYTES} bytes that had to be held back"
-                )
+        if answer.pending > MAX_PENDING_BYTES:
+            raise Malformed(f"sent more than {MAX_PENDING_BYTES} bytes that had to be held back")
 
 
 class Translation(Struct, frozen=True):

@@ -11,7 +11,7 @@ from shunt_trio.config.dialects import DIALECTS, Mend
 from shunt_trio.upstream.translate.schemas import as_parameters, mended
 from tests.support import mcp_server, schema_rules
 from tests.support.openai_rules import Refused
-from tests.support.openai_turns import CHAT, KINDS, OPENAI, tool
+from tests.support.openai_turns import CHAT, KINDS, OPENAI, request, tool
 from tests.upstream.translate.test_properties import mutated
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -30,7 +30,8 @@ def holding(schema, **more):
 
 
 def mend(schema, dialect="openai"):
-    return json.loads(bytes(as_parameters(Raw(json.dumps(schema)), DIALECTS[dialect].schemas)))
+    given = request(schema=schema).raw("schema")
+    return json.loads(bytes(as_parameters(given, DIALECTS[dialect].schemas)))
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)

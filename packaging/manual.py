@@ -25,7 +25,8 @@ from shunt_trio.config.upstreams import PRESETS
 
 ENVIRONMENT = {
     "SHUNT_CONFIG": "The config file, unless `--config` names one.",
-    "XDG_CONFIG_HOME": "In place of ~/.config.",
+    "XDG_CONFIG_HOME, XDG_STATE_HOME, XDG_CACHE_HOME": "In place of ~/.config, ~/.local/state and"
+    " ~/.cache.",
     "HTTPS_PROXY, HTTP_PROXY, NO_PROXY": "The proxy for upstreams that are not on loopback.",
     "SSL_CERT_FILE": "Certificates to trust in place of the system's.",
     "CLAUDE_CONFIG_DIR": "In place of ~/.claude, for transcripts and Claude Code's settings.",
@@ -35,6 +36,8 @@ FILES = {
     "~/.config/shunt/shunt.toml": "The config. Without it, a built-in one applies.",
     "~/.config/shunt/shunt.env": "Keys and tokens, as NAME=value lines, beside the config. The"
     " gateway reads it at each load. The environment beats it.",
+    "~/.local/state/shunt/ledger.sqlite": "The ledger. It holds no text of a conversation.",
+    "~/.cache/shunt": "The settings that `shunt claude` hands to Claude Code.",
     "~/.config/systemd/user/shunt.service, shunt.socket": "From `shunt service install`.",
 }
 SIGNALS = {

@@ -16,6 +16,7 @@ _SHORTEST_SLEEP = 1  # seconds; less is the two clocks being read one after the 
 
 _lead = time.time() - time.monotonic()
 _slept = 0.0
+_start: trio.lowlevel.RunVar[int | None] = trio.lowlevel.RunVar("start", None)
 
 
 def slept() -> float:
@@ -29,4 +30,8 @@ def slept() -> float:
 
 
 def now() -> float:
-    return trio.current_time() + slept()
+    """It starts at the Unix time, so that a time that was stored still holds after a restart."""
+    elapsed = trio.current_time() + slept()
+    if (start := _start.get()) is None:
+        _start.set(start := round(time.time() - elapsed))
+    return start + elapsed

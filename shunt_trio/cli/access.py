@@ -21,6 +21,7 @@ from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import BUILT_IN, Location, parse
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.secrets import read_text, read_variables
+from shunt_trio.wire.rawjson import view
 
 T = TypeVar("T")
 
@@ -29,6 +30,14 @@ MAX_ANSWER_BYTES = 16 << 20
 
 _SALVAGED_KEYS = ("server.bind", "server.auth.header", "server.auth.tokens_env")
 _TABLE_NAME = re.compile(r"\s*\[+([^]#]*)")
+
+
+class _Error(Struct):
+    message: str
+
+
+class _Refusal(Struct):
+    error: _Error
 
 
 class Access(Struct, frozen=True):
@@ -56,13 +65,16 @@ class Access(Struct, frozen=True):
         auth = self.config.server.auth
         return {auth.header: next(iter(self.config.tokens.values()))} if auth else {}
 
-    def get(self, path: str, shape: type[T]) -> T:
+    def get(self, path: str, shape: type[T], *, posting: bytes | None = None) -> T:
         try:
-            status, body = self._fetch(path)
+            status, body = self._fetch(path, posting)
             if status == HTTPStatus.OK:
                 return msgspec.json.decode(body, type=shape)
+            refusal = view(body, _Refusal)
             if status == HTTPStatus.UNAUTHORIZED:
                 why = f"the gateway at {self.url} wants a token that this config does not give"
+            elif refusal:
+                why = refusal.error.message
             else:
                 why = f"{self.url} answered with status {status}"
         except TimeoutError:
@@ -76,11 +88,11 @@ class Access(Struct, frozen=True):
             why = f"what answers at {self.url} is not this version of shunt"
         raise Failure(f"{why}. The config is broken: {self.problem}" if self.problem else why)
 
-    def _fetch(self, path: str) -> tuple[int, bytes]:
+    def _fetch(self, path: str, body: bytes | None) -> tuple[int, bytes]:
         """`http.client` knows no proxy and follows no redirect, so the token goes nowhere else."""
         connection = HTTPConnection(urlsplit(self.url).netloc, timeout=PATIENCE_SECONDS)
         with closing(connection):
-            connection.request("GET", path, headers=self.headers)
+            connection.request("POST" if body else "GET", path, body, self.headers)
             response = connection.getresponse()
             return response.status, response.read(MAX_ANSWER_BYTES)
 

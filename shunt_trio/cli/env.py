@@ -11,8 +11,6 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 
-from msgspec.structs import replace
-
 from shunt_trio.cli import Failure, complain
 from shunt_trio.cli.access import Access, claude_command
 from shunt_trio.cli.files import claude_home
@@ -38,9 +36,7 @@ def _settings(access: Access) -> Object:
     if access.problem:  # only a running gateway still knows the routers
         with suppress(Failure):
             offer = Offer.from_gateway(access, None)
-    # The status line is always there: the one in the file may be ours, with an old address.
-    own = replace(read_own(claude_home() / "settings.json"), status_line=None)
-    return added_settings(access, offer, [own])
+    return added_settings(access, offer, [read_own(claude_home() / "settings.json")])
 
 
 def _for_sh(access: Access, command: list[str]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Every verb and option, written once: `--help` and the manual page both come from here."""
 
+import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 
 from shunt_trio import __version__
@@ -7,6 +8,7 @@ from shunt_trio.config.address import Address
 
 _CONFIG = "the config file (default: $SHUNT_CONFIG, else ~/.config/shunt/shunt.toml)"
 _BIND = "the gateway's address, whatever the config says"
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _SHARED_OPTIONS = ("--config", "--bind")
 
 
@@ -15,6 +17,13 @@ def _address(text: str) -> Address:
         return Address.parse(text)
     except ValueError as error:
         raise ArgumentTypeError(str(error)) from None
+
+
+def _seconds(text: str) -> float:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ArgumentTypeError("expected a time such as 30m, 12h or 7d")
+    return float(match[1]) * _UNITS[match[2]]
 
 
 def build_parser() -> ArgumentParser:
@@ -75,7 +84,7 @@ def build_parser() -> ArgumentParser:
         "start Claude Code through the gateway",
         "A new session is on the config's first router, and a resumed one keeps its model. Claude"
         " Code treats each router as it would its capable model, runs background jobs on a cheap"
-        " model, and shows the gateway's status line unless you have your own. These settings"
+        " model, and adds the gateway's hooks and status line to your own. These settings"
         " are merged with your `--settings` into a private file in ~/.cache/shunt.",
         binds=True,
     )
@@ -88,6 +97,43 @@ def build_parser() -> ArgumentParser:
 
     status = verb("status", "show what the running gateway has done and saved", binds=True)
     status.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+    pin = verb(
+        "pin",
+        "keep a session on one tier, or hand it back to its router",
+        "The pin covers the session's sub-agents, and ends with `auto`, at its time, or after a"
+        " day without a turn. Inside Claude Code, type `!shunt pin capable`.",
+        binds=True,
+    )
+    pin.add_argument("tier", choices=("capable", "efficient", "auto"), help="where its turns go")
+    pin.add_argument(
+        "session",
+        metavar="SESSION",
+        nargs="?",
+        default="",
+        help="the start of its id, or its project (default: $CLAUDE_CODE_SESSION_ID, else the one"
+        " recent session of this folder)",
+    )
+    pin.add_argument(
+        "--for", dest="seconds", metavar="TIME", type=_seconds, help="such as 30m, 2h or 1d"
+    )
+
+    usage = verb(
+        "usage",
+        "show what has been spent, from the ledger",
+        "No gateway need be running. Dollars paid with keys and subscription use, at list prices,"
+        " are never added together.",
+    )
+    usage.add_argument(
+        "--since", metavar="TIME", type=_seconds, default="7d", help="such as 12h (default: 7d)"
+    )
+    usage.add_argument(
+        "--by",
+        choices=("day", "project", "model", "session"),
+        default="day",
+        help="what a row is (default: day)",
+    )
+    usage.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
     service = verb(
         "service",

@@ -15,6 +15,7 @@ from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import ModelId, public_id
 from shunt_trio.replay import results
+from shunt_trio.replay.recorded import Recorded, Warming
 from shunt_trio.replay.requests import SessionReader
 from shunt_trio.replay.simulation import Replayed, replay_session, why_not_replayable
 from shunt_trio.replay.transcripts import Recording, find_recordings
@@ -49,7 +50,8 @@ def main(arguments: Namespace) -> None:
         skipped = f" (skipped lines: {replay.skipped_lines})" * bool(replay.skipped_lines)
         raise Failure(f"found no transcripts{recent} with turns in {places}{skipped}")
     if replay.timelines:
-        _write_page(Path(arguments.html), replay.timelines, replay.tallies)
+        page = replay.timelines.report(replay.tallies, replay.recorded, replay.skipped_lines)
+        _write_page(Path(arguments.html), page, replay.timelines.left_out)
     print(replay.as_json() if arguments.json else replay.as_text())
 
 
@@ -59,6 +61,9 @@ class _Replay:
         self.timelines = results.Timelines() if arguments.html else None
         self.unreadable: list[OSError] = []
         self.skipped_lines = 0
+        self.recorded = Recorded()
+        self._warming = Warming()
+        self._paid_for: set[int] = set()
         self._config, self._models = config, models
         self._shows_turns = arguments.session is not None
         self._shown: list[Replayed] = []
@@ -73,6 +78,8 @@ class _Replay:
             for recording in recordings
             if any(file.modified >= self._cutoff for file in recording.transcripts)
         ]
+        # Oldest first: a copied answer then counts where it was made, and pauses come in order.
+        recordings.sort(key=lambda recording: recording.transcripts[0].modified)
         progress = _Progress(sum(file.size for r in recordings for file in r.transcripts))
         try:
             for recording in recordings:
@@ -81,35 +88,41 @@ class _Replay:
             progress.erase()
 
     async def _read_session(self, recording: Recording, progress: "_Progress") -> None:
-        reader = SessionReader(recording, self.unreadable)
+        reader = SessionReader(recording, self.unreadable, self._paid_for)
+        recorded = Recorded()
         replays = await replay_session(
             self._config,
             Dispatcher(self._config, State()),
             self._models,
             reader.turns(progress.advance),
             keep_rows=self._shows_turns or self.timelines is not None,
+            on_turn=lambda turn, model: recorded.take(turn, model, self._config, self._warming),
         )
+        recorded.end_session(self._warming)
         if replays[0].totals.turns and replays[0].last_at < self._cutoff:
             return
         self.skipped_lines += reader.skipped_lines
         if replays[0].totals.turns:
+            self.recorded.add(recorded)
             for tally, replayed in zip(self.tallies, replays, strict=True):
                 tally.add(replayed)
             if self.timelines:
-                self.timelines.add(recording.id, self.tallies, replays)
+                self.timelines.add(recording.id, reader.folder, self.tallies, replays)
             self._shown = replays if self._shows_turns else []
 
     def as_json(self) -> str:
         routers = [tally.as_json() for tally in self.tallies]
         for router, replayed in zip(routers, self._shown, strict=False):
             router["timeline"] = [asdict(row.entry) | {"calls": row.calls} for row in replayed.rows]
-        return encode({"routers": routers, "skipped_lines": self.skipped_lines}).decode()
+        return encode(
+            {"routers": routers, "skipped_lines": self.skipped_lines} | self.recorded.as_json()
+        ).decode()
 
     def as_text(self) -> str:
         lines = []
         for model, replayed in zip(self._models, self._shown, strict=False):
             lines += [printable(model), *results.turn_table(replayed.rows), ""]
-        lines += results.summary_table(self.tallies)
+        lines += results.summary_table(self.tallies, self.recorded)
         if self.skipped_lines:
             lines.append(f"Skipped lines, damaged or of no transcript: {self.skipped_lines:,}.")
         return "\n".join([*lines, results.CAVEAT])
@@ -189,15 +202,14 @@ def _check_page_path(path: Path) -> None:
         raise _cannot_write(path, error.strerror) from None
 
 
-def _write_page(path: Path, timelines: results.Timelines, tallies: list[results.Tally]) -> None:
+def _write_page(path: Path, page: dict[str, object], left_out: int) -> None:
     try:
-        path.write_text(standalone_page(timelines.report(tallies)), encoding="utf-8")
+        path.write_text(standalone_page(page), encoding="utf-8")
     except OSError as error:
         raise _cannot_write(path, error.strerror) from None
-    if timelines.left_out:
+    if left_out:
         complain(
-            f"{path} has every session in its totals, but no timeline for the oldest"
-            f" {timelines.left_out:,}"
+            f"{path} has every session in its totals, but no timeline for the oldest {left_out:,}"
         )
 
 

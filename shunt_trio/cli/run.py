@@ -16,6 +16,8 @@ from shunt_trio.cli.access import claude_command
 from shunt_trio.config.address import Address, is_loopback
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location
+from shunt_trio.ledger.store import default_path
+from shunt_trio.net import peer
 from shunt_trio.report.log import log, log_to_stderr
 from shunt_trio.server import process
 from shunt_trio.server.gateway import Gateway
@@ -44,10 +46,13 @@ def _run(arguments: Namespace, supervisor: Supervisor) -> None:
     location = Location.find(arguments.config, os.environ, bind)
     config = location.load()
     sockets = sockets or [_listen(Address.parse(config.server.bind))]
-    gateway = Gateway(config, _most_exposed(sockets))
+    gateway = Gateway(config, _most_exposed(sockets), knows_users=peer.is_possible())
     reloader = Reloader(gateway, location, supervisor)
     process.tune()
-    trio.run(process.serve, gateway, sockets, reloader, supervisor, _greeting(gateway, location))
+    store = default_path(os.environ) if config.server.ledger else None
+    trio.run(
+        process.serve, gateway, sockets, reloader, supervisor, _greeting(gateway, location), store
+    )
 
 
 def _listen(address: Address) -> socket.socket:

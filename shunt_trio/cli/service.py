@@ -2,14 +2,13 @@
 
 import os
 import re
-import sys
 from argparse import Namespace
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from shunt_trio.cli import Failure, complain
-from shunt_trio.cli.files import refuse_existing, write_all
+from shunt_trio.cli.files import refuse_existing, this_program, write_all
 from shunt_trio.config.address import Address
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location, config_home
@@ -41,7 +40,7 @@ def _install(folder: Path, location: Location, *, force: bool) -> None:
     options = [] if location.is_built_in else ["--config", str(location.path)]
     settings = {
         "ListenStream": str(address),
-        "ExecStart": _command_line([*_this_program(), "run", *options]),
+        "ExecStart": _command_line([*this_program(), "run", *options]),
         "TimeoutStopSec": str(config.server.shutdown_timeout_seconds + STOP_MARGIN_SECONDS),
     }
     texts = {folder / name: _fill(read_text(_TEMPLATES / name), settings) for name in UNITS}
@@ -86,13 +85,6 @@ def _warn_of_shell_variables(location: Location, config: Config) -> None:
         for there, here in zip(upstream.accounts, config.upstreams[name].accounts, strict=True):
             if here.key and not there.key:
                 complain(f"warning: {advice} for {shown(here.variable)}")
-
-
-def _this_program() -> list[str]:
-    if getattr(sys, "frozen", False):
-        return [sys.executable]
-    script = Path(sys.argv[0]).absolute()
-    return [sys.executable, "-m", "shunt_trio"] if script.suffix == ".py" else [str(script)]
 
 
 def _fill(template: str, settings: dict[str, str]) -> str:

@@ -5,6 +5,7 @@ Claude Code as a file, and `shunt env --shell json` prints it.
 """
 
 import os
+import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
@@ -30,6 +31,11 @@ WITHOUT_GATEWAY = "claude --continue --model opus"
 BACKGROUND_MODEL = "ANTHROPIC_SMALL_FAST_MODEL"
 
 _HEADERS = "ANTHROPIC_CUSTOM_HEADERS"
+_TOKEN = "SHUNT_HOOK_TOKEN"  # a hook's header would take a `$` in the token for a variable
+_HOOK_EVENTS = ("UserPromptSubmit", "SessionEnd")
+_HOOK_SECONDS = 2
+_OUR_HOOK = re.compile(r"http://[][\d.:a-f]+:\d+/hooks\?from=claude-code")
+_THEIR_LINE = "shunt_users_line="  # opens a command that joins the user's status line to ours
 
 
 class Router(Struct):
@@ -73,6 +79,7 @@ class OwnSettings(Struct, rename="camel"):
     model_settings: dict[str, Object] = {}
     model_picker: Object | None = None
     status_line: object = None
+    hooks: dict[str, list[Object]] = {}
     env: Object = {}
 
 
@@ -100,8 +107,11 @@ def added_settings(access: Access, offer: Offer, own: list[OwnSettings]) -> Obje
         added["modelPicker"] = _picker(offer.routers, own)
     if carried := {each.model: kept for each in offer.routers if (kept := _carried(each, own))}:
         added["modelSettings"] = carried
-    if not any(each.status_line for each in own):
-        added["statusLine"] = status_line(access)
+    theirs = next((each.status_line for each in own if each.status_line), None)
+    added["statusLine"] = status_line(access, theirs if isinstance(theirs, dict) else {})
+    added["hooks"] = _hooks(access, own[0].hooks)
+    for token in access.headers.values():
+        env[_TOKEN] = token
     return added
 
 
@@ -156,7 +166,48 @@ def variables(access: Access, environ: Mapping[str, str]) -> dict[str, str]:
     return wanted
 
 
-def status_line(access: Access) -> Object:
+def _hooks(access: Access, beside: dict[str, list[Object]]) -> Object:
+    """Ours, after those of the file that they go into. Ours may be there, with an old address."""
+    hook: Object = {
+        "type": "http",
+        "url": f"{access.url}/hooks?from=claude-code",
+        "timeout": _HOOK_SECONDS,
+    }
+    for header in access.headers:
+        hook |= {"headers": {header: f"${_TOKEN}"}, "allowedEnvVars": [_TOKEN]}
+    hooks: Object = dict(beside)
+    for event in _HOOK_EVENTS:
+        theirs = [group for group in beside.get(event, ()) if not _OUR_HOOK.search(str(group))]
+        hooks[event] = [*theirs, {"hooks": [hook]}]
+    return hooks
+
+
+def status_line(access: Access, theirs: Object) -> Object:
+    """The user's own line, if there is one, and ours below it."""
+    command, ours = _their_command(str(theirs.get("command", ""))), _our_command(access)
+    if not command:
+        return {"type": "command", "command": ours, "refreshInterval": REFRESH_SECONDS}
+    joined = (
+        f"{_THEIR_LINE}{shlex.quote(command)}\n"
+        "shunt_input=$(cat)\n"
+        'shunt_shown=$(printf %s "$shunt_input" | (eval "$shunt_users_line"))\n'
+        '[ -z "$shunt_shown" ] || printf "%s\\n" "$shunt_shown"\n'
+        f'printf %s "$shunt_input" | {ours}'
+    )
+    return theirs | {"type": "command", "command": joined}
+
+
+def _their_command(command: str) -> str:
+    """Less what an earlier `shunt env` made of it."""
+    if command.startswith(_THEIR_LINE):
+        words = shlex.shlex(command.removeprefix(_THEIR_LINE), posix=True)
+        words.whitespace_split = True
+        with suppress(ValueError):
+            return words.get_token() or ""
+    return "" if command.startswith("curl -q -s -g") and "/statusline" in command else command
+
+
+def _our_command(access: Access) -> str:
     url = shlex.quote(f"{access.url}/statusline")
     curl = f"curl -q -s -g -m 2 --noproxy '*' --data-binary @- {url}"
     way_on = f"start it with `shunt run`, or exit and run `{WITHOUT_GATEWAY}`"
@@ -164,4 +215,4 @@ def status_line(access: Access) -> Object:
     command = f"{curl} {otherwise}"
     if access.headers:  # in a here-document, since other users can read a process's arguments
         command = f"{curl} -H @/dev/fd/3 3<<EOF {otherwise}\n${_HEADERS}\nEOF\n"
-    return {"type": "command", "command": command, "refreshInterval": REFRESH_SECONDS}
+    return command

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import msgspec
 
 from shunt_trio.cli.access import Access
-from shunt_trio.ledger.totals import Entry, Totals
-from shunt_trio.report.status import ARROWS, ConfigStatus, RestingAccount
+from shunt_trio.ledger.rows import Entry, Totals
+from shunt_trio.ledger.sessions import DAYS
+from shunt_trio.report import words
+from shunt_trio.report.status import BUDGET_SHOWN_FROM, Overview, PinStatus
 from shunt_trio.routing.base import Tier
-from shunt_trio.text import dollars, printable, saving
+from shunt_trio.text import counted, dollars, duration, printable
 
 SESSIONS_SHOWN = 10
 BARS_SHOWN = 16
@@ -24,17 +26,17 @@ _NO_TIMELINES = f"/status?since={sys.maxsize}"
 
 
 class _Session(Totals, kw_only=True):
-    id: str
+    name: str
+    project: str
+    title: str
+    pin: PinStatus | None
     latest: Entry | None
+    latest_reason: words.Reason | None
     timeline: list[Entry]
 
 
 class _Report(Totals, kw_only=True):
-    version: str
-    started_at: float
-    config: ConfigStatus
     unpriced_models: list[str]
-    cooling_keys: list[RestingAccount]
     sessions: list[_Session]
 
 
@@ -61,8 +63,8 @@ _BARS = {
     Tier.EFFICIENT: _Span("▃", _Style.EFFICIENT),
     None: _Span("·"),
 }
-_HEADINGS = ("SESSION", "ANSWERED BY", "WHY", "TURNS", "SPEND", "SAVED", "IDLE", "LATELY")
-_FIGURES = ("TURNS", "SPEND", "SAVED", "IDLE")
+_HEADINGS = ("SESSION", "TITLE", "ANSWERED BY", "TURNS", "PAID", "IDLE", "LATELY", "WHY")
+_FIGURES = ("TURNS", "PAID", "IDLE")
 
 
 def main(arguments: Namespace) -> None:
@@ -71,10 +73,11 @@ def main(arguments: Namespace) -> None:
     if arguments.json:
         print(msgspec.json.format(access.get(_NO_TIMELINES, msgspec.Raw)).decode())
         return
+    overview = access.get(_NO_TIMELINES, Overview)
     report = access.get(f"/status?since={max(turns - TURNS_FETCHED, 0)}", _Report)
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     colour = sys.stdout.isatty() and not is_plain
-    for line in (*_overview(report, access), [], *_sessions(report.sessions)):
+    for line in (*_overview(overview, report, access), [], *_sessions(report.sessions)):
         print("".join(_paint(span, colour=colour) for span in line).rstrip())
 
 
@@ -88,15 +91,15 @@ def _row(label: str, *spans: _Span) -> _Line:
     return [_Span(f"{label:9}", _Style.DIM), *spans]
 
 
-def _overview(report: _Report, access: Access) -> Iterator[_Line]:
-    config = report.config
+def _overview(overview: Overview, report: _Report, access: Access) -> Iterator[_Line]:
+    config = overview.config
     yield [
-        _Span(f"shunt {report.version}", _Style.BOLD),
-        _Span(f" · up {_age(report.started_at)} · {access.url}/ui"),
+        _Span(f"shunt {overview.version}", _Style.BOLD),
+        _Span(f" · up {_age(overview.started_at)} · {access.url}/ui"),
     ]
     yield []
     path = f"built in, until {config.path} exists" if config.built_in else config.path
-    loaded = f" · loaded {_age(config.loaded_at)} ago · {_count(config.reloads, 'reload')}"
+    loaded = f" · loaded {_age(config.loaded_at)} ago · {counted(config.reloads, 'reload')}"
     yield _row("config", _Span(path), _Span(loaded, _Style.DIM))
     if config.error:
         yield _row("refused", _Span("the latest edit; the last good config goes on", _Style.BAD))
@@ -104,36 +107,66 @@ def _overview(report: _Report, access: Access) -> Iterator[_Line]:
             yield _row("", _Span(line, _Style.BAD))
     elif access.problem:
         yield _row("warning", _Span(f"as read from this shell, {access.problem}", _Style.WARNING))
-    for warning in config.warnings:
+    for warning in filter(
+        None, [*config.warnings, overview.store_problem, overview.keep_warm_problem]
+    ):
         yield _row("warning", _Span(warning, _Style.WARNING))
     if report.turns:
-        yield _row("spend", *_spend(report))
+        yield _row(f"{DAYS} days", *_spend(report))
+    for window in overview.allowances:
+        of = (
+            f" of {dollars(window.dollars)}"
+            if window.upstream is None
+            else f" at {window.upstream}"
+        )
+        resets = f" · resets in {duration(window.resets_at - time.time())}"
+        style = _Style.WARNING if window.used >= BUDGET_SHOWN_FROM else _Style.PLAIN
+        yield _row("limit", _Span(f"{window}{of}", style), _Span(resets, _Style.DIM))
+    if overview.refused_turns:
+        refused = f"{counted(overview.refused_turns, 'turn')}, for want of a token"
+        yield _row("refused", _Span(refused, _Style.WARNING))
     if report.unpriced_models:
         names = ", ".join(report.unpriced_models)
         yield _row("no price", _Span(names), _Span(" · add them to [catalog]", _Style.DIM))
     if report.judge_outcomes:
         outcomes = (f"{count} {outcome}" for outcome, count in report.judge_outcomes.items())
         yield _row("judge", _Span(" · ".join(outcomes)))
-    for key in report.cooling_keys:
-        cooling = f"key {key.account} of {key.upstream}, for {_duration(key.seconds)} more"
+    for key in overview.cooling_keys:
+        cooling = f"key {key.account} of {key.upstream}, for {duration(key.seconds)} more"
         yield _row("cooling", _Span(cooling, _Style.WARNING))
 
 
 def _spend(report: _Report) -> Iterator[_Span]:
-    yield _Span(dollars(report.spend), _Style.BOLD)
-    yield _Span(f" in {_count(report.turns, 'turn')}")
-    if report.spend is None:
-        yield _Span(f" · {dollars(report.priced_spend)} in those with a price")
-    elif report.baseline:
-        yield _Span(f" · {dollars(report.baseline)} on the capable model alone · saved ")
-        yield _saved(report)
+    yield _Span(counted(report.turns, "turn"))
+    if report.paid or not report.subscription:
+        yield _Span(f" · paid {words.spent(report.paid, report.unpriced_turns)}", _Style.BOLD)
+    yield from (_Span(f" · {saving}") for saving in words.savings(report))
 
 
-def _saved(totals: Totals) -> _Span:
-    share = saving(totals.spend, totals.baseline)
-    if share is None:
-        return _Span("-", _Style.DIM)
-    return _Span(f"{round(share * 100)}%", _Style.GOOD if share >= 0 else _Style.BAD)
+def _cells(session: _Session) -> list[_Span]:
+    answerer = _Span("-", _Style.DIM)
+    if latest := session.latest:
+        name = f"{words.ARROWS[latest.tier]} {printable(latest.answerer, 30)}"
+        answerer = _Span(name, _BARS[latest.tier].style)
+    last = session.timeline[-1] if session.timeline else latest
+    paid = dollars(session.paid) + "+" * bool(session.unpriced_turns)
+    return [
+        _Span(f"{printable(session.project, 24)} {session.name}".strip()),
+        _Span(printable(session.title, 30)),
+        answerer,
+        _Span(str(session.turns)),
+        _Span("-" if session.subscription and not session.paid else paid),
+        _Span(_age(last.at) if last else "-", _Style.DIM),
+    ]
+
+
+def _tail(session: _Session) -> _Line:
+    bars, why = _bars(session), session.latest_reason.brief if session.latest_reason else ""
+    has_failed = session.latest and session.latest.has_failed
+    if session.pin and not has_failed:
+        why = f"pinned to {session.pin.tier}"
+    gap = _Span(" " * (BARS_SHOWN - len(bars) + 2))
+    return [*bars, gap, _Span(why, _Style.BAD if has_failed else _Style.PLAIN)]
 
 
 def _sessions(sessions: list[_Session]) -> Iterator[_Line]:
@@ -141,8 +174,11 @@ def _sessions(sessions: list[_Session]) -> Iterator[_Line]:
         yield [_Span("No sessions yet. Start one with `shunt claude`.", _Style.DIM)]
         return
     shown = sessions[:SESSIONS_SHOWN]
-    rows = [[_Span(heading, _Style.DIM) for heading in _HEADINGS[:-1]], *map(_cells, shown)]
-    tails = [[_Span(_HEADINGS[-1], _Style.DIM)], *map(_bars, shown)]
+    rows = [[_Span(heading, _Style.DIM) for heading in _HEADINGS[:-2]], *map(_cells, shown)]
+    tails = [
+        [_Span(f"{_HEADINGS[-2]:{BARS_SHOWN + 2}}{_HEADINGS[-1]}", _Style.DIM)],
+        *map(_tail, shown),
+    ]
     widths = [max(len(cell.text) for cell in column) for column in zip(*rows, strict=True)]
     for cells, tail in zip(rows, tails, strict=True):
         line = []
@@ -154,44 +190,13 @@ def _sessions(sessions: list[_Session]) -> Iterator[_Line]:
         yield [_Span(f"and {more} more, on the page", _Style.DIM)]
 
 
-def _cells(session: _Session) -> list[_Span]:
-    answerer = why = _Span("-", _Style.DIM)
-    if latest := session.latest:
-        name = f"{ARROWS[latest.tier]} {printable(latest.answerer, 30)}"
-        answerer = _Span(name, _BARS[latest.tier].style)
-        why = _Span(latest.source or "as asked")
-        if latest.failure:
-            why = _Span(latest.failure, _Style.BAD)
-    last = session.timeline[-1] if session.timeline else latest
-    return [
-        _Span(session.id),
-        answerer,
-        why,
-        _Span(str(session.turns)),
-        _Span(dollars(session.spend)),
-        _saved(session),
-        _Span(_age(last.at) if last else "-", _Style.DIM),
-    ]
-
-
 def _bars(session: _Session) -> _Line:
     main = [entry for entry in session.timeline if not entry.agent and not entry.side]
     return [
-        _Span("x", _Style.BAD) if entry.failure else _BARS[entry.tier]
+        _Span("x", _Style.BAD) if entry.has_failed else _BARS[entry.tier]
         for entry in main[-BARS_SHOWN:]
     ]
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _age(since: float) -> str:
-    return _duration(max(time.time() - since, 0))
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f}{unit}"
-    return f"{seconds:.0f}s"
+    return duration(max(time.time() - since, 0))

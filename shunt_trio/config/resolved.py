@@ -1,4 +1,4 @@
-"""The config in force: one immutable value, and the ladder from a model id to its chain."""
+"""The config in force: one immutable value, and the way from a model id to its chain."""
 
 import hmac
 from functools import cached_property

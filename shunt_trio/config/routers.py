@@ -130,10 +130,20 @@ class Pinned(Bounded, kw_only=True):
 
 
 class Adaptive(Pinned, kw_only=True):
-    """Goes up when tool calls fail, and comes down when they have stopped failing."""
+    """The capable model when you ask, while your limits have room, or when tool calls fail."""
 
     type: Literal["adaptive"] = "adaptive"
     settle_turns: Annotated[Positive, doc("Batches of results without a failure, to descend.")] = 5
+    pace: Annotated[
+        Literal["subscription", "always", "never"],
+        doc("Whose turns stay on the capable tier while every allowance is on pace."),
+    ] = "subscription"
+    cheap_move_dollars: Annotated[
+        float, doc("One failure moves a session up only if that adds no more than this.", ge=0)
+    ] = 0.10
+    follow_asks: Annotated[
+        bool, doc("Plan mode, `ultrathink`, a high effort and a Plan agent get the capable tier.")
+    ] = True
 
 
 class Stage(Pinned, kw_only=True):

@@ -3,17 +3,40 @@
 None is an unknown amount, and any sum that has one in it is unknown too.
 """
 
+from enum import StrEnum, auto
+
 from msgspec.structs import replace
 
+from shunt_trio.config.resolved import Backend
 from shunt_trio.config.schema import CatalogEntry
+from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.markers import LONG_LIFE
 from shunt_trio.wire.usage import Usage
 
 Dollars = float | None
 
+BUDGETED_AS = "claude-opus-5-6"  # what a paid model without a price counts as, toward a budget
 FAST_FACTOR = 2
 US_FACTOR = 1.1  # for inference that is kept to the United States
 SEARCH_DOLLARS = 0.01
+
+
+class Payer(StrEnum):
+    KEY = auto()
+    SUBSCRIPTION = auto()
+    NOBODY = auto()
+
+    @classmethod
+    def of(cls, backend: Backend, hints: Hints) -> "Payer":
+        if backend.upstream.auth == "none":
+            return cls.NOBODY
+        return cls.SUBSCRIPTION if backend.is_passthrough and hints.is_subscriber else cls.KEY
+
+
+def costs_money(backend: Backend, hints: Hints) -> bool:
+    entry = backend.catalog
+    is_free = entry is not None and entry.input_price == entry.output_price == 0
+    return Payer.of(backend, hints) is Payer.KEY and not is_free
 
 
 def plus(a: Dollars, b: Dollars) -> Dollars:

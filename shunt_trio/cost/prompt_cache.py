@@ -8,7 +8,7 @@ A prefix is known by its length and a fingerprint of its last messages, never by
 all it takes to tell growth from a rewind or a compaction: after either, the prefixes that the new
 history still begins with are found, and the others are not.
 
-Bookmarks, `adaptive`, the baseline and replay all ask this object.
+Bookmarks, the price of a move, keep-warm, the baseline and replay all ask this object.
 """
 
 import zlib
@@ -19,21 +19,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shunt_trio.config.resolved import Backend
+from shunt_trio.cost.prices import Dollars, price
 from shunt_trio.wire.markers import LONG_LIFE, SHORT_LIFE
-from shunt_trio.wire.message import Message, string
+from shunt_trio.wire.message import THINKING, Message, string
 from shunt_trio.wire.usage import Usage
 
 LOOKBACK = 20  # positions, a marker's own included, in which Anthropic looks for a prefix
 PREFIXES_KEPT = 16  # for each backend; a rewind past them all counts as a loss of the cache
 _FINGERPRINTED_MESSAGES = 3  # an answer, its results, and a system message
 
-Holder = tuple[str, str]  # an upstream's name, and a model behind it
+Holder = str  # `str` of a backend
 # Stands for the capable model, had it served every turn.
-_BASELINE: Holder = ("", "")
-
-
-def holder(backend: Backend) -> Holder:
-    return backend.upstream.name, backend.model
+_BASELINE: Holder = ""
 
 
 class Prompt(Struct, frozen=True):
@@ -80,24 +77,42 @@ class PromptCache(Struct):
 
     def find(self, backend: Backend, prompt: Prompt) -> Prefix | None:
         """The newest prefix of `prompt` that `backend` still holds."""
-        return self._find(holder(backend), prompt)
+        return self._find(str(backend), prompt)
 
     def left_behind(self, backend: Backend, prompt: Prompt) -> Prefix | None:
         """The same, unless it is the last turn's prompt, which the client's own marker finds."""
-        if self.latest == holder(backend):
+        if self.latest == str(backend):
             last = self.prefixes[self.latest][-1]
             if last.note_fingerprint == _text_fingerprint(prompt.system_note):
                 return None
         return self.find(backend, prompt)
 
-    def last_tokens(self, backend: Backend, prompt: Prompt) -> int:
+    def last_tokens(self, backend: Backend, now: float) -> int:
         """The size of the last prompt that `backend` still holds, whatever its messages were."""
-        prefixes = () if prompt.is_compacted else self.prefixes.get(holder(backend), ())
-        return prefixes[-1].tokens if prefixes and prefixes[-1].is_warm(prompt.at) else 0
+        prefixes = self.prefixes.get(str(backend), ())
+        return prefixes[-1].tokens if prefixes and prefixes[-1].is_warm(now) else 0
 
     def has_expired(self, now: float) -> bool:
         """Whether the conversation has idled for longer than its last prompt was kept."""
         return self.latest is not None and not self.prefixes[self.latest][-1].is_warm(now)
+
+    def is_cold(self, prompt: Prompt) -> bool:
+        """Whether `prompt` would be written whole, even where the last turn was served."""
+        return self.latest is None or self._find(self.latest, prompt) is None
+
+    @property
+    def size(self) -> int:
+        """In tokens, of the last prompt."""
+        return self.prefixes[self.latest][-1].tokens if self.latest else 0
+
+    @property
+    def life(self) -> int:
+        return self.prefixes[self.latest][-1].life if self.latest else SHORT_LIFE
+
+    def renew(self, at: float) -> None:
+        """The last prompt has been read again, as keep-warm does."""
+        for name in (self.latest, _BASELINE) if self.latest else ():
+            self.prefixes[name][-1] = replace(self.prefixes[name][-1], at=at)
 
     def write(self, backend: Backend, prompt: Prompt, usage: Usage) -> None:
         """`backend` has answered `prompt` in full."""
@@ -105,7 +120,7 @@ class PromptCache(Struct):
         for name, prefixes in () if prompt.is_compacted else self.prefixes.items():
             if warm := [prefix for prefix in prefixes if prefix.is_warm(prompt.at)]:
                 kept[name] = warm
-        self.prefixes, self.latest = kept, holder(backend)
+        self.prefixes, self.latest = kept, str(backend)
         length = len(prompt.messages)
         known_by = fingerprint(prompt.messages, length)
         for name, note in ((self.latest, prompt.system_note), (_BASELINE, "")):
@@ -117,9 +132,9 @@ class PromptCache(Struct):
     def baseline(self, capable: Backend, backend: Backend, prompt: Prompt, usage: Usage) -> Usage:
         """What `usage` would have been, had `capable` served every turn. Ask before `write`."""
         prefix = self._find(_BASELINE, replace(prompt, system_note=""))
-        if holder(backend) == holder(capable) and self.find(backend, prompt) == prefix:
+        if str(backend) == str(capable) and self.find(backend, prompt) == prefix:
             return usage
-        # A prompt of under half the size has lost more than its messages show.
+        # If the prompt has halved, the client has cut the history in a way that we did not see.
         cached = prefix.tokens if prefix and prefix.tokens <= 2 * usage.prompt else 0
         # What this backend really read from its cache, or was not asked to cache, would have
         # been so on the capable one too. To ignore that would invent a saving.
@@ -137,7 +152,12 @@ class PromptCache(Struct):
             return prompt.life
         if usage.cache_creation:
             return LONG_LIFE if usage.cache_creation_1h == usage.cache_creation else SHORT_LIFE
-        return self.prefixes[self.latest][-1].life if self.latest else prompt.life
+        return self.life if self.latest else prompt.life
+
+
+def input_cost(backend: Backend, tokens: int, cached: int, life: int) -> Dollars:
+    """Of a prompt of which `backend` holds `cached` tokens, and is to keep the rest."""
+    return price(backend.catalog, with_cached(Usage(tokens), min(cached, tokens), life), life)
 
 
 def with_cached(usage: Usage, cached: int, life: int, uncached: int = 0) -> Usage:
@@ -153,9 +173,9 @@ def with_cached(usage: Usage, cached: int, life: int, uncached: int = 0) -> Usag
 
 
 def fingerprint(messages: Sequence[Message], length: int) -> int:
-    """Of the first `length` messages. It holds wherever the client has moved its markers."""
+    """Of the first `length` messages. Moved markers and dropped thinking do not change it."""
     last = messages[max(length - _FINGERPRINTED_MESSAGES, 0) : length]
-    blocks = (block for message in last for block in message.blocks)
+    blocks = (block for message in last for block in message.blocks if block.type not in THINKING)
     return _text_fingerprint("\0".join([b.id or b.tool_use_id or string(b.text) for b in blocks]))
 
 

@@ -1,21 +1,28 @@
-"""All that is known of a turn when it is over."""
+"""All that is known of a turn when it is over, and the row that is made of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from shunt_trio.config.resolved import Config
+from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import Tiers
-from shunt_trio.cost.prices import Dollars, by_model, plus, price
-from shunt_trio.routing.base import Decision, Tier, Turn
-from shunt_trio.routing.facts import Baseline
+from shunt_trio.cost.prices import Payer, by_model
+from shunt_trio.ledger.rows import CLIENT_LEFT, Bill, Entry, Failure, Figures, Purpose, Row, Stay
+from shunt_trio.routing.base import Decision, Source, Tier, Turn
+from shunt_trio.routing.facts import Baseline, Bookmarked, Judged, Staged, Stayed
+from shunt_trio.text import printable, short_id
 from shunt_trio.upstream.call import Answered, Caller
+from shunt_trio.upstream.chain import Responded
 from shunt_trio.wire.facts import Fact
+from shunt_trio.wire.markers import LONG_LIFE
+from shunt_trio.wire.monitor import Ending
+from shunt_trio.wire.usage import Usage
 
 F = TypeVar("F", bound=Fact)
 
-CLIENT_LEFT = 499
+MAX_FAILURES = 4  # named for one turn
 
 
 class Record(Struct):
@@ -25,6 +32,8 @@ class Record(Struct):
     algorithm: str = ""
     tiers: Tiers | None = None
     status: int = CLIENT_LEFT
+    stop_reason: str | None = None
+    is_over_budget: bool = False
     first_event_seconds: float | None = None
     seconds: float = 0.0
 
@@ -42,33 +51,6 @@ class Record(Struct):
         return answers[-1] if answers and 200 <= self.status < 300 else None
 
     @property
-    def cost(self) -> Dollars:
-        """Of every answer, a judge's and a discarded one's too."""
-        return self._total(self.facts(Answered))
-
-    @property
-    def baseline(self) -> Dollars:
-        """A request that no router with two tiers handled is its own baseline."""
-        served = self.served
-        return self._total(self.facts(Baseline) or [served]) if served else 0.0
-
-    @property
-    def unpriced(self) -> list[str]:
-        prices = self._prices([*self.facts(Answered), *self.facts(Baseline)])
-        return list(dict.fromkeys(model for model, cost in prices if cost is None))
-
-    def _total(self, billed: Sequence[Answered | Baseline]) -> Dollars:
-        total: Dollars = 0.0
-        for _, cost in self._prices(billed):
-            total = plus(total, cost)
-        return total
-
-    def _prices(self, billed: Sequence[Answered | Baseline]) -> Iterator[tuple[str, Dollars]]:
-        for each in billed:
-            for model, usage in by_model(each.backend.model, each.usage):
-                yield model, price(self.config.catalog_entry(model), usage, self.turn.cache_life)
-
-    @property
     def target(self) -> str:
         return self.decision.target if self.decision else self.turn.model
 
@@ -78,3 +60,85 @@ class Record(Struct):
         return (
             next((tier for tier in Tier if tier.of(tiers) == self.target), None) if tiers else None
         )
+
+    def row(self, at: float) -> Row:
+        """`at` is the Unix time."""
+        turn, hints, served = self.turn, self.turn.hints, self.served
+        bills = [bill.priced(self.config) for bill in self._bills(served)]
+        judged = next(iter(self.facts(Judged)), None)
+        figures = Figures(
+            tier=None if turn.is_side else self.tier,
+            judge=judged.outcome if judged else None,
+            bookmark_hit=next((fact.hit for fact in self.facts(Bookmarked)), None),
+        )
+        figures.take_amounts(bills)
+        model = served.backend.model if served else self.target
+        stayed, failures = next(iter(self.facts(Stayed)), None), self._failures()
+        entry = Entry(
+            n=0,
+            at=at,
+            target=printable(self.target),
+            status=self.status,
+            prompt=served.usage.prompt if served else 0,
+            output=served.usage.output if served else 0,
+            cost=figures.cost,
+            baseline=figures.baseline,
+            backend=printable(model) if model != self.target else None,
+            side=turn.is_side,
+            ending=served.ending if served and served.ending is not Ending.COMPLETED else None,
+            tier=self.tier,
+            source=self.decision.source if self.decision else None,
+            agent=(printable(hints.agent_type, 40) or short_id(hints.agent))
+            if hints.agent
+            else None,
+            signals=next((fact.signals for fact in self.facts(Staged)), None),
+            judge=figures.judge,
+            judge_failed_before=bool(judged and judged.has_failed_before),
+            stay=Stay(stayed.moved_by, round(stayed.moved_at), stayed.release) if stayed else None,
+            failures=failures,
+            upstream=served.backend.upstream.name if served and failures else None,
+            payer=Payer.of(served.backend if served else self.config.chain(self.target)[0], hints),
+            spilled=bool(served and self._has_spilled(served.backend)),
+            over_budget=self.is_over_budget and served is None,
+        )
+        is_main = not hints.delegated and not turn.is_side
+        return Row(hints.session, printable(turn.model), is_main, entry, figures, bills)
+
+    def _bills(self, served: Answered | None) -> Iterator[Bill]:
+        for answer in self.facts(Answered):
+            purpose = Purpose.JUDGE if answer.caller is Caller.ROUTER else Purpose.DISCARDED
+            purpose = Purpose.ANSWER if answer is served else purpose
+            yield from self._bills_of(purpose, answer.backend, answer.usage)
+        if served is None:
+            yield Bill(Purpose.ANSWER, printable(self.target), "", "", Payer.NOBODY, Usage(), 0.0)
+            return
+        # A request that no router with two tiers handled is its own baseline.
+        baseline: Baseline | Answered = next(reversed(self.facts(Baseline)), served)
+        yield from self._bills_of(Purpose.BASELINE, baseline.backend, baseline.usage)
+
+    def _bills_of(self, purpose: Purpose, backend: Backend, usage: Usage) -> Iterator[Bill]:
+        accounts = [fact.account for fact in self.facts(Responded) if fact.backend is backend]
+        account = accounts[-1].name if accounts and accounts[-1] else ""
+        payer = Payer.of(backend, self.turn.hints)
+        for model, used in by_model(backend.model, usage):
+            if used.cache_creation_1h is None:
+                is_long = used.cache_creation and self.turn.cache_life == LONG_LIFE
+                used = replace(used, cache_creation_1h=used.cache_creation if is_long else 0)
+            yield Bill(purpose, printable(model), backend.upstream.name, account, payer, used)
+            purpose = purpose if purpose is Purpose.BASELINE else Purpose.PASS
+
+    def _failures(self) -> tuple[Failure, ...]:
+        failed = (
+            Failure(printable(str(fact.backend)), fact.status if fact.was_reached else 0)
+            for fact in self.facts(Responded)
+            if fact.status >= 400 and fact.caller is Caller.CLIENT
+        )
+        return tuple(dict.fromkeys(failed))[:MAX_FAILURES]
+
+    def _has_spilled(self, backend: Backend) -> bool:
+        hints, decision = self.turn.hints, self.decision
+        if not hints.is_subscriber or Payer.of(backend, hints) is not Payer.KEY:
+            return False
+        is_stand_in = decision and decision.source in (Source.FALLBACK, Source.CONTEXT_WINDOW)
+        meant = self.tiers.other(self.target) if self.tiers and is_stand_in else self.target
+        return self.config.chain(meant)[0].is_passthrough

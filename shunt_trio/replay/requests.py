@@ -76,6 +76,7 @@ class _Conversation:
         self.answer_id: str | None = None  # of the assistant message that opens `unsent`
         self.uuids: list[str] = []  # of its lines since the last compaction
         self.answer_ids: set[str] = set()
+        self.calls: dict[str, int] = {}  # how often each id has been used since a compaction
         self.origin: _Place | None = None  # of a fork
         self.turn: RecordedTurn | None = None  # whose answer is being read
         self.at = float("-inf")
@@ -93,7 +94,15 @@ class _Conversation:
             self.unsent.append(Message(role, []))
         content = self.unsent[0 if role == "assistant" else -1].content
         assert isinstance(content, list)
-        content += blocks
+        content += map(self._with_own_id, blocks)
+
+    def _with_own_id(self, block: Block) -> Block:
+        """Were an id to repeat, a router would look through all its earlier results each turn."""
+        if block.type == "tool_use" and block.id is not None:
+            times = self.calls[block.id] = self.calls.get(block.id, 0) + 1
+            return replace(block, id=f"{block.id} {times}") if times > 1 else block
+        times = self.calls.get(block.tool_use_id or "", 0)
+        return replace(block, tool_use_id=f"{block.tool_use_id} {times}") if times > 1 else block
 
     def flush(self) -> None:
         self.history.extend(self.unsent)
@@ -109,7 +118,7 @@ class _Conversation:
 
     def restart(self, preserved: list[_Said]) -> None:
         self.flush()
-        self.history = _LongHistory()
+        self.history, self.calls = _LongHistory(), {}
         self.compacted, self.preserved = True, preserved
 
     def begin_turn(self, answered_at: float, model: str) -> None:
@@ -140,8 +149,13 @@ class _Conversation:
 class SessionReader:
     """It keeps ids and the outline of each history, and no text."""
 
-    def __init__(self, recording: Recording, unreadable: list[OSError]) -> None:
+    def __init__(
+        self, recording: Recording, unreadable: list[OSError], paid_for: set[int] | None = None
+    ) -> None:
+        """`paid_for` has a hash of each answer of the sessions read so far, and gains ours."""
         self.skipped_lines = 0
+        self.folder = ""
+        self._paid_for = set() if paid_for is None else paid_for
         self._recording = recording
         self._unreadable = unreadable
         self._conversations: dict[str, _Conversation] = {}
@@ -174,6 +188,7 @@ class SessionReader:
             return
         if not line.uuid and line.type not in _OF_USE:
             return
+        self.folder = self.folder or line.cwd or ""
         conversation = self._conversation_of(line, transcript)
         earlier = self._places.get(line.uuid or "")
         if earlier and earlier.conversation is conversation:
@@ -240,6 +255,11 @@ class SessionReader:
         conversation.answer_ids.add(answer_id)
         if origin := conversation.origin or self._places.get(line.uuid or ""):
             is_copy |= answer_id in origin.conversation.answer_ids
+        if not is_copy and line.message and line.message.id:
+            # With the size of its prompt, since some servers give the same id to many answers.
+            known_by = hash((answer_id, _NO_USAGE.updated(line.message.usage).prompt))
+            is_copy = known_by in self._paid_for
+            self._paid_for.add(known_by)
         if is_copy:
             conversation.compacted = False
         else:

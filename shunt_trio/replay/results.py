@@ -1,23 +1,32 @@
 """What a replay found: as a table, turn by turn, as JSON, and for the page."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator
 
 from msgspec import Struct, field
 from msgspec.structs import asdict
 
-from shunt_trio.cost.prices import plus
-from shunt_trio.ledger.totals import MAX_SESSIONS, Session, Totals, short_id
+from shunt_trio.cost.prices import Dollars, plus
+from shunt_trio.ledger.rows import Totals
+from shunt_trio.ledger.sessions import MAX_SESSIONS, Session
+from shunt_trio.replay.recorded import Recorded
 from shunt_trio.replay.simulation import Replayed, Row
 from shunt_trio.report.status import session_json
-from shunt_trio.text import dollars, printable, saving
+from shunt_trio.report.words import spent
+from shunt_trio.text import aligned, counted, dollars, printable, saving, short_id
 from shunt_trio.wire.hints import digest
 
+_SUMMED = (
+    "turns unpriced_turns paid priced_spend priced_baseline tiered_turns capable_turns".split()
+)
+_ROUNDING = 1e-9  # dollars
 MAX_PAGE_TURNS = 40_000  # over all routers
 
 CAVEAT = (
-    "These are estimates, at list prices, of the recorded conversations under another routing.\n"
-    "They say nothing of how well the efficient model would have answered."
+    "These are estimates, at list prices. Keep-warm changes no answer, and needs an API key.\n"
+    "A router's figure is without it, and takes the efficient model to need no more tokens.\n"
+    "It says nothing of how well that model would have answered."
 )
 
 
@@ -32,35 +41,30 @@ class Tally(Struct):
     model: str
     totals: Totals = field(default_factory=Totals)
     sessions: int = 0
-    capable_turns: int = 0
-    cheaper_turns: int = 0
     flips: int = 0
     dearer_sessions: int | None = 0
     unpriced: set[str] = set()
 
     def add(self, replayed: Replayed) -> None:
         ours, theirs = self.totals, replayed.totals
-        ours.turns += theirs.turns
         ours.spend = plus(ours.spend, theirs.spend)
         ours.baseline = plus(ours.baseline, theirs.baseline)
-        ours.priced_spend += theirs.priced_spend
-        ours.priced_baseline += theirs.priced_baseline
+        for name in _SUMMED:
+            setattr(ours, name, getattr(ours, name) + getattr(theirs, name))
         self.sessions += 1
-        self.capable_turns += replayed.capable_turns
-        self.cheaper_turns += replayed.cheaper_turns
         self.flips += replayed.flips
         self.unpriced |= replayed.unpriced
         if self.dearer_sessions is None or theirs.spend is None or theirs.baseline is None:
             self.dearer_sessions = None
         else:
-            self.dearer_sessions += theirs.spend > theirs.baseline
+            self.dearer_sessions += theirs.spend > theirs.baseline + _ROUNDING
 
     def as_json(self) -> dict[str, object]:
         return {
             "model": self.model,
             "sessions": self.sessions,
             "turns": self.totals.turns,
-            "capable_turns": self.capable_turns,
+            "capable_turns": self.totals.capable_turns,
             "flips": self.flips,
             "cost": self.totals.spend,
             "baseline_cost": self.totals.baseline,
@@ -80,7 +84,9 @@ class Timelines:
     def left_out(self) -> int:
         return self._added - len(self._kept)
 
-    def add(self, session_id: str, tallies: list[Tally], replays: list[Replayed]) -> None:
+    def add(
+        self, session_id: str, folder: str, tallies: list[Tally], replays: list[Replayed]
+    ) -> None:
         self._added += 1
         if replays[0].last_at < self._horizon:
             return
@@ -90,56 +96,78 @@ class Timelines:
             latest = next((entry for entry in reversed(entries) if not entry.agent), None)
             sessions.append(Session(shown_id(session_id), tally.model, replayed.totals, latest))
             sessions[-1].timeline.extend(entries)
+            sessions[-1].know_as(session_id.encode(errors="replace"))
+            sessions[-1].place_in(folder.encode(errors="replace").decode())
         heapq.heappush(self._kept, (replays[0].last_at, self._added, sessions))
         self._turns += sum(len(session.timeline) for session in sessions)
         while len(self._kept) > MAX_SESSIONS or self._turns > MAX_PAGE_TURNS:
             self._horizon, _, oldest = heapq.heappop(self._kept)
             self._turns -= sum(len(session.timeline) for session in oldest)
 
-    def report(self, tallies: list[Tally]) -> dict[str, object]:
+    def report(
+        self, tallies: list[Tally], recorded: Recorded, skipped_lines: int
+    ) -> dict[str, object]:
         newest_first = [sessions for _, _, sessions in sorted(self._kept, reverse=True)]
         routers = [
             {
-                "model": tally.model,
+                **tally.as_json(),
                 **asdict(tally.totals),
+                "session_count": tally.sessions,
                 "unpriced_models": sorted(tally.unpriced),
                 "sessions_left_out": self.left_out,
                 "sessions": [session_json(s[at], 0, s[at].totals.turns) for s in newest_first],
             }
             for at, tally in enumerate(tallies)
         ]
-        return {"routers": routers}
+        return {
+            "routers": routers,
+            **recorded.as_json(),
+            "first_at": recorded.first_at,
+            "last_at": recorded.last_at,
+            "skipped_lines": skipped_lines,
+        }
 
 
-def summary_table(tallies: list[Tally]) -> Iterator[str]:
-    rows = ["router sessions turns capable flips cost baseline saving dearer".split()]
+def summary_table(tallies: list[Tally], recorded: Recorded) -> Iterator[str]:
+    """Each option, as more or less than what the sessions cost as they were recorded."""
+    first, costs = tallies[0], recorded.as_json()
+    paid = costs["recorded_cost"]
+    period = " to ".join(_day(at) for at in (recorded.first_at, recorded.last_at))
+    yield f"{counted(first.sessions, 'session')}, {counted(first.totals.turns, 'turn')}, {period}\n"
+    rows = [
+        ["option", "cost", "vs recorded", "capable", "flips", "vs all capable", "dearer"],
+        ["as recorded", spent(recorded.cost, recorded.unpriced_turns), "", "", "", "", ""],
+        ["keep-warm alone", *_against(costs["keep_warm_cost"], paid), "", "", "", ""],
+    ]
     for tally in tallies:
         totals, dearer = tally.totals, tally.dearer_sessions
-        share = saving(totals.spend, totals.baseline)
         rows.append(
             [
                 tally.model,
-                f"{tally.sessions:,}",
-                f"{totals.turns:,}",
-                f"{tally.capable_turns / totals.turns:.0%}",
+                *_against(totals.spend, paid),
+                f"{totals.capable_turns / totals.turns:.0%}",
                 f"{tally.flips:,}",
-                dollars(totals.spend),
-                dollars(totals.baseline),
-                "unknown" if share is None else f"{share:.1%}",
+                _against(totals.spend, totals.baseline)[1],
                 "unknown" if dearer is None else f"{dearer:,}",
             ]
         )
-    yield from _aligned(rows, "<>>>>>>>>")
-    yield "\nbaseline: every turn on the capable model. dearer: sessions that cost more than that."
-    for tally in tallies:
-        if percent := round(100 * tally.cheaper_turns / tally.totals.turns):
-            yield (
-                f"{printable(tally.model)}: {percent}% of the turns ran on a model cheaper than"
-                " its capable one, so their baseline is above what you paid."
-            )
+    yield from aligned(rows, "<>>>>>>")
+    yield "\ncapable: that tier's share of the turns. dearer: sessions above all capable."
     for backend in sorted({backend for tally in tallies for backend in tally.unpriced}):
         name = printable(backend)
         yield f'{name} has no price: set input_price and output_price under [catalog."{name}"].'
+
+
+def _against(cost: Dollars, other: Dollars) -> tuple[str, str]:
+    share = saving(cost, other)
+    if share is None:
+        return dollars(cost), "unknown"
+    change = f"{abs(share):.1%} {'less' if share > 0 else 'more'}"
+    return dollars(cost), change if round(share, 3) else "the same"
+
+
+def _day(at: float) -> str:
+    return time.strftime("%F", time.localtime(at))
 
 
 def turn_table(rows: list[Row]) -> Iterator[str]:
@@ -162,12 +190,4 @@ def turn_table(rows: list[Row]) -> Iterator[str]:
                 row.calls,
             ]
         )
-    return _aligned(table, ">><<><<><")
-
-
-def _aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        padded = zip(row, sides, widths, strict=True)
-        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in padded).rstrip()
+    return aligned(table, ">><<><<><")

@@ -10,11 +10,11 @@ from typing import NoReturn
 from msgspec import Struct, field
 
 from shunt_trio.config.resolved import Backend, Config
-from shunt_trio.config.routers import ModelId
-from shunt_trio.config.schema import CatalogEntry, Model
+from shunt_trio.config.routers import ModelId, public_id
+from shunt_trio.config.schema import Model
 from shunt_trio.cost.prompt_cache import Prompt, with_cached
 from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.totals import Entry, Totals
+from shunt_trio.ledger.rows import Entry, Totals
 from shunt_trio.replay.requests import RecordedTurn
 from shunt_trio.routing.base import Decision, Refusal, Tier, Turn
 from shunt_trio.routing.dispatch import Answer, Dispatcher
@@ -46,8 +46,6 @@ class Replayed(Struct):
     """What one router made of one session."""
 
     totals: Totals = field(default_factory=Totals)
-    capable_turns: int = 0
-    cheaper_turns: int = 0  # that really ran on a model cheaper than the capable one
     flips: int = 0
     last_at: float = float("-inf")
     unpriced: set[str] = set()
@@ -67,6 +65,8 @@ class _SimulatedDelivery:
 
     def admits(self, target: ModelId) -> bool:
         return True
+
+    affords = admits
 
     async def serve(
         self,
@@ -102,7 +102,9 @@ class _SimulatedDelivery:
         )
         prefix = cache.find(backend, prompt)
         if prefix is None:
-            return min(cache.last_tokens(backend, prompt), PREAMBLE_TOKENS)
+            return min(
+                cache.last_tokens(backend, turn.now), 0 if prompt.is_compacted else PREAMBLE_TOKENS
+            )
         is_in_reach = (
             not backend.is_claude
             or cache.left_behind(backend, prompt) is None
@@ -112,15 +114,13 @@ class _SimulatedDelivery:
         return prefix.tokens if is_in_reach else min(prefix.tokens, PREAMBLE_TOKENS)
 
 
-class _Replayer:
+class Replayer:
     """One router's way through one session."""
 
     def __init__(self, config: Config, dispatcher: Dispatcher, model: ModelId) -> None:
         self.replayed = Replayed()
         self._config, self._dispatcher, self._model = config, dispatcher, model
         self._tiers = dispatcher.tiers(model)
-        assert self._tiers
-        self._capable = config.chain(self._tiers.capable)[0]
         self._last_tiers: dict[bytes, Tier | None] = {}  # by agent
 
     async def take(self, recorded: RecordedTurn) -> Entry:
@@ -130,13 +130,10 @@ class _Replayer:
         await self._dispatcher.carry_out(turn, self._dispatcher.plan(turn), delivery)
 
         replayed, agent = self.replayed, recorded.hints.agent
-        entry = Entry.of(record, n=replayed.totals.turns + 1, at=recorded.at)
-        replayed.totals.add(entry)
-        if entry.cost is None or entry.baseline is None:
-            replayed.unpriced.update(record.unpriced)
-        replayed.capable_turns += entry.tier is Tier.CAPABLE
-        as_recorded = self._config.catalog_entry(recorded.model)
-        replayed.cheaper_turns += _is_cheaper(as_recorded, self._capable)
+        row = record.row(recorded.at)
+        entry = row.entry
+        replayed.totals.add(row.figures)
+        replayed.unpriced.update(bill.model for bill in row.bills if bill.dollars is None)
         if self._last_tiers.get(agent) not in (None, entry.tier):
             # A router with pins says so itself: a change after its pin expired is no flip.
             replayed.flips += not record.facts(Staged) or bool(record.facts(Flipped))
@@ -153,11 +150,6 @@ def _turn(model: ModelId, recorded: RecordedTurn) -> Turn:
     return turn
 
 
-def _is_cheaper(entry: CatalogEntry | None, than: Backend) -> bool:
-    ours, theirs = (each.input_price if each else None for each in (entry, than.catalog))
-    return ours is not None and theirs is not None and ours < theirs
-
-
 async def replay_session(
     config: Config,
     dispatcher: Dispatcher,
@@ -165,15 +157,24 @@ async def replay_session(
     turns: Iterable[RecordedTurn],
     *,
     keep_rows: bool = False,
+    on_turn: Callable[[RecordedTurn, str], object] = lambda turn, model: None,
 ) -> list[Replayed]:
-    """A result for each of `models`. The dispatcher must not have seen the session before."""
-    replayers = [_Replayer(config, dispatcher, model) for model in models]
+    """A result for each of `models`. The dispatcher must not have seen the session before.
+
+    `on_turn` gets each turn with the model that answered it. A session that went through a gateway
+    names only the router, so that router's choice in this replay stands in.
+    """
+    replayers = [Replayer(config, dispatcher, model) for model in models]
     for turn in turns:
         calls = _calls(turn.history) if keep_rows else ""
-        for replayer in replayers:
+        answerer = turn.model
+        for model, replayer in zip(models, replayers, strict=True):
             entry = await replayer.take(turn)
+            if model == public_id(turn.model):
+                answerer = entry.backend or entry.target
             if keep_rows:
                 replayer.replayed.rows.append(Row(entry, calls))
+        on_turn(turn, answerer)
     for replayer in replayers:
         replayer.replayed.rows.sort(key=lambda row: row.entry.at)
         for number, row in enumerate(replayer.replayed.rows, 1):

@@ -22,6 +22,7 @@ MAX_LINE_BYTES = 32 << 20  # no request to the API can be larger
 
 SAID = Block("text", raw("."))
 REMINDED = Block("text", raw(REMINDER))
+_ASKED = Block("text", raw("ultrathink"))
 _REFUSAL = raw(REFUSALS[0])
 _TOOL_REFERENCE = raw([{"type": "tool_reference"}])
 
@@ -59,6 +60,7 @@ class Line(Struct, rename="camel", gc=False):
     session_id: str | None = None
     agent_id: str | None = None
     is_sidechain: bool | None = None
+    cwd: str | None = None
     # user, assistant
     message: Said | None = None
     origin: Raw = ABSENT
@@ -97,7 +99,7 @@ class _Kind(Struct):
 def _outline(block: Block) -> Block:
     """A `Raw` would keep its whole line in memory."""
     if block.type == "text":
-        return REMINDED if block.is_reminder else SAID
+        return REMINDED if block.is_reminder else _ASKED if block.says_ultrathink else SAID
     if block.type != "tool_result":
         return Block(block.type, id=block.id, name=block.name)
     inner = blocks_in(block.content) if is_array(block.content) else ()

@@ -10,9 +10,9 @@ import time
 from typing import TextIO
 
 from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.totals import Entry, short_id
+from shunt_trio.ledger.rows import Entry
 from shunt_trio.routing.facts import Bookmarked, Judged
-from shunt_trio.text import dollars, printable
+from shunt_trio.text import dollars, printable, short_id
 from shunt_trio.upstream.call import Attempted
 
 log = logging.getLogger("shunt")

@@ -6,7 +6,7 @@ from prometheus_client.exposition import generate_latest
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import public_id
 from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.totals import Entry
+from shunt_trio.ledger.rows import Entry
 from shunt_trio.routing.facts import Bookmarked, Flipped, Judged, Staged
 from shunt_trio.upstream.call import Answered, Attempted, Retried, Rotated, Walked
 from shunt_trio.wire.facts import Fact
@@ -53,6 +53,7 @@ class Metrics:
         self._flips = counter("stage_router_flips", "Changes of tier", "model from to")
         self._judged = counter("router_judge_calls", "Judge outcomes", "model algorithm outcome")
         self._bookmarks = counter("cache_bookmarks", "Bookmarks checked", "model outcome")
+        self._refreshes = counter("cache_refreshes", "Refreshes by keep-warm", "model")
         self._spend = counter("spend_dollars", "Spend on priced turns", "model")
         self._baseline = counter("baseline_dollars", "The same on the capable tier", "model")
         self._unpriced = counter("unpriced_turns", "Turns left out of both sums", "model")
@@ -69,6 +70,13 @@ class Metrics:
         if record.first_event_seconds is not None and (served := record.served):
             milliseconds = record.first_event_seconds * 1000
             self._ttft.labels(served.backend.upstream.name, model).observe(milliseconds)
+        self._add_dollars(model, entry)
+
+    def add_refresh(self, config: Config, model: str, entry: Entry) -> None:
+        self._refreshes.labels(_label(config, model)).inc()
+        self._add_dollars(_label(config, model), entry)
+
+    def _add_dollars(self, model: str, entry: Entry) -> None:
         if entry.cost is None or entry.baseline is None:
             self._unpriced.labels(model).inc()
         else:

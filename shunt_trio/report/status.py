@@ -1,16 +1,22 @@
 """The JSON of `/status`, and a session in one line for the foot of Claude Code's screen."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from datetime import date
 from itertools import takewhile
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from shunt_trio import __version__
-from shunt_trio.ledger.totals import Entry, Ledger, Session, Totals
+from shunt_trio.cost.prices import Payer
+from shunt_trio.ledger.sessions import Ledger, Session
+from shunt_trio.report import words
 from shunt_trio.routing.base import Tier
-from shunt_trio.text import dollars, printable, saving
+from shunt_trio.text import printable
 from shunt_trio.wire.rawjson import encode
+
+BUDGET_SHOWN_FROM = 0.8
+_HISTORY = ("turns", "paid", "subscription", "unpriced_turns")
 
 
 class ConfigStatus(Struct):
@@ -28,8 +34,50 @@ class RestingAccount(Struct):
     seconds: int
 
 
+class Window(Struct):
+    """An allowance, with its reset in Unix time."""
+
+    name: str
+    used: float
+    resets_at: float
+    has_room: bool
+    upstream: str | None = None  # of a subscription
+    dollars: float | None = None  # of a budget
+
+    def __str__(self) -> str:
+        return f"{self.name}{' budget' * (self.upstream is None)} {self.used:.0%}"
+
+
+class Running(Struct):
+    """A turn in progress."""
+
+    session: str
+    target: str
+    since: float
+
+
+class PinStatus(Struct):
+    tier: Tier
+    until: float | None
+
+
+class Overview(Struct, kw_only=True):
+    """All of `/status` that is not the ledger's."""
+
+    version: str = __version__
+    started_at: float
+    config: ConfigStatus
+    cooling_keys: list[RestingAccount] = []
+    allowances: list[Window] = []
+    running: list[Running] = []
+    refused_turns: int = 0  # for want of a token
+    store_problem: str | None = None
+    keep_warm_problem: str | None = None
+    pinnable_models: list[str] = []
+
+
 def status_json(
-    ledger: Ledger, config: ConfigStatus, resting: list[RestingAccount], since: int = 0
+    ledger: Ledger, overview: Overview, pins: Mapping[bytes, PinStatus], since: int = 0
 ) -> Iterator[bytes]:
     """In pieces, a session each, so that the server can attend to streams in between.
 
@@ -37,59 +85,74 @@ def status_json(
     the `turns` of its last answer.
     """
     head = {
-        "version": __version__,
-        "started_at": ledger.started_at,
-        "config": config,
-        **msgspec.structs.asdict(ledger.totals),
-        "unpriced_models": list(ledger.unpriced),
-        "cooling_keys": resting,
+        **asdict(overview),
+        **asdict(ledger.totals),
+        "numbered_at": ledger.built_at,
+        "unpriced_models": sorted(ledger.unpriced),
+        "history": [
+            {"day": date.fromordinal(n), "project": project} | {k: getattr(t, k) for k in _HISTORY}
+            for n, day in sorted(ledger.days.items())
+            for project, t in day.projects.items()
+        ],
     }
-    until, sessions = ledger.totals.turns, list(reversed(ledger.sessions.values()))
+    until, sessions = ledger.totals.turns, list(reversed(ledger.sessions.items()))
     yield encode(head)[:-1] + b',"sessions":['
-    for index, session in enumerate(sessions):
-        yield (b"," if index else b"") + encode(session_json(session, since, until))
+    for index, (key, session) in enumerate(sessions):
+        fields = session_json(session, since, until) | {"pin": pins.get(key)}
+        yield (b"," if index else b"") + encode(fields)
     yield b"]}"
 
 
 def session_json(session: Session, since: int, until: int) -> dict[str, object]:
+    """Many turns share their reason, so `reason_of` points into `reasons` for each."""
     fresh = list(takewhile(lambda entry: entry.n > since, reversed(session.timeline)))
+    timeline = [entry for entry in reversed(fresh) if entry.n <= until]
+    reasons: dict[words.Reason, int] = {}
+    reason_of = [reasons.setdefault(words.reason(entry), len(reasons)) for entry in timeline]
     return {
         "id": session.id,
+        "name": session.names.name or session.id,
+        "project": session.names.project,
+        "title": session.title,
         "model": session.model,
-        **msgspec.structs.asdict(session.totals),
+        **asdict(session.totals),
         "latest": session.latest,
-        "timeline": [entry for entry in reversed(fresh) if entry.n <= until],
+        "latest_reason": session.latest and words.reason(session.latest),
+        "timeline": timeline,
+        "reasons": list(reasons),
+        "reason_of": reason_of,
     }
 
 
-ARROWS = {Tier.CAPABLE: "↑", Tier.EFFICIENT: "↓", None: "→"}
-
-
-def status_line(session: Session | None, config: ConfigStatus) -> str:
-    if session and session.latest:
-        parts = [*_turn(session.latest), *_money(session.totals, session.latest)]
-    else:
-        parts = ["shunt", "no turns yet"]
-    if config.error:
-        parts.append("config refused (see shunt status)")
+def status_line(session: Session | None, overview: Overview, pin: PinStatus | None) -> str:
+    latest = session.latest if session else None
+    parts = list(_session(session, overview)) if session and latest else ["shunt", "no turns yet"]
+    if pin and not (latest and latest.source == "pinned" and latest.tier is pin.tier):
+        parts.insert(1, f"next turn pinned to {pin.tier}")
+    budgets = [window for window in overview.allowances if window.upstream is None]
+    parts += [str(window) for window in budgets if window.used >= BUDGET_SHOWN_FROM]
+    problems = {
+        "config refused": overview.config.error,
+        "ledger not saved": overview.store_problem,
+        "keep-warm off": overview.keep_warm_problem,
+    }
+    parts += [f"{brief} (see shunt status)" for brief, problem in problems.items() if problem]
     return " · ".join(parts)
 
 
-def _turn(entry: Entry) -> Iterator[str]:
-    model = printable(entry.answerer, 40)
-    yield f"{model} {ARROWS[entry.tier]} {entry.source}" if entry.source else model
-    if entry.failure:
-        yield entry.failure
-
-
-def _money(totals: Totals, latest: Entry) -> Iterator[str]:
-    if totals.spend is None:
-        priced = f" ({dollars(totals.priced_spend)} priced)" if totals.priced_spend else ""
-        yield f"cost unknown{priced}"
-        return
-    yield dollars(totals.spend)
-    share = saving(totals.spend, totals.baseline)
-    if totals.baseline is None:
-        yield "saving unknown"
-    elif share is not None and (share or latest.tier):
-        yield f"saved {round(share * 100)}%"
+def _session(session: Session, overview: Overview) -> Iterator[str]:
+    totals, latest = session.totals, session.latest
+    assert latest
+    model, why = printable(latest.answerer, 40), words.reason(latest).brief
+    if latest.source:
+        yield f"{model} {words.ARROWS[latest.tier]} {why}"
+    else:
+        yield from (
+            (model, why) if latest.has_failed or latest.failures or latest.spilled else (model,)
+        )
+    is_subscriber = latest.payer is Payer.SUBSCRIPTION or totals.subscription
+    if is_subscriber:
+        yield from (str(window) for window in overview.allowances if window.upstream)
+    if totals.paid or not is_subscriber:
+        yield words.spent(totals.paid, totals.unpriced_turns)
+    yield from words.savings(totals)

@@ -14,9 +14,10 @@ from msgspec import Struct
 
 from shunt_trio.config.resolved import Backend
 from shunt_trio.config.routers import ModelId, Tiers
+from shunt_trio.cost.allowances import Allowance
 from shunt_trio.cost.prompt_cache import Prompt
 from shunt_trio.wire.facts import Facts
-from shunt_trio.wire.hints import Hints
+from shunt_trio.wire.hints import Hints, account_of
 from shunt_trio.wire.markers import cache_life
 from shunt_trio.wire.message import History, Message
 from shunt_trio.wire.request import Request
@@ -42,6 +43,10 @@ class Source(StrEnum):
     CAPABLE_HOLD = auto()
     SETTLED = auto()
     CACHE_COLD = auto()
+    ASKED = auto()
+    ON_PACE = auto()
+    NEAR_LIMIT = auto()
+    PINNED = auto()
     JUDGE = "llm-classifier"
     CLASSIFIER_RETAINED = auto()
     CLASSIFIER_FAIL_OPEN = auto()
@@ -71,6 +76,15 @@ class Source(StrEnum):
     def is_evidence(self) -> bool:
         """Whether the turn's own signals were strong enough to decide it."""
         return self is Source.OVERRIDE or self is Source.DIMENSIONS
+
+
+class Release(StrEnum):
+    """What will move a conversation that is staying on its tier."""
+
+    CLEAN_BATCHES = auto()
+    NEXT_PROMPT = auto()
+    COLD_CACHE = auto()
+    EVIDENCE = auto()
 
 
 class Outcome(StrEnum):
@@ -107,12 +121,13 @@ class Note(Struct, frozen=True):
     discarded: str | None = None  # an answer that the client never saw, and that `text` replies to
 
 
-class PlacedNote(Struct, frozen=True):
+class PlacedNote(Struct):
     """A note that stays after the first `length` messages of a history with this fingerprint."""
 
     length: int
     fingerprint: int
     note: Note
+    answer: int | None = None  # the fingerprint up to the answer that followed, once we see it
 
 
 class Turn:
@@ -129,6 +144,7 @@ class Turn:
         self.facts: Facts = []
         self.notes: list[PlacedNote] = []  # that earlier turns left in this history
         self.may_lack_notes = False  # some may have been lost, as at a restart
+        self.budget: list[Allowance] = []  # the windows of `[budget]`
         self.decision: Decision | None = None  # once it has been settled
         self.key = Key(model, hints.session, hints.agent) if hints.session else None
 
@@ -150,7 +166,12 @@ class Turn:
 
     @cached_property
     def size(self) -> int:
-        return self.request.size
+        """A rough count of its tokens."""
+        return self.request.size // 4
+
+    @cached_property
+    def account(self) -> bytes:
+        return account_of(self.request)
 
     @cached_property
     def is_side(self) -> bool:
@@ -166,9 +187,19 @@ class Turn:
         return self.key._replace(agent=b"?") if self.key and self.is_nameless_child else self.key
 
     @property
+    def history_key(self) -> Key | None:
+        """As `conversation_key`, but the same under any model id."""
+        return self.conversation_key and self.conversation_key._replace(model="")
+
+    @property
     def session_key(self) -> Key | None:
         """Shared by a parent and its children."""
         return self.key and self.key._replace(agent=b"")
+
+
+def whole_session(session: bytes) -> Key | None:
+    """The key of what holds under every model id, and for every agent."""
+    return Key("", session) if session else None
 
 
 class Decision(Struct, frozen=True):

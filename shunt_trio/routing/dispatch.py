@@ -1,8 +1,8 @@
 """The steps that are the same under every router, for the server and for replay alike.
 
-`plan` finds the router, or the overlay, and steers side requests around both. `carry_out` settles
-the plan, places a bookmark, has the request sent, tries the other tier if need be,
-and commits what the answer taught.
+`plan` finds the router, or the overlay, and steers side requests and sessions that are pinned by
+hand around it. `carry_out` settles the plan, adds a bookmark and notes, has the request sent, tries
+the other tier if need be, and commits what the answer taught.
 """
 
 from collections.abc import Callable, Iterator
@@ -73,7 +73,11 @@ class Answer(Struct, frozen=True):
 class Delivery(Models, Protocol):
     """The outside world of one turn: the network for the server, a simulation for replay."""
 
-    def admits(self, target: ModelId) -> bool: ...
+    def admits(self, target: ModelId) -> bool:
+        """Whether the caller may use it."""
+
+    def affords(self, target: ModelId) -> bool:
+        """False if every backend of it costs money, and a budget is used up."""
 
     async def serve(
         self,
@@ -113,6 +117,11 @@ class Dispatcher:
         entry = self._config.models.get(model)
         return entry.router.tiers if entry and entry.router else None
 
+    @property
+    def note_texts(self) -> list[str]:
+        """The notes that these routers add from their config alone."""
+        return [text for r in self.routers.values() for text in getattr(r, "note_texts", ())]
+
     def current_targets(self, session: bytes) -> Iterator[ModelId]:
         """The target that last served the session's main conversation, under each router."""
         for model in self.routers:
@@ -131,7 +140,11 @@ class Dispatcher:
             return self._plan_side_request(turn, router)
         if router is None:
             return Plan.fixed(Decision(turn.model, None))
-        plan = router.plan(turn)
+        tiers, pin = self.tiers(turn.model), self.state.hand_pin(turn.hints.session, turn.now)
+        if tiers and pin and not self._is_diverted(turn):
+            plan = Plan.fixed(Decision(pin.tier.of(tiers), Source.PINNED))
+        else:
+            plan = router.plan(turn)
         if turn.is_probe:
             return Plan.fixed(Decision(plan.target, None, answer=plan.answer))
         return plan
@@ -139,8 +152,11 @@ class Dispatcher:
     async def carry_out(self, turn: Turn, plan: Plan, delivery: Delivery) -> None:
         """Settle, send, relay and commit. The server and replay both run this."""
         self._notes.remember(turn)
+        pin = self.state.hand_pin(turn.hints.session, turn.now)
+        if pin and not turn.is_probe:
+            pin.last_turn = turn.now
         decision = await plan.settle(delivery)
-        tiers = self.alternatives(turn, decision)
+        tiers = None if pin else self._alternatives(turn, decision)
         if tiers is None or not delivery.admits(tiers.other(decision.target)):
             refusal = await self._serve(turn, decision, delivery)
         else:
@@ -148,7 +164,7 @@ class Dispatcher:
         if refusal:
             await delivery.refuse(refusal.response)
 
-    def alternatives(self, turn: Turn, decision: Decision) -> Tiers | None:
+    def _alternatives(self, turn: Turn, decision: Decision) -> Tiers | None:
         """The router's tiers, if the decision is for one of them and the other could stand in."""
         tiers = self.tiers(turn.model) if decision.source and not self._is_diverted(turn) else None
         is_open = not decision.answer or decision.refusal
@@ -161,11 +177,16 @@ class Dispatcher:
         """If both tiers refuse, the client gets the first error."""
         fallback, other = self.fallback, tiers.other(decision.target)
         reason = fallback.avoids(turn, tiers, decision.target)
-        if reason and not fallback.avoids(turn, tiers, other):
+        is_avoided = reason and delivery.affords(other) and not fallback.avoids(turn, tiers, other)
+        if is_avoided or (not delivery.affords(decision.target) and delivery.affords(other)):
+            reason = reason or Source.FALLBACK
             decision, other = _stand_in(decision, other, reason), decision.target
         refusal = await self._serve(turn, decision, delivery, has_other_tier=True)
-        if refusal and (reason := fallback.refused(turn, tiers, decision.target, refusal)):
-            if await self._serve(turn, _stand_in(decision, other, reason), delivery) is None:
+        if refusal is None or not delivery.affords(other):
+            return refusal
+        if reason := fallback.refused(turn, tiers, decision.target, refusal):
+            second = _stand_in(decision, other, reason)
+            if await self._serve(turn, second, delivery, has_other_tier=True) is None:
                 return None
             turn.decision = decision
         return refusal
@@ -186,7 +207,7 @@ class Dispatcher:
 
     def prompt(self, turn: Turn, decision: Decision) -> Prompt:
         """The turn's prompt as its target gets it."""
-        note = self._notes.system_note(decision)
+        note = self._notes.system_note(turn, decision)
         return replace(turn.prompt, system_note=note) if note else turn.prompt
 
     def bookmark(self, turn: Turn, decision: Decision) -> Bookmark | None:
@@ -205,7 +226,9 @@ class Dispatcher:
             return
         backend, usage, prompt = answer.backend, answer.usage, self.prompt(turn, decision)
         conversation = Conversation() if turn.is_side else self.state.conversation(turn)
-        if tiers := self.tiers(turn.model):
+        # Without the gateway, a job that has no tools, such as a title, goes to a small model.
+        is_small_job = turn.is_side and not turn.request.get("tools", list[Raw])
+        if not is_small_job and (tiers := self.tiers(turn.model)):
             capable, baseline = self._config.chain(tiers.capable)[0], usage
             if turn.key and not turn.is_side:
                 baseline = conversation.cache.baseline(capable, backend, prompt, usage)
@@ -213,7 +236,7 @@ class Dispatcher:
         if turn.is_side or not answer.is_whole:
             return
         self.state.conversations.put(turn.conversation_key, conversation)
-        conversation.last_target = decision.target
+        conversation.last_target, conversation.size = decision.target, turn.size
         conversation.cache.write(backend, prompt, usage)
         # A client that marks nothing has no cache for a bookmark to miss.
         if bookmark and bookmark.backend == backend and usage.prompt > usage.input:
@@ -226,7 +249,7 @@ class Dispatcher:
         return turn.model in self._overlays and turn.hints.delegated
 
     def _plan_side_request(self, turn: Turn, router: Router | None) -> Plan:
-        """It follows the work, whose prompt cache is warm."""
+        """It goes where the last turn went, since the prompt cache is there."""
         entry = self._config.models[turn.model]
         offered = [t for table in (entry.router, entry.subagents) if table for t in table.answerers]
         last = self.state.conversation(turn).last_target

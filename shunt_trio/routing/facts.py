@@ -1,7 +1,7 @@
 """What routing notes about a turn."""
 
 from shunt_trio.config.resolved import Backend
-from shunt_trio.routing.base import Outcome, Source, Tier
+from shunt_trio.routing.base import Outcome, Release, Source, Tier
 from shunt_trio.routing.signals import Signals
 from shunt_trio.wire.facts import Fact
 from shunt_trio.wire.usage import Usage
@@ -15,6 +15,14 @@ class Staged(Fact):
     signals: Signals | None
 
 
+class Stayed(Fact):
+    """The pin kept its tier."""
+
+    moved_by: Source
+    moved_at: float
+    release: Release
+
+
 class Flipped(Fact):
     before: Tier
     after: Tier
@@ -23,6 +31,7 @@ class Flipped(Fact):
 class Judged(Fact):
     outcome: Outcome
     is_first_refusal: bool = False
+    has_failed_before: bool = False  # what was retained is no verdict, but the default
 
 
 class Bookmarked(Fact):

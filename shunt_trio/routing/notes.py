@@ -7,24 +7,27 @@ carries that history, whichever model, agent or kind of request that is.
 
 For other models a note is in one request only, and most go in `system`.
 
-Notes are kept in memory. Where some may have been lost, the request tells the API to drop the
+The places of notes outlive a restart, but no text is stored, so a note that came from the
+conversation is lost then. Where one may have been lost, the request tells the API to drop the
 thinking that no longer fits, which costs that reasoning and the cache but does not fail the turn.
 """
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from shunt_trio.config.resolved import Config
 from shunt_trio.cost.prompt_cache import fingerprint
-from shunt_trio.routing.base import Decision, Key, Note, PlacedNote, Turn
+from shunt_trio.routing.base import Decision, Note, PlacedNote, Turn
 from shunt_trio.routing.judging.judge_input import cut
-from shunt_trio.routing.state import SessionNotes, State
+from shunt_trio.routing.state import KeptNotes, State
 from shunt_trio.wire.edits import thinking_as_text, with_user_text
-from shunt_trio.wire.message import Message, content_of, text_block, with_blocks
+from shunt_trio.wire.message import THINKING, Message, content_of, text_block, with_blocks
 from shunt_trio.wire.rawjson import raw
 from shunt_trio.wire.request import Request
 
-MAX_NOTES = 64  # for each session
+MAX_NOTES = 64  # for each conversation
 MAX_NOTE_CHARS = 32_000
+FORKS_LOOKED_FOR = 32  # a fork inherits from one of this many latest conversations
 _DROP_BLOCK = {"prefix_mismatch_behavior": "drop_block"}
 
 
@@ -38,26 +41,33 @@ class Notes:
 
     def find(self, turn: Turn) -> None:
         """Tell `turn` which notes its history has. Nothing is written."""
-        if session := self._of_session(turn):
+        if kept := self._kept(turn):
             messages = turn.history.messages
-            turn.notes = [placed for placed in session.placed if _is_in(placed, messages)]
-            turn.may_lack_notes = session.is_incomplete
+            turn.notes = [placed for placed in kept.placed if _is_in(placed, messages)]
+            turn.may_lack_notes = kept.is_incomplete
 
     def remember(self, turn: Turn) -> None:
-        """From its first turn on, a session's notes are known, though there may be none."""
-        if not turn.is_side and not turn.is_probe and (session := self._of_session(turn)):
-            self._table.put(_key(turn), session)
+        """From its first turn on, a conversation's notes are known, though there may be none."""
+        if turn.is_side or turn.is_probe or not (kept := self._kept(turn)):
+            return
+        kept.owner = _owner(turn)
+        self._table.put(turn.history_key, kept)
+        for placed in turn.notes:
+            placed.answer = _answer_to(placed, turn.history.messages) or placed.answer
 
-    def system_note(self, decision: Decision) -> str:
+    def system_note(self, turn: Turn, decision: Decision) -> str:
         """The text that goes in `system`, if any."""
         note = decision.note
-        is_there = note and note.is_for_system and not self._config.binds_thinking(decision.target)
-        return note.text if note and is_there else ""
+        return note.text if note and note.is_for_system and not self._keeps(turn, decision) else ""
+
+    def _keeps(self, turn: Turn, decision: Decision) -> bool:
+        """Nothing can be kept for a request without a session."""
+        return bool(turn.key) and self._config.binds_thinking(decision.target)
 
     def added(self, request: Request, turn: Turn, decision: Decision) -> Request:
         """`request` with the notes of earlier turns, and that of `decision`."""
         note = decision.note
-        if note and self._config.binds_thinking(decision.target):
+        if note and self._keeps(turn, decision):
             self._place(turn, note)
             note = None
         request = with_earlier_notes(request, turn)
@@ -80,35 +90,39 @@ class Notes:
         discarded = note.discarded and cut(note.discarded, MAX_NOTE_CHARS)
         note = Note(cut(note.text, MAX_NOTE_CHARS), note.is_for_system, discarded)
         placed = PlacedNote(length, fingerprint(messages, length), note)
-        if placed in turn.notes:  # the client is trying again
-            return
+        if any((each.length, each.note) == (length, note) for each in turn.notes):
+            return  # the client is trying again
         turn.notes.append(placed)
-        session = self._table.touch(_key(turn), SessionNotes)
-        session.placed.append(placed)
-        if len(session.placed) > MAX_NOTES:
-            del session.placed[0]
-            session.is_incomplete = True
+        kept = self._table.touch(turn.history_key, KeptNotes)
+        kept.placed.append(placed)
+        if len(kept.placed) > MAX_NOTES:
+            del kept.placed[0]
+            kept.is_incomplete = True
 
-    def _of_session(self, turn: Turn) -> SessionNotes | None:
-        session = self._table.get(_key(turn))
-        if session or turn.model not in self._models_that_add:
-            return session
+    def _kept(self, turn: Turn) -> KeptNotes | None:
+        kept = self._table.get(turn.history_key)
+        if kept or not (self._models_that_add or len(self._table)):
+            return kept
         messages = turn.history.messages
         if not any(message.role == "assistant" for message in messages):
-            return SessionNotes()
-        # A history that we did not see begin is a fork of another session, or older than we are.
+            return KeptNotes()
+        # A history that we did not see begin is a fork of another one, or is older than we are.
         inherited = {
-            (placed.length, placed.note.discarded is None): placed
-            for other in self._table.values()
+            (placed.length, placed.note.discarded is None): replace(placed)
+            for key, other in self._table.latest(FORKS_LOOKED_FOR)
+            if other.placed and (key.session == turn.hints.session or other.owner == _owner(turn))
             for placed in other.placed
-            if placed.length < len(messages) and _is_in(placed, messages)
+            if _is_in(placed, messages) and (answer := _answer_to(placed, messages))
+            if placed.answer in (None, answer)
         }
-        return SessionNotes(list(inherited.values()), is_incomplete=True)
+        return KeptNotes(list(inherited.values()), turn.model in self._models_that_add)
 
 
 def with_earlier_notes(request: Request, turn: Turn) -> Request:
     if turn.may_lack_notes:
         thinking = request.get("thinking", dict[str, object])
+        if thinking is None and any(b.type in THINKING for m in request.messages for b in m.blocks):
+            thinking = {"type": "adaptive"}
         if thinking and thinking.get("type") != "disabled":
             request = request.replace(thinking=thinking | {"block_binding": _DROP_BLOCK})
     if not turn.notes or not request.messages:
@@ -134,6 +148,12 @@ def _is_in(placed: PlacedNote, messages: list[Message]) -> bool:
     return is_long_enough and placed.fingerprint == fingerprint(messages, placed.length)
 
 
-def _key(turn: Turn) -> Key | None:
-    """A history goes on under any model id and in any sub-agent that is forked from it."""
-    return Key("", turn.hints.session) if turn.hints.session else None
+def _answer_to(placed: PlacedNote, messages: list[Message]) -> int | None:
+    """Two conversations may begin alike, but their answers have ids and words of their own."""
+    later = enumerate(messages[placed.length : placed.length + 3], placed.length + 1)
+    length = next((at for at, message in later if message.role == "assistant"), None)
+    return length and fingerprint(messages, length)
+
+
+def _owner(turn: Turn) -> bytes:
+    return turn.account or turn.hints.credential

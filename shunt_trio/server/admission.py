@@ -1,64 +1,71 @@
 """Who may ask, and how much may be in flight."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 from shunt_trio.config.address import Address, is_loopback
-from shunt_trio.config.resolved import Chain, Config
+from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, Noop
+from shunt_trio.net import peer
+from shunt_trio.server.exchange import Exchange
 from shunt_trio.wire.headers import Headers, bare_credential, find
 from shunt_trio.wire.response import ApiError
 
 
-def keep_out_web_pages(headers: Headers, listening: Address) -> None:
+def keep_out_web_pages(headers: Headers, listening: Address, *, is_for_our_page: bool) -> None:
     """A page can send requests to loopback, directly or by rebinding its own host's name."""
-    if any(name == b"origin" for name, _ in headers):
-        raise ApiError(403, "requests from web pages (with an Origin header) are refused")
     host = find(headers, b"host").decode("latin-1")
+    ours = (f"http://{host}", f"https://{host}") if is_for_our_page else ()
+    if any(name == b"origin" and value.decode("latin-1") not in ours for name, value in headers):
+        raise ApiError(403, "requests from web pages (with an Origin header) are refused")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     if is_loopback(listening.host) and not is_loopback(name):
         raise ApiError(403, "the Host header must be localhost or a loopback address")
 
 
-def identify(config: Config, headers: Headers) -> str | None:
-    """The name of the client, by its token."""
-    if config.server.auth is None:
-        return None
-    places = (config.server.auth.header.lower().encode(), b"authorization", b"x-api-key")
-    names = (config.client_with(bare_credential(find(headers, place))) for place in places)
-    return next(filter(None, names), None)
+class Untrusted(ApiError):
+    pass
 
 
-def require_token(config: Config, client: str | None) -> None:
-    if config.server.auth and client is None:
-        raise ApiError(401, f"a valid gateway token is required, in {config.server.auth.header}")
+class Visitor:
+    """Whoever sent a request. Anyone may use a credential of their own; the rest takes trust.
 
+    With `[server.auth]`, trust is a token. Without it, it is being the gateway's own user or root.
+    """
 
-def admits(
-    config: Config,
-    client: str | None,
-    targets: Iterable[ModelId],
-    chain: Chain | None = None,
-    *,
-    is_probe: bool = False,
-) -> bool:
-    """Whether this client may reach all of these targets, or else this `chain`."""
-    if not config.tokens or client is not None:
+    def __init__(self, config: Config, exchange: Exchange, *, knows_users: bool) -> None:
+        self.name: str | None = None  # of its token
+        self._config, self._exchange, self._knows_users = config, exchange, knows_users
+        if auth := config.server.auth:
+            places = (auth.header.lower().encode(), b"authorization", b"x-api-key")
+            given = (bare_credential(find(exchange.headers, place)) for place in places)
+            self.name = next(filter(None, map(config.client_with, given)), None)
+
+    @cached_property
+    def is_trusted(self) -> bool:
+        if self._config.server.auth:
+            return self.name is not None
+        return not self._knows_users or peer.uid_of(*self._exchange.ends) in (0, os.geteuid())
+
+    def may_use(self, backends: Iterable[Backend]) -> bool:
+        return all(backend.is_passthrough for backend in backends) or self.is_trusted
+
+    def may_reach(self, targets: Iterable[ModelId], *, is_probe: bool = False) -> bool:
+        config = self._config
+        for target in targets:
+            entry, chain = config.models.get(target), config.chain(target)
+            is_noop = entry and isinstance(entry.router, Noop)
+            if not (self.is_trusted if is_noop else self.may_use(chain[:1] if is_probe else chain)):
+                return False
         return True
-    if chain:
-        return all(backend.is_passthrough for backend in chain)
-    return not _spends_our_keys(config, targets, is_probe=is_probe)
 
-
-def _spends_our_keys(config: Config, targets: Iterable[ModelId], *, is_probe: bool) -> bool:
-    """Whether reaching these takes more than the caller's own credential."""
-    for target in targets:
-        entry, chain = config.models.get(target), config.chain(target)
-        if entry and isinstance(entry.router, Noop):
-            return True
-        if not all(backend.is_passthrough for backend in (chain[:1] if is_probe else chain)):
-            return True
-    return False
+    def refusal(self) -> Untrusted:
+        if auth := self._config.server.auth:
+            return Untrusted(401, f"a valid gateway token is required, in {auth.header}")
+        why = "only the gateway's own user may do this; [server.auth] gives tokens to others"
+        return Untrusted(403, why)
 
 
 class Capacity:

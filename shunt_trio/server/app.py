@@ -8,8 +8,8 @@ import trio
 
 from shunt_trio import __version__
 from shunt_trio.report.log import log
-from shunt_trio.server import faults, model_list, other_paths, status
-from shunt_trio.server.admission import identify, keep_out_web_pages, require_token
+from shunt_trio.server import control, faults, model_list, other_paths, status
+from shunt_trio.server.admission import keep_out_web_pages
 from shunt_trio.server.exchange import ClientLeft, Exchange, Receive, Scope, Send
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.turn import serve_turn
@@ -21,7 +21,7 @@ from shunt_trio.wire.response import ApiError, Response
 class Endpoint(NamedTuple):
     method: str
     serve: Callable[[Gateway, Exchange], Awaitable[None]]
-    needs_token: bool = False  # a turn decides that for itself, by what it reaches
+    needs_trust: bool = False  # a turn decides that for itself, by what it reaches
     takes_slot: bool = True
 
 
@@ -33,12 +33,15 @@ async def _banner(gateway: Gateway, exchange: Exchange) -> None:
 ENDPOINTS = {
     MESSAGES: Endpoint("POST", serve_turn),
     COUNT_TOKENS: Endpoint("POST", serve_turn),
-    "/v1/models": Endpoint("GET", model_list.list_models, needs_token=True),
+    "/v1/models": Endpoint("GET", model_list.list_models, needs_trust=True),
     "/routes": Endpoint("GET", model_list.list_routes),
-    "/status": Endpoint("GET", status.status, needs_token=True),
-    "/statusline": Endpoint("POST", status.statusline, needs_token=True),
+    "/status": Endpoint("GET", status.status, needs_trust=True),
+    "/statusline": Endpoint("POST", status.statusline, needs_trust=True),
+    "/hooks": Endpoint("POST", control.hooks, needs_trust=True),
+    "/pin": Endpoint("POST", control.pin, needs_trust=True),
     "/ui": Endpoint("GET", status.page),
-    "/metrics": Endpoint("GET", status.prometheus, needs_token=True),
+    "/ui/": Endpoint("GET", status.to_page),
+    "/metrics": Endpoint("GET", status.prometheus, needs_trust=True),
     "/health": Endpoint("GET", status.health, takes_slot=False),
     "/": Endpoint("GET", _banner, takes_slot=False),
 }
@@ -76,8 +79,9 @@ class App:
             self._running.remove(exchange.running)
 
     async def _dispatch(self, exchange: Exchange) -> None:
-        gateway, config = self._gateway, self._gateway.runtime.config
-        keep_out_web_pages(exchange.headers, gateway.listening)
+        gateway = self._gateway
+        is_for_our_page = exchange.path == "/pin"
+        keep_out_web_pages(exchange.headers, gateway.listening, is_for_our_page=is_for_our_page)
         endpoint = ENDPOINTS.get(exchange.path)
         if endpoint is None and exchange.path.startswith(other_paths.PREFIX):
             other_paths.check(exchange.path)
@@ -89,8 +93,8 @@ class App:
         with gateway.slots.share(gateway.started_with.max_concurrent_requests) as take:
             if endpoint.takes_slot:
                 take(1)
-            if endpoint.needs_token:
-                require_token(config, identify(config, exchange.headers))
+            if endpoint.needs_trust and not (visitor := gateway.visitor(exchange)).is_trusted:
+                raise visitor.refusal()
             await endpoint.serve(gateway, exchange)
 
 

@@ -52,7 +52,8 @@ class _Http1(H11Protocol):
 
     async def _create_stream(self, request: h11.Request) -> None:
         shared = (self.app, self.config, self.context, self.task_group)
-        self.stream = HTTPStream(*shared, False, None, None, self.stream_send, STREAM_ID)
+        ends = (self.client, self.server)
+        self.stream = HTTPStream(*shared, False, *ends, self.stream_send, STREAM_ID)
         await self.stream.handle(
             Request(
                 stream_id=STREAM_ID,
@@ -94,7 +95,11 @@ class Connections:
         self._open: set[_Connection] = set()
 
     async def serve(self, stream: trio.SocketStream) -> None:
-        connection = _Connection(stream, self)
+        try:
+            connection = _Connection(stream, self)
+        except OSError:  # the client has gone already
+            stream.socket.close()
+            return
         self._open.add(connection)
         try:
             await connection.serve()
@@ -125,7 +130,8 @@ class _Connection:
         self._corked: bytes | None = None
         self._backlog = trio.StrictFIFOLock()
         tasks: Any = self  # of hypercorn's task group, HTTP/1.1 needs only `spawn_app`
-        about = (ConnectionState({}), False, None, None)
+        ends = (stream.socket.getpeername()[:2], stream.socket.getsockname()[:2])
+        about = (ConnectionState({}), False, *ends)
         self._protocol = _Http1(
             shared.app, shared.settings, shared.context, tasks, *about, self._act
         )

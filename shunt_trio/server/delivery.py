@@ -4,7 +4,8 @@ A turn may make three kinds of call: its own, which is relayed as it arrives; a 
 whose answer is *held*, so that a judge can read it first.
 """
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 
 import trio
@@ -13,20 +14,23 @@ from msgspec.structs import replace
 
 from shunt_trio.config.resolved import Backend, Chain
 from shunt_trio.config.routers import ModelId, public_id
+from shunt_trio.cost.prices import costs_money
 from shunt_trio.ledger.record import Record
 from shunt_trio.routing.base import Bounds, Decision, Held, Outcome, Refusal
 from shunt_trio.routing.dispatch import Answer
-from shunt_trio.server.admission import admits
+from shunt_trio.routing.fallback import SHORT_LIMIT_SECONDS
+from shunt_trio.server.admission import Visitor
 from shunt_trio.server.exchange import Exchange
+from shunt_trio.text import dollars
 from shunt_trio.upstream.call import MESSAGES, Call, Caller
-from shunt_trio.upstream.chain import Upstreams
+from shunt_trio.upstream.chain import Responded, Upstreams
 from shunt_trio.upstream.credentials import for_judge
 from shunt_trio.upstream.reply import Events, Reply
 from shunt_trio.upstream.translate.errors import error_message, overflow
 from shunt_trio.wire.assemble import Assembler
-from shunt_trio.wire.headers import legal
+from shunt_trio.wire.headers import back_in, legal
 from shunt_trio.wire.message import read_message, text_of
-from shunt_trio.wire.monitor import Ending
+from shunt_trio.wire.monitor import Ending, stop_reason_of
 from shunt_trio.wire.rawjson import view
 from shunt_trio.wire.request import Request
 from shunt_trio.wire.response import ApiError, Response
@@ -47,6 +51,7 @@ class LiveDelivery:
         self,
         upstreams: Upstreams,
         exchange: Exchange,
+        visitor: Visitor,
         record: Record,
         nursery: trio.Nursery,
         chain: Chain | None = None,
@@ -57,6 +62,10 @@ class LiveDelivery:
         self._exchange = exchange
         self._record = record
         self._chain = chain
+        self._visitor = visitor
+        # Counting tokens is free, and so is a request that names no model.
+        windows = turn.budget if turn.model and not turn.is_probe else []
+        self._used_up = next((window for window in windows if window.used >= 1), None)
         self._call = Call(
             record.config,
             turn.model,
@@ -71,7 +80,28 @@ class LiveDelivery:
         )
 
     def admits(self, target: ModelId) -> bool:
-        return admits(self._record.config, self._record.client, [target])
+        return self._visitor.may_reach([target])
+
+    def affords(self, target: ModelId) -> bool:
+        return not self._used_up or bool(self._backends(target))
+
+    def _backends(self, target: ModelId) -> Chain:
+        """Less those that cost money, once a budget is used up."""
+        chain, hints = self._chain or self._call.config.chain(target), self._record.turn.hints
+        return tuple(b for b in chain if not costs_money(b, hints)) if self._used_up else chain
+
+    def _over_budget(self, target: ModelId) -> Refusal:
+        window, backend = self._used_up, self._call.config.chain(target)[0]
+        assert window
+        self._record.is_over_budget = True
+        reset = time.strftime("%a %d %b %H:%M", time.localtime(window.resets_at + 30))
+        why = (
+            f"shunt: the {window.name}'s budget of {dollars(window.dollars)} is used up, and"
+            f" {backend} costs money. It resets on {reset}. To go on, raise `budget.{window.name}`"
+            " in shunt.toml."
+        )
+        response = Response.error(ApiError(402, why)).with_headers([(b"x-should-retry", b"false")])
+        return Refusal(response, 402, backend)
 
     async def serve(
         self,
@@ -87,15 +117,17 @@ class LiveDelivery:
                 commit(Answer(held.backend, held.usage, held.ending in (None, Ending.COMPLETED)))
             await self._begin(decision.answer)
             return None
-        async with self._send(decision.target, request=request, has_other_tier=has_other_tier) as (
-            backend,
-            reply,
-        ):
+        if not self.affords(decision.target):
+            return self._over_budget(decision.target)
+        earlier = len(self._record.facts(Responded))
+        sending = self._send(decision.target, request=request, has_other_tier=has_other_tier)
+        async with sending as (backend, reply):
             if not reply.is_success:
-                return _refusal(backend, reply)
+                return _refusal(backend, reply, self._record.facts(Responded)[earlier:])
             if reply.events:
                 await self._relay(backend, reply, reply.events, commit)
             else:
+                self._record.stop_reason = stop_reason_of(reply.response.body)
                 commit(Answer(backend, reply.usage, is_whole=True))
                 await self._begin(reply.response)
         return None
@@ -126,7 +158,7 @@ class LiveDelivery:
             frames = await events.read() if events.has_begun else b""
             while frames is not None:
                 if not is_committed and events.monitor.ending is Ending.COMPLETED:
-                    is_committed = True
+                    is_committed, record.stop_reason = True, events.monitor.stop_reason
                     commit(Answer(backend, reply.usage, is_whole=True))
                 if not has_head:
                     has_head = True
@@ -144,10 +176,12 @@ class LiveDelivery:
         self, target: ModelId, **changes: object
     ) -> AbstractAsyncContextManager[tuple[Backend, Reply]]:
         call = replace(self._call, **changes)
-        return self._upstreams.send(call, self._chain or call.config.chain(target))
+        return self._upstreams.send(call, self._backends(target))
 
     async def ask(self, judge: ModelId, request: Request, bounds: Bounds) -> str | Outcome:
         model = public_id(judge)
+        if not self.affords(judge):
+            return Outcome.BUDGET_EXHAUSTED
         try:
             with trio.fail_after(bounds.seconds):
                 async with self._send(
@@ -173,6 +207,9 @@ class LiveDelivery:
         return text_of(read_message(reply.response.body).blocks, separator="")
 
     async def hold(self, target: ModelId, request: Request, bounds: Bounds) -> Held | None:
+        if not self.affords(target):
+            refusal = self._over_budget(target)
+            return Held(refusal.response, refusal=refusal)
         if self._call.request.stream:
             self._exchange.begin_events_at(self._exchange.arrived + MAX_SILENT_HOLD_SECONDS)
         with trio.move_on_after(bounds.seconds):
@@ -182,14 +219,24 @@ class LiveDelivery:
                 max_bytes=bounds.max_bytes,
                 max_idle_seconds=bounds.idle_seconds,
             ) as (backend, reply):
-                return await _keep(backend, reply, bounds)
+                held = await _keep(backend, reply, bounds)
+                self._record.stop_reason = held.stop_reason if held else None
+                return held
         return None
 
 
-def _refusal(backend: Backend, reply: Reply) -> Refusal:
+def _refusal(backend: Backend, reply: Reply, attempts: Sequence[Responded] = ()) -> Refusal:
+    """If any key or backend failed in a way that may pass, so has the target as a whole."""
     response = reply.response
     status = reply.raw_status if reply.raw_status >= 400 else response.status
+    if status in (402, 403, 404, 429) and len(attempts) > 1 and any(map(_may_pass, attempts)):
+        status = 503
     return Refusal(response, status, backend, error_message(response.body), reply.is_overflow)
+
+
+def _may_pass(attempt: Responded) -> bool:
+    is_short = attempt.status == 429 and (back_in(attempt.headers) or 0) <= SHORT_LIMIT_SECONDS
+    return is_short or attempt.status >= 500
 
 
 async def _keep(backend: Backend, reply: Reply, bounds: Bounds) -> Held | None:

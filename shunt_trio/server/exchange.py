@@ -36,6 +36,7 @@ class Exchange:
         self.path: str = scope["path"]
         self.query: str = scope["query_string"].decode("latin-1")
         self.headers: Headers = scope["headers"]
+        self.ends: tuple[Any, Any] = (scope.get("client"), scope.get("server"))
         self.arrived = trio.current_time()
         self.status: int | None = None  # once the response has begun
         self.running = trio.CancelScope()  # cancelled only by a shutdown

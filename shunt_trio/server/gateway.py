@@ -1,25 +1,34 @@
-"""The gateway's state: one runtime that a reload swaps, and what outlives it."""
+"""What all requests share: one runtime that a reload swaps, and all that outlives it."""
 
 import time
 from typing import Self
 
 from msgspec import Struct
 
+from shunt_trio import clock
 from shunt_trio.config import checks
 from shunt_trio.config.address import Address
 from shunt_trio.config.resolved import Config
+from shunt_trio.cost import allowances
+from shunt_trio.cost.allowances import Allowance
+from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.totals import Ledger
+from shunt_trio.ledger.rows import Row
+from shunt_trio.ledger.sessions import Ledger
 from shunt_trio.net.client import OpenTransport
 from shunt_trio.net.transport import open_transport
 from shunt_trio.report.log import log, log_turn
 from shunt_trio.report.metrics import Metrics
 from shunt_trio.report.status import ConfigStatus
+from shunt_trio.routing.base import Key, whole_session
 from shunt_trio.routing.dispatch import Dispatcher
-from shunt_trio.routing.state import State
-from shunt_trio.server.admission import Capacity
+from shunt_trio.routing.state import Reading, State
+from shunt_trio.server.admission import Capacity, Visitor
+from shunt_trio.server.exchange import Exchange
+from shunt_trio.server.keep_warm import KeepWarm, Paused
+from shunt_trio.server.saving import Saving
 from shunt_trio.text import printable
-from shunt_trio.upstream.chain import Upstreams
+from shunt_trio.upstream.chain import Responded, Upstreams
 
 
 class Runtime(Struct, frozen=True):
@@ -40,25 +49,39 @@ class Gateway:
         config: Config,
         listening: Address | None = None,
         open_transport: OpenTransport = open_transport,
+        *,
+        knows_users: bool = False,
     ) -> None:
+        """It `knows_users` if the system can say who is connecting."""
+        self.started_at = time.time()
         self.started_with = config.server  # for the keys that need a restart
         self.listening = listening or Address.parse(config.server.bind)
         self.upstreams = Upstreams(open_transport)
         self.ledger = Ledger()
         self.metrics = Metrics()
+        self.saving = Saving(self)
+        self.keep_warm = KeepWarm(self)
         self.slots = Capacity("concurrent requests", self.metrics.shed.inc)
         self.buffers = Capacity("bytes of request bodies", self.metrics.shed.inc)
+        self.running: dict[int, Record] = {}  # turns in progress
+        self.refused_turns = 0  # for want of trust
         self.config_status = ConfigStatus("", built_in=False, loaded_at=0)
+        self._knows_users = knows_users
         self._swap(Runtime.build(config, State()))
+
+    @property
+    def state(self) -> State:
+        return self.runtime.dispatcher.state
 
     def adopt(self, config: Config) -> None:
         """Build the whole runtime, and only then swap. If building fails, nothing has changed."""
-        state = self.runtime.dispatcher.state.reloaded(self.runtime.config, config)
-        self._swap(Runtime.build(config, state))
+        self._swap(Runtime.build(config, self.state.reloaded(self.runtime.config, config)))
+        self.keep_warm.reloaded()
+        self.saving.reloaded()
 
     def _swap(self, runtime: Runtime) -> None:
         self.runtime, config = runtime, runtime.config
-        runtime.dispatcher.state.forget_edited(config)
+        self.state.forget_edited(config)
         waiting = [
             f"server.{key} has changed, but takes effect only after a restart"
             for key in config.server.needs_restart
@@ -70,7 +93,34 @@ class Gateway:
         for warning in status.warnings:
             log.warning("%s", warning)
 
-    def record(self, record: Record) -> None:
-        entry = self.ledger.add(record)
-        self.metrics.add(record, entry)
-        log_turn(record, entry)
+    def visitor(self, exchange: Exchange, config: Config | None = None) -> Visitor:
+        return Visitor(config or self.runtime.config, exchange, knows_users=self._knows_users)
+
+    def budget(self) -> list[Allowance]:
+        budget = self.runtime.config.file.budget
+        return allowances.of_budget(budget, self.ledger.budgeted, clock.now())
+
+    def record(self, record: Record, ended: Paused | None) -> None:
+        """`ended` is the pause that the turn ended."""
+        turn = record.turn
+        row = record.row(round(time.time(), 1))
+        row.figures.spared = self.keep_warm.turn_ended(record, ended)
+        if turn.hints.session:
+            self.ledger.session(turn.hints.session).know_as(turn.hints.session_id)
+        self.enter(row)
+        self.saving.changed(
+            turn.key, turn.conversation_key, turn.history_key, whole_session(turn.hints.session)
+        )
+        for fact in record.facts(Responded):
+            if Payer.of(fact.backend, turn.hints) is Payer.SUBSCRIPTION:
+                key = Key(fact.backend.upstream.name, turn.account)
+                windows = list(allowances.of_subscription(fact.headers, clock.now()))
+                self.state.hear(key, Reading(fact.began, windows))
+                self.saving.changed(key)
+        self.metrics.add(record, row.entry)
+        log_turn(record, row.entry)
+
+    def enter(self, row: Row) -> None:
+        """Into the ledger in memory at once, and into its store soon."""
+        self.ledger.add(row)
+        self.saving.add(row)

@@ -8,6 +8,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator
 from functools import partial
+from pathlib import Path
 
 import trio
 
@@ -51,6 +52,7 @@ async def serve(
     reloader: Reloader,
     supervisor: Supervisor,
     greeting: list[str],
+    store: Path | None,
 ) -> None:
     app = App(gateway)
     connections = Connections(app)
@@ -59,10 +61,12 @@ async def serve(
     with trio.open_signal_receiver(signal.SIGHUP, signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as background:
             background.start_soon(_obey, signals, reloader, stop)
+            await background.start(gateway.saving.run, store)
             background.start_soon(reloader.run)
             background.start_soon(supervisor.feed_watchdog)
             async with trio.open_nursery() as clients:
                 async with trio.open_nursery() as accepting:
+                    accepting.start_soon(gateway.keep_warm.run)  # it stops when accepting does
                     accept = partial(trio.serve_listeners, handler_nursery=clients)
                     await accepting.start(accept, connections.serve, listeners)
                     for line in greeting:

@@ -1,24 +1,34 @@
 """The endpoints that tell how the gateway is doing."""
 
-import codecs
 import math
 from urllib.parse import parse_qs
 
 import trio
-from msgspec import Struct
+from msgspec.structs import replace
 
-from shunt_trio import __version__
+from shunt_trio import __version__, clock
+from shunt_trio.cost.allowances import Allowance
 from shunt_trio.report import metrics
 from shunt_trio.report.page import live_page
-from shunt_trio.report.status import RestingAccount, status_json, status_line
+from shunt_trio.report.status import (
+    Overview,
+    PinStatus,
+    RestingAccount,
+    Running,
+    Window,
+    status_json,
+    status_line,
+)
+from shunt_trio.server import control
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
+from shunt_trio.text import printable, short_id
 from shunt_trio.wire.headers import JSON
-from shunt_trio.wire.hints import digest
-from shunt_trio.wire.rawjson import mend_surrogates, view
+from shunt_trio.wire.rawjson import is_string
 from shunt_trio.wire.response import ApiError, Response
 
 MAX_STATUSLINE_BYTES = 64 << 10
+MAX_SUBSCRIPTIONS_SHOWN = 4
 
 _GUARDS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 _TEXT = [(b"content-type", b"text/plain; charset=utf-8"), *_GUARDS]
@@ -30,10 +40,6 @@ _PAGE = [
 ]
 
 
-class _StatusLineInput(Struct):
-    session_id: str
-
-
 async def health(gateway: Gateway, exchange: Exchange) -> None:
     await exchange.respond(Response.json({"status": "ok", "version": __version__}))
 
@@ -43,38 +49,72 @@ async def prometheus(gateway: Gateway, exchange: Exchange) -> None:
     await exchange.respond(Response(200, headers, gateway.metrics.render()))
 
 
+async def page(gateway: Gateway, exchange: Exchange) -> None:
+    await exchange.respond(Response(200, _PAGE, live_page().encode()))
+
+
+async def to_page(gateway: Gateway, exchange: Exchange) -> None:
+    await exchange.respond(Response(308, [(b"location", b"../ui")], b""))
+
+
 async def status(gateway: Gateway, exchange: Exchange) -> None:
     try:
         since = int(parse_qs(exchange.query).get("since", ["0"])[0])
     except ValueError:
         raise ApiError(400, "since: an integer is required") from None
-    resting = [
-        RestingAccount(upstream, account, math.ceil(seconds))
-        for (upstream, account), seconds in gateway.upstreams.pools.resting().items()
-    ]
+    pins = {key: pin for key in gateway.ledger.sessions if (pin := _pin(gateway, key))}
     await exchange.begin(200, [JSON, *_GUARDS])
-    for piece in status_json(gateway.ledger, gateway.config_status, resting, since):
+    for piece in status_json(gateway.ledger, _overview(gateway), pins, since):
         await exchange.write(piece)
         await trio.lowlevel.checkpoint()
-
-
-async def page(gateway: Gateway, exchange: Exchange) -> None:
-    await exchange.respond(Response(200, _PAGE, live_page().encode()))
 
 
 async def statusline(gateway: Gateway, exchange: Exchange) -> None:
     """Bad input gets a line of text too, since Claude Code shows whatever comes back."""
     try:
-        session = gateway.ledger.sessions.get(await _read_session(exchange))
-        code, line = 200, status_line(session, gateway.config_status)
+        said = await control.read_said(exchange, MAX_STATUSLINE_BYTES)
+        if not is_string(said.session_id):
+            raise ApiError(400, "the input must be a JSON object with a session_id")
+        key = control.learn_names(gateway, said)
+        line = status_line(gateway.ledger.sessions.get(key), _overview(gateway), _pin(gateway, key))
+        code = 200
     except ApiError as error:
         code, line = error.status, f"shunt · {error.message}"
     await exchange.respond(Response(code, _TEXT, f"{line}\n".encode()))
 
 
-async def _read_session(exchange: Exchange) -> bytes:
-    body = await exchange.read_body(MAX_STATUSLINE_BYTES, reserve=lambda size: None)
-    given = view(mend_surrogates(body.removeprefix(codecs.BOM_UTF8)), _StatusLineInput)
-    if given is None:
-        raise ApiError(400, "the input must be a JSON object with a session_id")
-    return digest(given.session_id.encode().strip())
+def _pin(gateway: Gateway, session: bytes) -> PinStatus | None:
+    pin = gateway.state.hand_pin(session, clock.now())
+    return PinStatus(pin.tier, pin.until) if pin else None
+
+
+def _overview(gateway: Gateway) -> Overview:
+    now, state, dispatcher = clock.now(), gateway.state, gateway.runtime.dispatcher
+    windows: list[tuple[str | None, Allowance]] = [
+        (key.model, window)
+        for key, _ in state.subscriptions.latest(MAX_SUBSCRIPTIONS_SHOWN)
+        for window in state.windows(key, now)
+    ]
+    windows += [(None, window) for window in gateway.budget()]
+    notice, config = gateway.saving.notice, gateway.config_status
+    return Overview(
+        started_at=gateway.started_at,
+        config=replace(config, warnings=[*config.warnings, notice]) if notice else config,
+        cooling_keys=[
+            RestingAccount(upstream, account, math.ceil(seconds))
+            for (upstream, account), seconds in gateway.upstreams.pools.resting().items()
+        ],
+        allowances=[
+            Window(w.name, w.used, round(w.resets_at), w.has_room(now), upstream, w.dollars)
+            for upstream, w in windows
+        ],
+        running=[
+            Running(short_id(record.turn.hints.session), printable(record.target), record.turn.now)
+            for record in gateway.running.values()
+            if not record.turn.is_probe
+        ],
+        refused_turns=gateway.refused_turns,
+        store_problem=gateway.saving.problem,
+        keep_warm_problem=gateway.keep_warm.problem,
+        pinnable_models=[model for model in dispatcher.routers if dispatcher.tiers(model)],
+    )

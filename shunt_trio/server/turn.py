@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from shunt_trio import clock
 from shunt_trio.config.routers import public_id
-from shunt_trio.ledger.record import CLIENT_LEFT, Record
+from shunt_trio.ledger.record import Record
+from shunt_trio.ledger.rows import CLIENT_LEFT
 from shunt_trio.routing.base import Turn
 from shunt_trio.server import faults, other_paths
-from shunt_trio.server.admission import admits, identify, require_token
 from shunt_trio.server.delivery import LiveDelivery
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
@@ -35,31 +35,44 @@ async def serve_turn(gateway: Gateway, exchange: Exchange) -> None:
         turn = Turn(model, hints, request, clock.now(), is_probe=exchange.path == COUNT_TOKENS)
 
         # Plan, and admit. Nothing has been called or written before this check.
-        chain = None
+        turn.budget, chain = gateway.budget(), None
         if is_other_path:
             plan, chain = other_paths.plan(config, dispatcher, turn)
         else:
             plan = dispatcher.plan(turn)
-        client = identify(config, headers)
-        if not admits(config, client, plan.reaches, chain, is_probe=turn.is_probe):
-            require_token(config, client)
+        visitor = gateway.visitor(exchange, config)
+        is_admitted = (
+            visitor.may_use(chain)
+            if chain
+            else visitor.may_reach(plan.reaches, is_probe=turn.is_probe)
+        )
+        if not is_admitted:
+            gateway.refused_turns += 1
+            raise visitor.refusal()
 
-        record = Record(config, turn, client, dispatcher.algorithm(turn), dispatcher.tiers(model))
+        record = Record(
+            config, turn, visitor.name, dispatcher.algorithm(turn), dispatcher.tiers(model)
+        )
+        pause = gateway.keep_warm.turn_began(turn)
+        gateway.running[id(record)] = record
         try:
             # Settle, send, relay and commit.
             async with exchange.attended(config.server.sse_keepalive_seconds) as nursery:
-                delivery = LiveDelivery(gateway.upstreams, exchange, record, nursery, chain)
+                delivery = LiveDelivery(
+                    gateway.upstreams, exchange, visitor, record, nursery, chain
+                )
                 await dispatcher.carry_out(turn, plan, delivery)
         except Exception as error:
             _note_own_error(record, faults.for_client(error))
             raise
         finally:
             # Record.
+            del gateway.running[id(record)]
             if exchange.running.cancel_called:
                 _note_own_error(record, faults.SHUTTING_DOWN)
             if other_paths.was_billed(record) if is_other_path else not turn.is_probe:
                 record.seconds = trio.current_time() - exchange.arrived
-                gateway.record(record)
+                gateway.record(record, pause)
 
 
 def _note_own_error(record: Record, error: ApiError) -> None:

@@ -22,6 +22,7 @@ from shunt_trio.upstream.call import (
     Answered,
     Attempted,
     Call,
+    Caller,
     Failover,
     Outbound,
     Retried,
@@ -34,7 +35,8 @@ from shunt_trio.upstream.credentials import signed
 from shunt_trio.upstream.reply import Reply, receive
 from shunt_trio.upstream.translate.errors import error_message
 from shunt_trio.upstream.translate.estimate import estimate_tokens
-from shunt_trio.wire.headers import back_in, legal
+from shunt_trio.wire.facts import Fact
+from shunt_trio.wire.headers import Headers, back_in, legal
 from shunt_trio.wire.monitor import Ending
 from shunt_trio.wire.response import ApiError, Response
 
@@ -45,6 +47,19 @@ _NO_CONNECTION = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
 _MAX_RESTING_BACKENDS = 1024
 
 _Who = tuple[str, str, bytes]  # limits are for one upstream, model and credential
+
+
+class Responded(Fact):
+    """How one attempt ended, with an error that hid in a 200 counted as its status."""
+
+    backend: Backend
+    account: Account | None
+    caller: Caller
+    status: int
+    headers: Headers
+    began: float
+    was_reached: bool = True
+    sent: Outbound | None = None  # for a 2xx: keep-warm sends it again
 
 
 class Upstreams:
@@ -134,7 +149,7 @@ class Upstreams:
     ) -> Reply:
         """Only a turn rests a key: other endpoints have limits of their own."""
         upstream = backend.upstream
-        reply = Reply.error(ApiError(401, f"{backend}: every key is disabled"))
+        refusals: list[tuple[float, Reply]] = []
         accounts = self.pools.order(upstream, call.session)
         for account in accounts:
             began, has_more = clock.now(), can_move_on or account is not accounts[-1]
@@ -147,13 +162,39 @@ class Upstreams:
                     legal([(b"x-shunt-account", account.name)])
                 )
                 return reply
+            seconds = rest_seconds(reason, reply.response.headers)
+            refusals.append((seconds, reply))
             if call.is_turn:
-                self.pools.rest(upstream, account, rest_seconds(reason, reply.response.headers))
+                self.pools.rest(upstream, account, seconds)
             call.facts.append(Rotated(upstream.name, reason))
         call.facts.append(Rotated(upstream.name, Rotation.EXHAUSTED))
-        return reply
+        if not refusals:
+            return Reply.error(ApiError(401, f"{backend}: every key is disabled"))
+        # The pool is back when its first key is.
+        return min(reversed(refusals), key=lambda refusal: refusal[0])[1]
 
     async def _attempt(
+        self,
+        call: Call,
+        backend: Backend,
+        outbound: Outbound,
+        account: Account | None,
+        *,
+        can_move_on: bool,
+    ) -> Reply:
+        began = clock.now()
+        try:
+            reply = await self._exchange(call, backend, outbound, account, can_move_on=can_move_on)
+        except TooSlow:
+            call.facts.append(Responded(backend, account, call.caller, 504, [], began))
+            raise
+        ending = (reply.response.headers, began, not reply.is_unreached)
+        status = reply.raw_status if reply.raw_status >= 400 else reply.response.status
+        sent = outbound if reply.is_success else None
+        call.facts.append(Responded(backend, account, call.caller, status, *ending, sent))
+        return reply
+
+    async def _exchange(
         self,
         call: Call,
         backend: Backend,

@@ -6,7 +6,10 @@ from typing import Self
 from msgspec import Raw, Struct
 
 from shunt_trio.wire.headers import Headers
+from shunt_trio.wire.rawjson import view
 from shunt_trio.wire.request import Request
+
+LOGIN_PREFIX = b"sk-ant-oat"
 
 _DELEGATED = {b"subagent", b"workflow"}
 _SIDE = {b"auxiliary", b"compaction"}
@@ -28,6 +31,8 @@ class Hints(Struct, frozen=True):
     request_class: bytes = b""
     compacted: bool = False
     from_claude_code: bool = False
+    is_unattended: bool = False  # `claude -p`, or a program on its SDK
+    is_subscriber: bool = False  # the credential is a Claude subscription's login
     credential: bytes = b""  # a digest that tells callers' credentials apart
 
     @classmethod
@@ -36,6 +41,8 @@ class Hints(Struct, frozen=True):
         session_id = header(b"x-claude-code-session-id", b"").strip()
         request_class = header(b"x-claude-code-request-class", b"")
         agent_id = b"" if request_class == b"main" else header(b"x-claude-code-agent-id", b"")
+        user_agent, bearer = header(b"user-agent", b""), header(b"authorization", b"")
+        credential = bearer + header(b"x-api-key", b"")
         return cls(
             session_id=session_id,
             session=digest(session_id),
@@ -43,8 +50,11 @@ class Hints(Struct, frozen=True):
             agent_type=header(b"x-claude-code-agent-type", b"").decode(errors="replace"),
             request_class=request_class if request_class in _CLASSES else b"",
             compacted=bool(header(b"x-claude-code-context-compacted", b"").strip()),
-            from_claude_code=header(b"user-agent", b"").startswith(b"claude-cli/"),
-            credential=digest(header(b"authorization", b"") + header(b"x-api-key", b"")),
+            from_claude_code=user_agent.startswith(b"claude-cli/"),
+            is_unattended=b"sdk-" in user_agent,
+            is_subscriber=LOGIN_PREFIX in credential
+            or bool(bearer and b"oauth-" in header(b"anthropic-beta", b"")),
+            credential=digest(credential),
         )
 
     @property
@@ -62,3 +72,17 @@ class Hints(Struct, frozen=True):
             if message.role != "system":
                 break
         return not request.get("tools", list[Raw]) or any(b.marked for b in request.system)
+
+
+class _Metadata(Struct):
+    user_id: str = ""
+
+
+class _User(Struct):
+    account_uuid: str = ""
+
+
+def account_of(request: Request) -> bytes:
+    """A digest of the subscriber's account, which outlasts a login's token. It may be empty."""
+    user_id = (request.get("metadata", _Metadata) or _Metadata()).user_id
+    return digest((view(user_id.encode(), _User) or _User()).account_uuid.encode())

@@ -4,6 +4,7 @@ Whatever can be large stays `Raw`: a view costs one pass over the bytes and copi
 A field that the block lacks is None, or an empty `Raw`, which is false.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ REFUSALS = (
 
 # Opens the signature of each thinking block that the gateway made for a translated upstream.
 GATEWAY_SIGNATURE = "shunt1."
+_ULTRATHINK = re.compile(r"\bultrathink\b", re.IGNORECASE)
 
 
 class Block(Struct, gc=False):
@@ -57,6 +59,11 @@ class Block(Struct, gc=False):
     @property
     def marked(self) -> bool:
         return is_marker(self.cache_control)
+
+    @property
+    def says_ultrathink(self) -> bool:
+        text = bytes(self.text).lower()
+        return b"ultrathink" in text and bool(_ULTRATHINK.search(string(self.text)))
 
     @property
     def is_reminder(self) -> bool:

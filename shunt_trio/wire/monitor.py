@@ -29,10 +29,19 @@ class Ending(StrEnum):
 class _Metered(Struct):
     usage: Raw = ABSENT
     message: Raw = ABSENT
+    delta: Raw = ABSENT
+
+
+class _Stopped(Struct):
+    stop_reason: str | None = None
 
 
 def usage_of(message: Raw | bytes, before: Usage) -> Usage:
     return before.updated((view(message, _Metered) or _Metered()).usage)
+
+
+def stop_reason_of(message: Raw | bytes) -> str | None:
+    return (view(message, _Stopped) or _Stopped()).stop_reason
 
 
 def renamed(message: Raw | bytes, model: str) -> bytes:
@@ -49,6 +58,7 @@ class Monitor:
         self.ending: Ending | None = None
         self._model = model  # to put in `message_start`, if the upstream knows another
         self._framer = sse.Framer()
+        self.stop_reason: str | None = None
         self.has_content = False  # a block has begun
         self.error = b""  # the data of the `error` event, or of the one that we made for a cut
 
@@ -87,6 +97,7 @@ class Monitor:
             data = _data(frames[span])
             event = view(data, _Metered) or _Metered()
             self.usage = usage_of(event.message, self.usage.updated(event.usage))
+            self.stop_reason = stop_reason_of(event.delta) or self.stop_reason
             if self._model and match[1] == b"message_start":
                 start = _renamed_start(frames[span], data, event.message, self._model)
                 result = b"".join((frames[: span.start], start, frames[span.stop :]))

@@ -53,7 +53,9 @@ def main():
     parser.add_argument("--megabytes", type=int, default=1000)
     parser.add_argument("--result-bytes", type=int, default=4000)
     arguments = parser.parse_args()
-    traces = [t for path in sorted(arguments.folder.glob("*.jsonl")) for t in read_traces(path)]
+    traces = [
+        t["turns"] for path in sorted(arguments.folder.glob("*.jsonl")) for t in read_traces(path)
+    ]
     if not traces:
         parser.error(f"{arguments.folder} has no traces")
     most = arguments.megabytes

@@ -21,7 +21,7 @@ from pathlib import Path
 
 import trio
 
-from shunt_trio.ledger.totals import MAX_SESSIONS, MAX_TURNS
+from shunt_trio.ledger.sessions import MAX_SESSIONS, MAX_TURNS
 from tests.e2e.test_page import Browser
 from tests.support import configs
 from tests.support.anthropic_streams import frame, frames, message

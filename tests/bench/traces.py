@@ -1,38 +1,63 @@
-"""What each policy saves on real sessions, which are turned into transcripts and replayed.
+"""What each policy costs on real sessions, which are turned into transcripts and replayed.
 
-    python -m tests.bench.traces FOLDER [--models CAPABLE EFFICIENT]
+    python -m tests.bench.traces FOLDER
 
-FOLDER has `.jsonl` files with one session a line, as docs/cost.md describes them.
+FOLDER has `.jsonl` files with one session a line, as docs/cost.md describes them. The turns go
+through the server's own routers, its model of the prompt cache and its horizon for keep-warm.
 """
 
 import argparse
+import heapq
+import itertools
 import json
-import subprocess
+import math
 import tempfile
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import trio
+from msgspec.structs import replace
 
 from shunt_trio.config.load import parse
+from shunt_trio.cost import allowances
+from shunt_trio.cost.allowances import Allowance
+from shunt_trio.replay.recorded import Warming
 from shunt_trio.replay.requests import SessionReader
-from shunt_trio.replay.results import Tally
-from shunt_trio.replay.simulation import replay_session
+from shunt_trio.replay.simulation import Replayer
 from shunt_trio.replay.transcripts import find_recordings
-from shunt_trio.routing.base import Tier
+from shunt_trio.routing.base import Key, Tier
 from shunt_trio.routing.dispatch import Dispatcher
-from shunt_trio.routing.signals import estimate
-from shunt_trio.routing.state import State
+from shunt_trio.routing.signals import batch_failed, estimate
+from shunt_trio.routing.state import Reading, State
 from tests.replay.scribe import Scribe
 from tests.support import configs
 from tests.support.anthropic_streams import text, thinking
-from tests.support.process import SHUNT, scratch_env
+from tests.support.configs import OPUS, TODAYS
 
 # Traces keep only tool calls. The other blocks matter only to the lookback without bookmarks.
 OPENING = (thinking("Hm."), text("Next."))
+MODEL = "claude-auto"
+OPUS_ALONE = configs.tiers("adaptive", capable_target=OPUS, efficient_target=OPUS)
+ADAPTIVE = configs.tiers("adaptive", **TODAYS)
+AT_ANY_PRICE = configs.tiers("adaptive", pace="never", cheap_move_dollars=1e9, **TODAYS)
+# name: (config, cache life, whether keep-warm knows when sessions end, or None without it)
+POLICIES = {
+    "Keep-warm alone, ends of sessions unknown": (OPUS_ALONE, "5m", False),
+    "Keep-warm alone, ends known": (OPUS_ALONE, "5m", True),
+    "`adaptive`, five-minute cache": (ADAPTIVE, "5m", None),
+    "The same with keep-warm, ends known": (ADAPTIVE, "5m", True),
+    "`adaptive`, one-hour cache": (ADAPTIVE, "1h", None),
+    "Moving up at any price, five-minute cache": (AT_ANY_PRICE, "5m", None),
+    "Moving up at any price, one-hour cache": (AT_ANY_PRICE, "1h", None),
+    "`stage_router`, five-minute cache": (configs.tiers(**TODAYS), "5m", None),
+}
+UNATTENDED = "autonomous"  # the name of that file
+WINDOWS = {"5h": 5 * 3600, "7d": 7 * 86_400}
+ENOUGH_SESSIONS = 8  # for a person to have a timeline
 
 
 def read_traces(path):
-    return [json.loads(line)["turns"] for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def transcribe(turns, scribe, *, result="ok"):
@@ -48,81 +73,149 @@ def transcribe(turns, scribe, *, result="ok"):
     return scribe
 
 
-def shunt_replay(config, folder):
-    path = folder / "shunt.toml"
-    path.write_text(config)
-    command = [*SHUNT, "replay", "--json", "--config", path, folder]
-    report = json.loads(subprocess.check_output(command, env=scratch_env(folder)))
-    assert not report["skipped_lines"]
-    return report["routers"]
+def people_in(path, ttl, scratch):
+    """Each person's recordings, oldest first."""
+    people = defaultdict(list)
+    for session in sorted(read_traces(path), key=lambda session: session["start"]):
+        scribe = transcribe(session["turns"], Scribe(ttl=ttl, start=session["start"]))
+        people[session["person"]] += find_recordings([scribe.save(scratch)], [])
+    return list(people.values())
 
 
-class WithoutBookmarks(Dispatcher):
-    """No config gives this: a router that comes down as if it had bookmarks, and has none."""
-
-    def bookmark(self, turn, decision):
-        return None
-
-
-async def replay_in_process(config, folder, dispatcher):
-    config, tally, entries = parse(config, {}), Tally("claude-auto"), []
-    for recording in find_recordings([folder], []):
-        steps = SessionReader(recording, []).turns()
-        [run] = await replay_session(
-            config, dispatcher(config, State()), [tally.model], steps, keep_rows=True
-        )
-        tally.add(run)
-        entries += [row.entry for row in run.rows]
-    return tally.as_json(), entries
+def replayer_of(text):
+    config = parse(text, {})
+    dispatcher = Dispatcher(config, State())
+    return Replayer(config, dispatcher, MODEL), dispatcher.state, config
 
 
-def measure(folder, capable, efficient):
-    """Each policy's result, and the tiers of the turns whose signals called for capable."""
-    targets = {"capable_target": capable, "efficient_target": efficient}
-    adaptive = configs.tiers("adaptive", **targets)
-    stage, with_bookmarks = shunt_replay(configs.tiers(id="stage", **targets) + adaptive, folder)
-    [turned_off] = shunt_replay("server.cache_bookmarks = false\n" + adaptive, folder)
-    heedless, _ = trio.run(replay_in_process, adaptive, folder, WithoutBookmarks)
-    _, entries = trio.run(replay_in_process, adaptive, folder, Dispatcher)
-    results = {
-        "`stage_router`": stage,
-        "`adaptive`": with_bookmarks,
-        "`adaptive`, `cache_bookmarks = false`": turned_off,
-        "Coming down regardless, without bookmarks": heedless,
-    }
-    return results, [e.tier for e in entries if estimate(e.signals, 0.5).demands_capable]
+async def saving(people, config_text, ends_known):
+    sums = Counter()
+    for recordings in people:
+        warming = Warming()
+        for recording in recordings:
+            replayer, state, config = replayer_of(config_text)
+            for turn in SessionReader(recording, []).turns():
+                if ends_known is not None and (kept := warming.resume(turn)):
+                    state.conversations.get(Key(MODEL, turn.hints.session)).cache.renew(kept[0])
+                entry = await replayer.take(turn)
+                warming.pause(turn, config.catalog_entry(entry.target))
+                sums.update(cost=entry.cost, turns=1, capable=entry.target == OPUS)
+                failures = sum(
+                    map(batch_failed, itertools.islice(turn.history.latest_batches(), 5))
+                )
+                if failures >= 2 and estimate(entry.signals, 0.5).demands_capable:
+                    sums.update(troubled=1, troubled_capable=entry.target == OPUS)
+            warming.end_session(is_known=ends_known is not False)
+        sums["cost"] += warming.cost
+    return sums
 
 
-def main():
+async def timeline(recordings, config_text, limits):
+    """One person's sessions, side by side as they ran, on a subscription with these limits."""
+    replayer, state, _ = replayer_of(config_text)
+    readers = (SessionReader(recording, []).turns() for recording in recordings)
+    ends, used, busiest, sums = dict.fromkeys(WINDOWS, 0), Counter(), Counter(), Counter()
+    for turn in heapq.merge(*readers, key=lambda turn: turn.at):
+        for name, seconds in WINDOWS.items():
+            if turn.at >= ends[name]:  # a window opens with its first turn
+                ends[name], used[name] = turn.at + seconds, 0
+        sums["turns"] += 1
+        if any(used[name] >= limits[name] for name in WINDOWS):
+            sums["blocked"] += 1
+            continue
+        turn.hints = replace(turn.hints, is_subscriber=True)
+        entry = await replayer.take(turn)
+        sums["capable"] += entry.tier is Tier.CAPABLE
+        used.update(dict.fromkeys(WINDOWS, entry.cost))
+        busiest |= used
+        windows = [Allowance(n, used[n] / limits[n], WINDOWS[n], ends[n]) for n in WINDOWS]
+        state.hear(Key("anthropic", b""), Reading(turn.at, windows))
+    return sums, busiest
+
+
+async def paced(people, config_text, multiple):
+    """The shares of all their turns that are blocked, and that are on the capable tier."""
+    sums = Counter()
+    for recordings, busiest in people:
+        limits = {name: multiple * dollars for name, dollars in busiest.items()}
+        sums += (await timeline(recordings, config_text, limits))[0]
+    return sums["blocked"] / sums["turns"], sums["capable"] / sums["turns"]
+
+
+async def with_busiest_windows(people):
+    endless = dict.fromkeys(WINDOWS, math.inf)
+    return [
+        (recordings, (await timeline(recordings, OPUS_ALONE, endless))[1])
+        for recordings in people
+        if len(recordings) >= ENOUGH_SESSIONS
+    ]
+
+
+async def print_savings(sets):
+    print("| Saving (capable turns) |", " | ".join(sets), "|")
+    for name, (config, ttl, ends) in POLICIES.items():
+        cells = []
+        for traces, by_life in sets.items():
+            # An unattended run is not kept warm after its last answer.
+            ends_known = ends if ends is None else ends or traces == UNATTENDED
+            alone = await saving(by_life[ttl], OPUS_ALONE, None)
+            sums = await saving(by_life[ttl], config, ends_known)
+            assert sums["troubled"] == sums["troubled_capable"], (name, sums)
+            cells.append(
+                f"{1 - sums['cost'] / alone['cost']:.1%} ({sums['capable'] / sums['turns']:.0%})"
+            )
+        print(f"| {name} |", " | ".join(cells), "|")
+
+
+async def print_pacing(people):
+    print(f"\n| Limits ({len(people)} people) | Opus alone | Not paced, up at any price | Paced |")
+    for multiple in (1.5, 1.0, 0.7):
+        shares = [await paced(people, c, multiple) for c in (OPUS_ALONE, AT_ANY_PRICE, ADAPTIVE)]
+        cells = (f"{blocked:.1%} blocked, {capable:.0%} capable" for blocked, capable in shares)
+        print(f"| {multiple} |", " | ".join(cells), "|")
+
+
+async def print_tuning(people):
+    """Look for a better line of room on every other person, and try it on the rest."""
+    usual = allowances.ROOM_AT_START, allowances.ROOM_GAINED
+
+    async def results(line, half):
+        allowances.ROOM_AT_START, allowances.ROOM_GAINED = line
+        return [await paced(half, ADAPTIVE, multiple) for multiple in (1.5, 1.0, 0.7)]
+
+    for tuned_on, tried_on in itertools.permutations((people[::2], people[1::2])):
+        bar, best, most = await results(usual, tuned_on), usual, 0
+        for line in itertools.product((0.25, 0.35, 0.45, 0.55), (0.3, 0.45, 0.55, 0.7)):
+            pairs = list(zip(await results(line, tuned_on), bar, strict=True))
+            gain = sum(new[1] - old[1] for new, old in pairs)
+            if gain > most and all(new[0] <= old[0] for new, old in pairs):
+                best, most = line, gain
+        for line in (usual, best):
+            cells = (f"{b:.1%} blocked, {c:.1%} capable" for b, c in await results(line, tried_on))
+            print(f"| {line[0]} + {line[1]} x elapsed |", " | ".join(cells), "|")
+
+
+async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--models", nargs=2, default=[configs.CAPABLE, configs.EFFICIENT])
+    parser.add_argument("--tune", action="store_true", help="look for a better line of room")
     arguments = parser.parse_args()
     files = sorted(arguments.folder.glob("*.jsonl"))
     if not files:
         parser.error(f"{arguments.folder} has no .jsonl files")
-    print("| Traces | Cache | Policy | Saving | Dearer sessions | Capable turns |")
-    for path in files:
-        for ttl in ("5m", "1h"):
-            with tempfile.TemporaryDirectory() as scratch:
-                for turns in read_traces(path):
-                    scribe = Scribe(ttl=ttl)
-                    transcribe(turns, scribe)
-                    scribe.save(Path(scratch))
-                results, demanded = measure(Path(scratch), *arguments.models)
-            for policy, result in results.items():
-                shares = (
-                    1 - result["cost"] / result["baseline_cost"],
-                    result["dearer_sessions"] / result["sessions"],
-                    result["capable_turns"] / result["turns"],
-                )
-                cells = [path.stem, ttl, policy, *(f"{share:.2%}" for share in shares)]
-                print("|", " | ".join(cells), "|")
-            print(
-                f"  {result['sessions']} sessions, {result['turns']} turns; of {len(demanded)} with"
-                f" capable evidence, adaptive served {demanded.count(Tier.CAPABLE)} capable"
-            )
+    with tempfile.TemporaryDirectory() as scratch:
+        sets = {
+            path.stem: {ttl: people_in(path, ttl, Path(scratch)) for ttl in ("5m", "1h")}
+            for path in files
+        }
+        attended = [each["1h"] for name, each in sets.items() if name != UNATTENDED]
+        people = await with_busiest_windows(itertools.chain(*attended))
+        if arguments.tune:
+            await print_tuning(people)
+        else:
+            await print_savings(sets)
+            await print_pacing(people)
 
 
 if __name__ == "__main__":
-    main()
+    trio.run(main)

@@ -114,7 +114,7 @@ async def test_the_users_settings_are_merged_in_their_place_and_stay_private(
         assert (await trio.Path(args[3]).stat()).st_mode & 0o777 == 0o600
         given = settings_in(args)
         assert {"API_TOKEN", BACKGROUND} < given["env"].keys()
-        assert given["statusLine"] == own["statusLine"]
+        assert given["statusLine"]["command"].startswith("shunt_users_line=date\n")
         assert [row["model"] for row in given["modelPicker"]["options"]] == ["other", "claude-auto"]
 
 

@@ -56,7 +56,8 @@ async def test_the_settings_are_the_same_once_merged_and_during_a_broken_edit(
     await user.start(launch, upstream)
     first = await settings(user)
     user.config.write_text(user.config.read_text() + "[broken")
-    assert await settings(user) == first
+    again = await settings(user)
+    assert (again["statusLine"], again["hooks"]) == (first["statusLine"], first["hooks"])
     user.set_settings(first)
     assert merged(first, await settings(user)) == first
 
@@ -166,3 +167,21 @@ async def test_the_status_line_shows_the_way_on_when_no_gateway_answers(user, de
     done = await user.run("sh", "-c", (await settings(user))["statusLine"]["command"])
     way_on = "start it with `shunt run`, or exit and run `claude --continue --model opus`"
     assert done.stdout == f"shunt: no answer; {way_on}\n"
+
+
+async def test_the_users_status_line_and_hooks_stay_however_often_ours_are_merged_in(
+    user, launch, upstream
+):
+    shunt = await user.start(launch, upstream)
+    theirs = {"hooks": [{"type": "command", "command": "true"}]}
+    line = {"type": "command", "command": 'echo "it\'s" $(wc -c) # mine', "padding": 2}
+    user.set_settings({"statusLine": line, "hooks": {"SessionEnd": [theirs], "Stop": [theirs]}})
+    first = await settings(user)
+    user.set_settings(first)
+    again = await settings(user)
+    assert (again["statusLine"], again["hooks"]) == (first["statusLine"], first["hooks"])
+    assert (first["hooks"]["SessionEnd"][0], first["hooks"]["Stop"]) == (theirs, [theirs])
+    assert first["hooks"]["SessionEnd"][1]["hooks"][0]["url"].startswith(f"{shunt.url}/hooks")
+    command, said = first["statusLine"]["command"], b'{"session_id": "a"}'
+    done = await user.run("sh", "-c", command, env=first["env"], stdin=said)
+    assert (done.stdout, first["statusLine"]["padding"]) == ("it's 19\nshunt · no turns yet\n", 2)

@@ -10,9 +10,11 @@ import time
 import pytest
 
 from shunt_trio.cli import main
-from shunt_trio.ledger.totals import MAX_SESSIONS
+from shunt_trio.ledger.sessions import MAX_SESSIONS
 from tests.replay.scribe import START, Scribe, session
 from tests.support import configs
+from tests.support.anthropic_streams import tool_use
+from tests.support.conversation import tool_result
 from tests.support.process import SHUNT, scratch_env
 
 ADAPTIVE = configs.tiers("adaptive")
@@ -75,19 +77,20 @@ def test_json_has_each_routers_totals(replay, folder):
         "baseline_cost": pytest.approx(baseline / 1e6),
         "dearer_sessions": 1,
     }
-    assert json.loads(replay("--json").out) == {"routers": [router], "skipped_lines": 1}
+    written = pytest.approx(((21_000 * 2 + 22_000) * 3.75 + 23_000 * 6.25 + 4500 + 2500) / 1e6)
+    report = json.loads(replay("--json").out)
+    assert report.pop("keep_warm_cost") > report.pop("recorded_cost") == written
+    assert report == {"routers": [router], "skipped_lines": 1}
 
 
 def test_the_table_compares_the_routers_that_need_no_judge_and_names_the_others(replay, folder):
     session(UP_AND_DOWN).save(folder)
     noop = configs.router("noop", "wiring")
     out, err = replay(config=ADAPTIVE + STAGE + JUDGED + noop)
-    assert [line.split()[:5] for line in out.splitlines()[1:4]] == [
-        ["claude-auto", "1", "9", "56%", "2"],
-        ["stage", "1", "9", "78%", "1"],
-        [],
-    ]
-    assert re.search(r" -\d+\.\d%", out) and "nothing of how well" in out
+    assert out.startswith("1 session, 9 turns, 2026-02-0")
+    assert re.search(r"\nclaude-auto +\$\S+ +\S+ less +56% +2 +\S+ more +1\n", out)
+    assert re.search(r"\nstage +\$\S+ +\S+ less +78% +1 ", out)
+    assert "nothing of how well" in out
     assert "judged is left out, as it needs a judge" in err and "wiring is left out" in err
 
 
@@ -149,14 +152,39 @@ def test_a_handoff_note_costs_the_cache_on_the_turn_after_it_too(timeline):
 
 
 @pytest.mark.parametrize(
-    ("model", "is_told"),
-    [("claude-haiku-4-5-20251001", True), (configs.CAPABLE, False), ("claude-auto", False)],
+    ("model", "word"), [("claude-haiku-4-5-20251001", "more"), (configs.CAPABLE, "less")]
 )
-def test_it_says_when_the_baseline_is_dearer_than_the_model_that_really_ran(
-    replay, folder, model, is_told
-):
-    session().say().answer(model=model).save(folder)
-    assert ("50% of the turns ran on a model cheaper" in replay().out) == is_told
+def test_each_option_is_set_against_what_was_recorded(replay, folder, model, word):
+    Scribe().say().answer(model=model).save(folder)
+    assert re.search(rf"\nclaude-auto +\$\S+ +\S+ {word} +0% +0 +40.0% less", replay().out)
+
+
+def test_keep_warm_alone_turns_the_write_after_a_pause_into_reads(replay, folder):
+    scribe = Scribe().say().answer(prompt=100_000, model=configs.OPUS)
+    scribe.wait(600).say().answer(prompt=100_000, model=configs.OPUS).save(folder)
+    report = json.loads(replay("--json").out)
+    two_in_the_pause, five_at_the_end = 2 * 0.02, 5 * 0.02
+    assert report["recorded_cost"] - report["keep_warm_cost"] == pytest.approx(
+        0.5 - 0.02 - two_in_the_pause - five_at_the_end
+    )
+
+
+def test_an_answer_is_paid_for_once_however_many_transcripts_hold_it(replay, folder):
+    for project in "abc":
+        Scribe().say().answer(id="msg_copied").say().answer().save(folder / project)
+    assert json.loads(replay("--json").out)["routers"][0]["turns"] == 1 + 3
+
+
+def test_a_tool_id_that_repeats_stands_for_its_latest_call(timeline):
+    scribe = Scribe().say()
+    for failed in (True, True, False, False, False):
+        scribe.answer(tool_use("Edit", "same")).say([tool_result("same", failed=failed)])
+    assert timeline(scribe.answer())[-1]["signals"]["severity"] == 0
+
+
+def test_ultrathink_in_a_recorded_prompt_asks_for_the_capable_tier(timeline):
+    scribe = Scribe().say("Please ULTRATHINK.").play("Read text").answer()
+    assert [turn["source"] for turn in timeline(scribe)] == ["asked", "asked", "settled"]
 
 
 @pytest.mark.parametrize(
@@ -206,7 +234,7 @@ def test_a_model_without_a_price_makes_the_cost_unknown(replay, folder):
     [router] = json.loads(replay("--json", config=config).out)["routers"]
     assert (router["cost"], router["dearer_sessions"]) == (None, None)
     out, _ = replay(config=config)
-    assert out.splitlines()[1].split()[-4:] == ["unknown", "$0.13", "unknown", "unknown"]
+    assert re.search(r"claude-auto +unknown +unknown +0% +0 +unknown +unknown\n", out)
     assert '[catalog."homemade"]' in out
 
 

@@ -21,10 +21,10 @@ async def test_sessions_show_their_tier_source_turns_spend_and_saving(user, laun
         await shunt.turn(request(notation), headers(session))
     shown = await user.shunt("status")
     assert str(user.config) in shown
-    assert re.search(r"spend +\$0\.\d\d in 3 turns .* saved -?\d+%", shown)
+    assert re.search(r"32 days +3 turns · paid \$0\.\d\d · est\. \d+% \w+, 33% on capable", shown)
     newer, older = shown.splitlines()[-2:]
-    assert re.fullmatch(r"\w{8} +↑ opus-4-8 +override +2 +\$\S+ +-?\d+% +\d+s +▃█", newer)
-    assert re.fullmatch(r"\w{8} +↓ sonnet-4-6 +no_signal +1 +\$\S+ +40% +\d+s +▃", older)
+    assert re.fullmatch(r"\w{8} +↑ opus-4-8 +2 +\$\S+ +\d+s +▃█ +tools failing", newer)
+    assert re.fullmatch(r"\w{8} +↓ sonnet-4-6 +1 +\$\S+ +\d+s +▃ +routine", older)
     report = json.loads(await user.shunt("status", "--json"))
     assert [session["turns"] for session in report["sessions"]] == [2, 1]
 
@@ -40,7 +40,7 @@ async def test_failed_turns_judge_outcomes_and_cooling_keys_are_shown(user, laun
     await shunt.turn(request("Read"), headers())
     shown = await user.shunt("status")
     assert re.search(r"judge +1 invalid_reply\ncooling +key [ab] of pool, for \d+\w more", shown)
-    assert re.search(r"error 400 .* x\n", shown)
+    assert re.search(r" x +failed: request refused\n", shown)
 
 
 async def test_a_broken_edit_is_shown_until_it_is_mended(user, launch, upstream):

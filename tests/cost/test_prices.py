@@ -3,10 +3,10 @@
 import json
 
 import pytest
+import trio
 
+from shunt_trio.cli import main
 from shunt_trio.config import checks
-from shunt_trio.routing.dispatch import Dispatcher
-from tests.bench.traces import replay_in_process
 from tests.routing.rig import Rig, parsed
 from tests.support.anthropic_streams import message
 from tests.support.configs import OPUS, SONNET, tiers
@@ -49,16 +49,20 @@ async def test_an_advisor_without_a_price_is_the_one_that_is_named():
 
 
 @pytest.mark.parametrize(("tokens", "body"), RULES.values(), ids=RULES)
-async def test_replay_prices_a_recorded_turn_as_it_was_billed(tokens, body, tmp_path):
+async def test_replay_prices_a_recorded_turn_as_it_was_billed(tokens, body, tmp_path, capsys):
     rig = Rig("")
     await rig.ask(history("", "word" * tokens), body=body)
     [charge] = rig.billing.charges
     said = [{"role": "user", "content": "Go."}, message("ok", charge.model, charge.usage)]
     lines = [{"type": each["role"], "uuid": each["role"], "message": each} for each in said]
     (tmp_path / "session.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    config = tiers(capable_target=charge.model, efficient_target=charge.model)
-    totals, _ = await replay_in_process(config, tmp_path, Dispatcher)
-    assert totals["cost"] == pytest.approx(charge.dollars)
+    config = tmp_path / "shunt.toml"
+    config.write_text(tiers(capable_target=charge.model, efficient_target=charge.model))
+    await trio.to_thread.run_sync(
+        main, ["replay", "--json", "--config", str(config), str(tmp_path)]
+    )
+    report = json.loads(capsys.readouterr().out)
+    assert report["routers"][0]["cost"] == report["recorded_cost"] == pytest.approx(charge.dollars)
 
 
 def test_check_names_a_tier_without_a_price():

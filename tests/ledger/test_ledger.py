@@ -7,7 +7,7 @@ import trio
 
 from shunt_trio.config.schema import CatalogEntry
 from shunt_trio.cost.prices import price
-from shunt_trio.ledger.totals import MAX_SESSIONS, MAX_TURNS
+from shunt_trio.ledger.sessions import MAX_SESSIONS, MAX_TURNS
 from shunt_trio.text import dollars
 from shunt_trio.wire.usage import Usage
 from tests.support import configs

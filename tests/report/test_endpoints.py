@@ -37,12 +37,15 @@ async def line(shunt, body=INPUT):
     ("turns", "expected"),
     [
         ([], "shunt · no turns yet"),
-        ([request()], "sonnet-4-6 ↓ no_signal · $0.30 · saved 40%"),
-        ([request(TROUBLE)], "opus-4-8 ↑ override · $0.50 · saved 0%"),
+        ([request()], "sonnet-4-6 ↓ routine · $0.30 · est. 40% saved, 0% on capable"),
+        ([request(TROUBLE)], "opus-4-8 ↑ tools failing · $0.50 · 100% on capable"),
         ([request(model=CAPABLE)], "opus-4-8 · $0.50"),
-        ([request(model="mystery")], "mystery · cost unknown"),
-        ([request(), request(model="mystery")], "mystery · cost unknown ($0.30 priced)"),
-        ([request(model="a\x1b[31m\n\x9b\u202eb")], "a[31mb · cost unknown"),
+        ([request(model="mystery")], "mystery · $0.00 and 1 unpriced turn"),
+        (
+            [request(), request(model="mystery")],
+            "mystery · $0.30 and 1 unpriced turn · 0% on capable",
+        ),
+        ([request(model="a\x1b[31m\n\x9b\u202eb")], "a[31mb · $0.00 and 1 unpriced turn"),
     ],
 )
 async def test_the_status_line_says_who_answered_why_and_at_what_cost(turns, expected):
@@ -54,7 +57,10 @@ async def test_the_status_line_says_who_answered_why_and_at_what_cost(turns, exp
 
 @pytest.mark.parametrize(
     ("capable", "efficient", "ending"),
-    [(EFFICIENT, CAPABLE, "$0.50 · saved -67%"), ("mystery", EFFICIENT, "$0.30 · saving unknown")],
+    [
+        (EFFICIENT, CAPABLE, "$0.50 · est. 67% dearer, 0% on capable"),
+        ("mystery", EFFICIENT, "$0.30 · 0% on capable"),
+    ],
 )
 async def test_a_negative_or_unknown_saving_is_shown_as_it_is(capable, efficient, ending):
     shunt = gateway(config=configs.tiers(capable_target=capable, efficient_target=efficient))
@@ -67,11 +73,12 @@ async def test_sub_agents_and_side_requests_add_to_the_cost_but_do_not_take_the_
     shunt = gateway()
     await shunt.turn(request(TROUBLE), headers())
     await shunt.turn(request(model=EFFICIENT), headers(**hints))
-    assert (await line(shunt)).startswith("opus-4-8 ↑ override · $0.80")
+    assert (await line(shunt)).startswith("opus-4-8 ↑ tools failing · $0.80")
 
 
 @pytest.mark.parametrize(
-    ("play", "flag"), [(error(529), "error 529"), (sse_answer([*EVENTS[:2], CUT]), "stream failed")]
+    ("play", "flag"),
+    [(error(529), "failed: overloaded"), (sse_answer([*EVENTS[:2], CUT]), "stream failed")],
 )
 async def test_a_failed_turn_is_flagged_until_the_next(autojump_clock, play, flag):
     shunt = gateway(play, ANSWER)
@@ -99,8 +106,8 @@ async def test_a_refused_config_is_flagged(launch):
 @pytest.mark.parametrize(
     ("body", "status", "words"),
     [
-        (codecs.BOM_UTF8 + INPUT + b"\r\n", 200, "saved 40%"),
-        (b'{"session_id": "session-1", "cwd": "\\ud83d"}', 200, "saved 40%"),
+        (codecs.BOM_UTF8 + INPUT + b"\r\n", 200, "40% saved"),
+        (b'{"session_id": "session-1", "cwd": "\\ud83d"}', 200, "40% saved"),
         (b'{"session_id": "another"}', 200, "no turns yet"),
         (b'{"session_id": ""}', 200, "no turns yet"),
         *[

@@ -14,7 +14,7 @@ from tests.support import configs
 from tests.support.anthropic_api import Anthropic
 from tests.support.anthropic_streams import error, reply
 from tests.support.configs import CAPABLE, EFFICIENT, router, tiers
-from tests.support.conversation import headers, request
+from tests.support.conversation import headers, login, request
 from tests.support.inprocess import InProcess
 from tests.support.upstream import CUT, Answer, Upstream
 
@@ -130,19 +130,19 @@ class Rig(InProcess):
     def __init__(self, config, *, judge=EASY, answer="ok", strict=True, **billing):
         self.judge, self.answer = judge, answer
         self.asked, self.sent = [], []
-        self._api = Anthropic(self._play, **billing) if strict else self._accept
+        self.api = Anthropic(self._play, **billing) if strict else self._accept
         super().__init__(UPSTREAMS + config, Upstream(self._hear), TOKENS)
 
     @property
     def billing(self):
-        return self._api.billing
+        return self.api.billing
 
     def reload(self, config):
         super().reload(UPSTREAMS + config)
 
     async def _hear(self, seen):
         (self.asked if seen.url.port == 2 else self.sent).append(seen)
-        return await self._api(seen)
+        return await self.api(seen)
 
     def _play(self, seen):
         return _played(self.judge if seen.url.port == 2 else self.answer, seen)
@@ -153,6 +153,19 @@ class Rig(InProcess):
 
     async def ask(self, messages="", session="session-1", agent=None, body=(), **hints):
         return await self.turn(request(messages, **dict(body)), headers(session, agent, **hints))
+
+    async def subscriber(self, messages="", session="session-1", account="account-1", **body):
+        """The source of a subscriber's turn."""
+        said, fields = login(account)
+        received = await self.turn(request(messages, **fields | body), headers(session) | said)
+        assert received.status == 200, received.body
+        return received.headers.get("x-gateway-route-source")
+
+    async def status(self):
+        return (await self.get("/status")).json()
+
+    async def line(self, session="session-1"):
+        return (await self.request("POST", "/statusline", {"session_id": session})).body.decode()
 
     async def route(self, *args, **keys):
         """The target and the source of a turn that must succeed."""

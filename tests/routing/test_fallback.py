@@ -163,3 +163,25 @@ async def test_an_overflow_inside_a_200_goes_to_the_roomier_tier():
     too_long = inside_a_200("invalid_request_error", "prompt is too long")
     rig = refusing(too_long, tiers(efficient_target=SMALL), SMALL)
     assert await rig.route() == (CAPABLE, "context_window")
+
+
+@pytest.mark.parametrize("lasting", [error(402), error(429, headers={"retry-after": "3600"})])
+async def test_a_tier_does_not_rest_while_one_of_its_backends_may_recover(lasting):
+    both = table(
+        "[[models]]", id=EFFICIENT, upstream_model=dict.fromkeys(["anthropic", "judge"], EFFICIENT)
+    )
+    rig = Rig(ADAPTIVE + both, answer=error(529), judge=lasting)
+    await rig.ask()
+    rig.answer = "ok"
+    assert (await rig.route())[0] == EFFICIENT
+
+
+async def test_the_other_tiers_error_inside_a_200_does_not_replace_the_first():
+    second = inside_a_200("overloaded_error")
+    rig = Rig(ADAPTIVE, answer=lambda seen: NOT_FOUND if seen.model == EFFICIENT else second)
+    assert (await rig.ask()).body == NOT_FOUND.script
+
+
+async def test_escalation_does_not_call_a_weak_tier_that_rests():
+    rig = refusing(NOT_FOUND, escalation())
+    assert (await rig.sources("", ""), tried(rig)) == ("fallback fallback", "eCC")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from shunt_trio.routing.notes import MAX_NOTES
 from tests.routing.rig import NOTES, Rig
 from tests.support import anthropic_binding
 from tests.support.anthropic_api import in_order
@@ -134,3 +135,43 @@ async def test_a_rewind_to_the_planning_takes_the_planning_prompt_back_again():
     del client.messages[4:]
     await client.work("Read Read")
     assert client.times_said("stage is over") == 1 and not client.has_lost_thinking
+
+
+async def test_sub_agents_do_not_push_their_parents_notes_out():
+    client = Client(PLANNING)
+    await client.work("Read Read")
+    for agent in range(MAX_NOTES + 1):
+        await client.ask([user(f"Task {agent}.")], agent=str(agent))
+    await client.work("Read")
+    assert not client.has_lost_thinking
+
+
+@pytest.mark.parametrize("who", [{"agent": "twin"}, {"session": "another"}])
+async def test_a_history_that_only_begins_alike_gets_no_note(who):
+    client = Client(REVIEWING)
+    await client.work("text Read")
+    client.rig.judge = "APPROVE"
+    await client.ask([*client.messages[:2], assistant("Another answer."), user("On.")], **who)
+    assert client.times_said("Test it.") == 0
+
+
+async def test_a_note_stays_when_the_client_drops_its_early_thinking():
+    client = Client(NOTING)
+    await client.work("Bash! Bash! Read")
+    for message in client.messages[2:6:2]:
+        del message["content"][0]
+    await client.work("Read")
+    assert client.times_said("Up.") == 1 and not client.has_lost_thinking
+
+
+async def test_a_fork_that_goes_on_under_a_plain_model_keeps_its_notes():
+    client = Client(NOTING)
+    await client.work("Bash! Bash! Read")
+    await client.ask(client.messages, {"model": OPUS}, session="fork")
+    assert client.times_said("Up.") == 1
+
+
+async def test_planning_without_a_session_loses_no_thinking():
+    client = Client(PLANNING)
+    await client.work("Read Read Read", session=None)
+    assert not client.has_lost_thinking

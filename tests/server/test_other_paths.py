@@ -85,3 +85,10 @@ async def test_a_thread_is_refused_by_a_router_and_passed_on_for_a_model():
     assert (refused.status, mock.seen) == (400, [])
     assert refused.json()["error"]["details"] == {"error_code": "thread_unsupported_request"}
     assert (await shunt.turn(request(model=CAPABLE, thread={"type": "create"}))).status == 200
+
+
+async def test_the_callers_key_reaches_no_origin_there_that_a_turn_would_keep_it_from():
+    both = table("[[models]]", id="m", upstream_model={"anthropic": "kimi", "second": CAPABLE})
+    shunt, mock = gateway(CONFIG + upstream("http://second", "second") + both)
+    await shunt.request("POST", "/v1/messages/x", {"model": "m"}, headers())
+    assert [seen.url.host for seen in mock.seen] == ["up"]

@@ -105,7 +105,7 @@ class Soak:
         body = conversation.request(messages, model, stream=rng.random() < 0.8)
         headers = (
             conversation.headers(
-                f"{world.MARK}-session-{session}",
+                f"{session:08}-{world.MARK}-session",
                 f"{world.MARK}-agent-{rng.randrange(3)}" if rng.random() < 0.3 else None,
                 request_class="auxiliary" if rng.random() < 0.05 else None,
             )
@@ -143,13 +143,15 @@ class Soak:
 
     async def _check_nothing_leaked(self):
         http = self.shunt.http
-        asked = {"session_id": f"{world.MARK}-session-{self.sessions - 1}"}
+        asked = {"session_id": f"{self.sessions - 1:08}-{world.MARK}-session"}
         shown = [await http.post("/statusline", json=asked, headers=AUTH)]
         for path in ("/", "/health", "/routes", "/v1/models", "/status", "/metrics", "/ui"):
             shown.append(await http.get(path, headers=AUTH))
         for response in shown:
             assert world.MARK not in response.raise_for_status().text, response.url
         assert [provider.leaks for provider in self.providers.values()] == [[]] * len(world.NAMES)
+        stored = self.shunt.config_path.parent.glob(".local/state/shunt/*")
+        assert not any(world.MARK.encode() in path.read_bytes() for path in stored)
         alarming = (world.MARK, "a fault in the gateway", "a connection failed", "Traceback")
         assert [line for line in self.shunt.log if any(a in line for a in alarming)] == []
 

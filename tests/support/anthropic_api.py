@@ -19,6 +19,7 @@ class Anthropic:
         self.script = script
         self.billing = Billing(bookmarks)
         self.refusals = []
+        self.headers = {}  # for every answer that is billed
 
     async def __call__(self, seen):
         if not seen.path.endswith(("/v1/messages", "/v1/messages/count_tokens")):
@@ -29,12 +30,14 @@ class Anthropic:
             return error(400, complaint)
         if seen.path.endswith("/count_tokens"):
             return json_answer({"input_tokens": count_tokens(seen.json)})
-        played = self.script(seen)
+        played = [] if seen.json.get("max_tokens") == 0 else self.script(seen)
         played = await played if inspect.isawaitable(played) else played
         if isinstance(played, Answer) or played is CUT:
             return played
         content = anthropic_binding.signed(seen.json, played)
-        return reply(seen, content, self.billing.charge(seen.json, content).usage)
+        answer = reply(seen, content, self.billing.charge(seen.json, content).usage)
+        answer.headers |= self.headers
+        return answer
 
 
 def in_order(*plays):

@@ -14,9 +14,9 @@ def _binds(model):
 
 
 def _reads(reader, writer):
-    """Sonnet does not read its own generation's Opus."""
+    """Sonnet does not read its own generation's Opus. Haiku is taken to read only itself."""
     is_own_opus = "sonnet" in reader and writer == reader.replace("sonnet", "opus")
-    return _binds(reader) and not is_own_opus
+    return _binds(reader) and not is_own_opus and ("haiku" not in reader or reader == writer)
 
 
 def _bare(content):

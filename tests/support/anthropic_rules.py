@@ -86,8 +86,12 @@ def _parameters(body, model):
         yield "speed: this model has no fast mode"
     if not model.message_effort and any("output_config" in m for m in body["messages"]):
         yield "messages: output_config is not permitted on this model"
-    if not 1 <= max_tokens <= model.max_tokens:
-        yield f"max_tokens: {max_tokens} is outside 1 to {model.max_tokens}"
+    is_forced = body.get("tool_choice", {}).get("type") in ("any", "tool")
+    needs_output = is_forced or "format" in body.get("output_config", {}) or "compaction" in body
+    if max_tokens == 0 and (needs_output or body.get("stream") or "budget_tokens" in thinking):
+        yield "max_tokens: 0 cannot go with this request"
+    if not 0 <= max_tokens <= model.max_tokens:
+        yield f"max_tokens: {max_tokens} is outside 0 to {model.max_tokens}"
 
 
 def _blocks(messages):

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import time
 import uuid
 
 from tests.support.upstream import json_answer, sse_answer
@@ -108,6 +109,15 @@ def reply(seen, content="ok", usage=None):
     """Streamed or not, as the request asks."""
     whole = message(content, seen.model, usage)
     return sse_answer(frames(whole)) if seen.json.get("stream") else json_answer(whole)
+
+
+def limit_headers(**windows):
+    """A subscription's. Each of `h5` and `d7` is (the fraction used, the seconds to its reset)."""
+    return {
+        f"anthropic-ratelimit-unified-{name[::-1]}-{key}": str(value)
+        for name, (used, left) in windows.items()
+        for key, value in (("utilization", used), ("reset", round(time.time() + left)))
+    }
 
 
 def error(status, message="scripted failure", headers=None):

@@ -81,6 +81,13 @@ def request(messages="", model="claude-auto", *, marker=MARKER, **fields):
     return {key: value for key, value in (body | fields).items() if value is not None}
 
 
+def login(account="account-1"):
+    """The headers, and the body's fields, that a subscriber has in place of a key's."""
+    said = {"authorization": "Bearer dummy-login", "x-api-key": None}
+    metadata = {"user_id": json.dumps({"account_uuid": account})}
+    return said | {"anthropic-beta": f"{BETAS},oauth-2025-04-20"}, {"metadata": metadata}
+
+
 def headers(session="session-1", agent=None, **hints):
     """A hint such as `request_class="auxiliary"` is named without its `x-claude-code-`."""
     hints = {"session_id": session, "agent_id": agent} | hints

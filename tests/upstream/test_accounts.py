@@ -152,3 +152,8 @@ async def test_a_rest_goes_on_while_the_machine_sleeps(suspend):
     await pool.tried("a")
     suspend(601)
     assert await pool.cooling() == {}
+
+
+async def test_a_pool_gives_the_refusal_of_the_key_that_is_back_first():
+    pool = Pool({"a": 529, "b": limited("3600"), "c": limited("3600")})
+    assert (await pool.tried("a"), pool.last.status) == ("abc", 529)

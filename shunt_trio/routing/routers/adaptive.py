@@ -1,17 +1,30 @@
-"""`adaptive`: up on the stage router's evidence, and down again once the trouble is over.
+"""`adaptive`: the best model that the user can afford.
 
-It comes down only where that pays: the efficient tier must find its prompt cache again.
+The capable tier serves when the user asks for it, and for as long as a subscription is on pace,
+since an allowance that is not used expires. Otherwise it serves only while tool calls fail.
+
+Every change of tier rewrites the prompt cache. So a conversation takes up room only when its cache
+is cold anyway, one failure moves it up only if that is cheap, and it comes down only where the
+efficient tier will find its cache or has none to find.
 """
 
 from itertools import islice
 
 from shunt_trio.config.routers import Adaptive
-from shunt_trio.routing.base import Source, Tier, Turn
+from shunt_trio.cost.allowances import NEAR_LIMIT, Allowance
+from shunt_trio.cost.prices import Payer
+from shunt_trio.cost.prompt_cache import input_cost
+from shunt_trio.routing.base import Key, Release, Source, Tier, Turn, whole_session
 from shunt_trio.routing.routers.stage_router import Choice, PinnedRouter
 from shunt_trio.routing.signals import Signals, batch_failed, estimate
 from shunt_trio.routing.state import Context
 from shunt_trio.routing.state.pins import Pin
 from shunt_trio.wire.markers import is_full
+from shunt_trio.wire.message import Message
+
+RECENT_BATCHES = 5  # two failures among these move a conversation up at any price
+_HIGH_EFFORTS = ("xhigh", "max")
+_PLAN_MODE_AFTER = {"EnterPlanMode": True, "ExitPlanMode": False}
 
 
 class AdaptiveRouter(PinnedRouter):
@@ -25,17 +38,98 @@ class AdaptiveRouter(PinnedRouter):
         self._capable, self._efficient = map(context.config.chain, table.tiers)
 
     def choose(self, turn: Turn, signals: Signals | None, pin: Pin | None) -> Choice:
+        """The first row that applies wins. A pin by hand never gets here."""
+        up = pin if pin and pin.tier is Tier.CAPABLE else None
         new = estimate(signals, self._rules.confidence_threshold)
-        if pin is None or pin.tier is Tier.EFFICIENT:
-            return Choice(new.tier, new.source)
+        is_prompt = turn.history.is_human_turn
+        payer = Payer.of(self._capable[0], turn.hints)
+        windows = self._windows(turn, payer)
+        is_near_limit = any(window.used >= NEAR_LIMIT for window in windows)
+        was_asked = self._prompt_asks(turn, pin, is_prompt=is_prompt)
+        has_room = not is_near_limit and self._has_room(turn, pin, payer, windows)
+
+        if self._rules.follow_asks and (was_asked or self._mode_asks(turn)):
+            return Choice(Tier.CAPABLE, Source.ASKED, has_room=has_room, was_asked=was_asked)
+        if is_near_limit and not up:
+            return Choice(Tier.EFFICIENT, Source.NEAR_LIMIT)
+        if has_room:
+            return Choice(Tier.CAPABLE, Source.ON_PACE, has_room=True)
         if new.demands_capable:
-            return Choice(new.tier, new.source, by_judge=pin.by_judge)
-        if not pin.by_judge or turn.history.is_human_turn:
-            if self._has_settled(turn) and self._can_return(turn):
-                return Choice(Tier.EFFICIENT, Source.SETTLED)
-            if self._state.conversation(turn).cache.has_expired(turn.now):
-                return Choice(Tier.EFFICIENT, Source.CACHE_COLD)
-        return Choice(Tier.CAPABLE, Source.STICKY, by_judge=pin.by_judge)
+            if up or new.source is Source.OVERRIDE or _fails_often(turn) or self._is_cheap(turn):
+                return Choice(new.tier, new.source, by_judge=bool(up and up.by_judge))
+            return Choice(Tier.EFFICIENT, Source.FALL_OPEN)
+        if not up:
+            return Choice(new.tier, new.source)
+        if up.by_judge and not is_prompt:
+            return Choice(Tier.CAPABLE, Source.STICKY, by_judge=True, release=Release.NEXT_PROMPT)
+        has_settled = self._has_settled(turn)
+        if has_settled and self._can_return(turn):
+            return Choice(Tier.EFFICIENT, Source.SETTLED)
+        if self._state.conversation(turn).cache.has_expired(turn.now):
+            return Choice(Tier.EFFICIENT, Source.CACHE_COLD)
+        release = Release.COLD_CACHE if has_settled else Release.CLEAN_BATCHES
+        return Choice(Tier.CAPABLE, Source.STICKY, by_judge=up.by_judge, release=release)
+
+    def settling(self, turn: Turn) -> None:
+        if (is_planning := self._is_planning(turn)) is not None:
+            self._state.plan_mode.put(whole_session(turn.hints.session), is_planning)
+
+    def _prompt_asks(self, turn: Turn, pin: Pin | None, *, is_prompt: bool) -> bool:
+        """`ultrathink` holds until the next prompt. The summary after a compaction is none."""
+        if not is_prompt or turn.hints.compacted:
+            return bool(pin and pin.was_asked)
+        said = (b for b in next(turn.history.latest("user")).blocks if not b.is_reminder)
+        return any(block.says_ultrathink for block in said)
+
+    def _mode_asks(self, turn: Turn) -> bool:
+        is_planning = turn.hints.agent_type == "Plan" or self._is_planning(turn)
+        return is_planning or turn.request.effort in _HIGH_EFFORTS
+
+    def _is_planning(self, turn: Turn) -> bool | None:
+        """Hooks tell the mode at each prompt, and tools change it between. None without hooks."""
+        is_planning = self._state.plan_mode.get(whole_session(turn.hints.session))
+        if is_planning is None or turn.hints.delegated:
+            return None
+        last = next(turn.history.latest("user"), None)
+        done = {result.tool_use_id for result in last.results if not result.failed} if last else ()
+        for call in next(turn.history.latest("assistant"), Message()).calls:
+            if call.id in done:
+                is_planning = _PLAN_MODE_AFTER.get(call.name or "", is_planning)
+        return is_planning
+
+    def _windows(self, turn: Turn, payer: Payer) -> list[Allowance]:
+        if payer is Payer.SUBSCRIPTION and self._rules.pace != "never":
+            return self._state.windows(Key(self._capable[0].upstream.name, turn.account), turn.now)
+        return turn.budget if payer is Payer.KEY else []
+
+    def _has_room(
+        self, turn: Turn, pin: Pin | None, payer: Payer, windows: list[Allowance]
+    ) -> bool:
+        """Room is taken up while the cache is cold anyway, and given up at a prompt."""
+        pace = self._rules.pace
+        if pace == "never" or (pace == "subscription" and payer is not Payer.SUBSCRIPTION):
+            return False
+        is_on_pace = all(window.has_room(turn.now) for window in windows)
+        if pin and pin.has_room:
+            return is_on_pace or not turn.history.is_human_turn
+        return is_on_pace and self._state.conversation(turn).cache.is_cold(turn.prompt)
+
+    def _is_cheap(self, turn: Turn) -> bool:
+        """Whether this turn's input costs little more on the capable tier. Unpriced, it does."""
+        conversation = self._state.conversation(turn)
+        cache, tokens = conversation.cache, turn.size
+        if cache.size:  # a reported size is better than a guess
+            tokens = max(cache.size + turn.size - conversation.size, 0)
+        costs = []
+        for backend in (self._capable[0], self._efficient[0]):
+            prefix = cache.find(backend, turn.prompt)
+            if prefix and cache.left_behind(backend, turn.prompt) and not self._can_bookmark(turn):
+                prefix = None
+            costs.append(
+                input_cost(backend, tokens, prefix.tokens if prefix else 0, turn.cache_life)
+            )
+        up, down = costs
+        return up is None or down is None or up - down <= self._rules.cheap_move_dollars
 
     def _has_settled(self, turn: Turn) -> bool:
         count = min(self._rules.settle_turns, turn.history.depth)
@@ -43,9 +137,17 @@ class AdaptiveRouter(PinnedRouter):
 
     def _can_return(self, turn: Turn) -> bool:
         """Whether coming down would keep the cache in reach, or there is none to lose."""
-        conversation = self._state.conversation(turn)
-        if not self._efficient[0].is_claude:  # other providers find a prefix without a marker
+        # Other providers find a prefix without a marker.
+        if not self._efficient[0].is_claude or self._can_bookmark(turn):
             return True
-        if self._has_bookmarks and conversation.bookmarks_work and not is_full(turn.request):
-            return True
-        return not any(conversation.cache.find(backend, turn.prompt) for backend in self._capable)
+        cache = self._state.conversation(turn).cache
+        is_held = any(cache.find(backend, turn.prompt) for backend in self._efficient)
+        return not is_held or cache.is_cold(turn.prompt)
+
+    def _can_bookmark(self, turn: Turn) -> bool:
+        is_trusted = self._has_bookmarks and self._state.conversation(turn).bookmarks_work
+        return is_trusted and not is_full(turn.request)
+
+
+def _fails_often(turn: Turn) -> bool:
+    return sum(map(batch_failed, islice(turn.history.latest_batches(), RECENT_BATCHES))) >= 2

@@ -15,6 +15,7 @@ from shunt_trio.config.routers import Capability, Classifying, Custom, Escalatio
 from shunt_trio.config.verdict_schema import compile_schema
 from shunt_trio.routing.base import Decision, Held, Models, Outcome, Plan, Source, Turn
 from shunt_trio.routing.facts import Judged
+from shunt_trio.routing.fallback import Fallback
 from shunt_trio.routing.judging import judge_input
 from shunt_trio.routing.judging.capability import CapabilityQuestion
 from shunt_trio.routing.judging.judge import Judge, packaged_prompt
@@ -43,16 +44,18 @@ class Classifier(ABC):
 
         async def settle(models: Models) -> Decision:
             if retained and not self._verdicts.is_due(turn):
-                turn.facts.append(Judged(Outcome.RETAINED))
-                decision = Decision(retained, Source.CLASSIFIER_RETAINED)
-            elif target := await self.classify(turn, models):
+                has_failed = retained.source is Source.CLASSIFIER_FAIL_OPEN
+                turn.facts.append(Judged(Outcome.RETAINED, has_failed_before=has_failed))
+                self._verdicts.keep(turn, retained)
+                return Decision(retained.target, Source.CLASSIFIER_RETAINED)
+            if target := await self.classify(turn, models):
                 decision = Decision(target, Source.JUDGE)
             else:
                 decision = Decision(self.default.target, Source.CLASSIFIER_FAIL_OPEN)
-            self._verdicts.keep(turn, decision.target)
+            self._verdicts.keep(turn, decision)
             return decision
 
-        return Plan(retained or self.default.target, self._judge.reaches, settle)
+        return Plan((retained or self.default).target, self._judge.reaches, settle)
 
 
 class CapabilityClassifier(Classifier):
@@ -113,6 +116,7 @@ class EscalationRouter:
         self._judge = Judge(table, context.own.judge_calls)
         self._streaks = context.own.streaks
         self._state = context.state
+        self._fallback = Fallback(context.config, context.state)
 
     def plan(self, turn: Turn) -> Plan:
         streak = self._streaks.get(turn.session_key)
@@ -135,7 +139,8 @@ class EscalationRouter:
         if self._is_latched(streak):
             turn.facts.append(Judged(Outcome.RETAINED))
             return Decision(strong, Source.ESCALATION_LATCH)
-        if self._judge.refuses(turn):
+        is_unusable = self._fallback.avoids(turn, self._table.tiers, weak) is Source.FALLBACK
+        if is_unusable or self._judge.refuses(turn):  # if unusable, the strong tier stands in
             return Decision(weak, Source.CLASSIFIER_FAIL_OPEN)
         held = await self._hold_weak(turn, models)
         if held is None:

@@ -21,6 +21,8 @@ class PlanExecuteRouter:
         self._vocabulary = Vocabulary(table.tool_semantics)
         self._handoffs = context.own.handoffs
         self._planning_prompt = table.planning_prompt or packaged_prompt("planning")
+        over = packaged_prompt("planning_over")
+        self.note_texts = (self._planning_prompt, over, f"{over}\n\n{table.handoff_prompt}")
         self._executor_binds = context.config.binds_thinking(table.efficient_target)
 
     def plan(self, turn: Turn) -> Plan:

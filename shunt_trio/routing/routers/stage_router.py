@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from shunt_trio.config.routers import Auto, Pinned, Routing, Stage
 from shunt_trio.config.vocabulary import Vocabulary
-from shunt_trio.routing.base import Decision, Models, Note, Plan, Source, Tier, Turn
-from shunt_trio.routing.facts import Flipped, Staged
+from shunt_trio.routing.base import Decision, Models, Note, Plan, Release, Source, Tier, Turn
+from shunt_trio.routing.facts import Flipped, Staged, Stayed
 from shunt_trio.routing.judging.capability import CapabilityQuestion
 from shunt_trio.routing.judging.judge import Judge
 from shunt_trio.routing.signals import Signals, estimate, extract
@@ -27,6 +27,9 @@ class Choice(Struct, frozen=True):
     dwell: int = 1
     capable_turns_left: int = 0
     by_judge: bool = False
+    has_room: bool = False
+    was_asked: bool = False
+    release: Release = Release.EVIDENCE  # if the tier is only kept
 
 
 class PinnedRouter(ABC):
@@ -41,6 +44,8 @@ class PinnedRouter(ABC):
     def __init__(self, table: Pinned, context: Context) -> None:
         self._table = table
         self._tiers = table.tiers
+        notes = table.handoff_notes
+        self.note_texts = (notes.escalation_note, notes.deescalation_note or "") if notes else ()
         self._fingerprint: Routing = context.config.models[context.model].router or table
         self._pins = context.state.pins
         self._vocabulary = Vocabulary(table.tool_semantics)
@@ -48,6 +53,9 @@ class PinnedRouter(ABC):
 
     @abstractmethod
     def choose(self, turn: Turn, signals: Signals | None, pin: Pin | None) -> Choice: ...
+
+    def settling(self, turn: Turn) -> None:  # noqa: B027
+        """The turn has been admitted, so the router may now write what it has seen."""
 
     @property
     def default(self) -> Decision:
@@ -64,6 +72,7 @@ class PinnedRouter(ABC):
 
         async def settle(models: Models) -> Decision:
             sequence, final = self._pins.next_sequence(), choice
+            self.settling(turn)
             if table.classifier:
                 self._judge.calls(
                     turn
@@ -95,6 +104,10 @@ class PinnedRouter(ABC):
             expires=turn.now + self._table.session_ttl_seconds,
             fingerprint=self._fingerprint,
             sequence=sequence,
+            moved_by=choice.source,
+            moved_at=turn.now,
+            has_room=choice.has_room,
+            was_asked=choice.was_asked,
         )
         replaced = self._pins.write(turn.key, pin)
         if replaced and replaced.tier is not choice.tier:
@@ -102,6 +115,9 @@ class PinnedRouter(ABC):
             pin.owed_note = self._note_for(choice)
         elif replaced:
             pin.owed_note = replaced.owed_note
+            pin.moved_by, pin.moved_at = replaced.moved_by, replaced.moved_at
+            if choice.source is Source.STICKY:
+                turn.facts.append(Stayed(pin.moved_by, pin.moved_at, choice.release))
 
         def delivered() -> None:
             """A turn that ran meanwhile may have taken the note over."""

@@ -5,10 +5,13 @@ each sub-agent. Every table is a `SessionTable`, and so bounded. Times are those
 
 | Table | Written | A reload | Expires | A restart |
 |---|---|---|---|---|
-| `pins`, `pin_judge_calls` | Before the call | Kept, unless its router was edited | After `session_ttl_seconds` | Forgets |
-| `conversations` | After the answer | Kept | With the cache's life | Forgets |
+| `pins`, `pin_judge_calls` | Before the call | Kept, unless its router was edited | After `session_ttl_seconds` | Keeps the pins of `adaptive` |
+| `conversations` | After the answer | Kept | With the cache's life | Kept |
+| `hand_pins` | By the user | Kept | At their time, or after an idle day | Kept |
+| `plan_mode` | By a hook, or before the call | Kept | Never | Kept |
+| `subscriptions` | After any response | Kept | At each window's reset | Kept |
 | `dice` | Before the call | Kept, unless its targets, weights or seed changed | Never | Forgets |
-| `notes` | Before the call | Kept | Never | Forgets |
+| `notes` | Before the call | Kept | Never | Keeps those whose text is the config's |
 | `overflows`, `refused_media` | After the refusal | Forgets | When the history no longer has the cause | Forgets |
 | `failures`, `tier_rests` | After the refusal | Forgets | With an answer; at the time given | Forgets |
 | `RouterState.handoffs`, `.redos` | Owed before the call, settled after the answer | Forgets | Never | Forgets |
@@ -19,10 +22,13 @@ What a turn teaches is written only once its answer has come whole, so the retry
 failed finds things as they were. Pins and counts of judge calls are the exception, because turns
 that run at the same time must see them.
 
+`saved` has the form in which tables outlive a restart.
+
 A reload makes a new `State`, which shares the tables that are kept. Turns that are still running
 write to the old one, so nothing that an old router decided reaches a new one.
 """  # noqa: E501
 
+import math
 import random
 from collections import defaultdict
 from typing import Self
@@ -31,17 +37,20 @@ from msgspec import Struct, field
 
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import Bounded, ModelId, Random
+from shunt_trio.cost.allowances import Allowance
 from shunt_trio.cost.prompt_cache import PromptCache
-from shunt_trio.routing.base import Key, Note, PlacedNote, Tier, Turn
+from shunt_trio.routing.base import Decision, Key, Note, PlacedNote, Tier, Turn, whole_session
 from shunt_trio.routing.state.pins import Pin, Pins
 from shunt_trio.routing.state.table import SessionTable
 
 TOLERATED_MISSES = 1
+HAND_PIN_IDLE_SECONDS = 86_400
 
 
 class Conversation(Struct):
     cache: PromptCache = field(default_factory=PromptCache)
     last_target: ModelId | None = None
+    size: int = 0  # `Turn.size` of its last answered turn
     misses: int = 0  # bookmarks in a row that did not find their cache
 
     @property
@@ -49,8 +58,26 @@ class Conversation(Struct):
         return self.misses <= TOLERATED_MISSES
 
 
+class HandPin(Struct):
+    """A tier that the user chose for a session."""
+
+    tier: Tier
+    last_turn: float
+    until: float | None = None
+
+    def is_live(self, now: float) -> bool:
+        return now - self.last_turn <= HAND_PIN_IDLE_SECONDS and now < (self.until or math.inf)
+
+
+class Reading(Struct, frozen=True):
+    """A subscription's windows, as a response last reported them."""
+
+    at: float
+    windows: list[Allowance]
+
+
 class Overflow(Struct, frozen=True):
-    """`target` has refused a request of `size` bytes as too long."""
+    """`target` has refused a request of this `Turn.size` as too long."""
 
     target: ModelId
     size: int
@@ -68,9 +95,12 @@ class RefusedMedia(Struct, frozen=True):
     types: frozenset[str]  # of blocks
 
 
-class SessionNotes(Struct):
+class KeptNotes(Struct):
+    """Of one conversation."""
+
     placed: list[PlacedNote] = []
     is_incomplete: bool = False
+    owner: bytes = b""  # a digest of the caller's account or credential
 
 
 class JudgeCalls(Struct):
@@ -117,7 +147,8 @@ class RouterState:
 
     def __init__(self) -> None:
         self.judge_calls: SessionTable[JudgeCalls] = SessionTable()
-        self.judged_targets: SessionTable[ModelId] = SessionTable()  # llm_classifier
+        # llm_classifier. The source says whether a verdict chose the target.
+        self.judged_targets: SessionTable[Decision] = SessionTable()
         self.streaks: SessionTable[Streak] = SessionTable()  # its escalation mode
         self.judged_tiers: SessionTable[Tier] = SessionTable()  # composite
         self.capable_turns_left: SessionTable[int] = SessionTable()  # composite
@@ -133,7 +164,10 @@ class State:
         self.pin_judge_calls: SessionTable[JudgeCalls] = SessionTable()
         self.conversations: SessionTable[Conversation] = SessionTable()
         self.dice: dict[ModelId, Dice] = {}
-        self.notes: SessionTable[SessionNotes] = SessionTable()
+        self.hand_pins: SessionTable[HandPin] = SessionTable()
+        self.plan_mode: SessionTable[bool] = SessionTable()  # as the client's hooks report it
+        self.subscriptions: SessionTable[Reading] = SessionTable()  # by upstream and account
+        self.notes: SessionTable[KeptNotes] = SessionTable()
         self.overflows: SessionTable[Overflow] = SessionTable()
         self.refused_media: SessionTable[RefusedMedia] = SessionTable()
         self.failures: SessionTable[Failures] = SessionTable()
@@ -147,6 +181,8 @@ class State:
         state = type(self)()
         state.pins, state.pin_judge_calls = self.pins, self.pin_judge_calls
         state.conversations, state.notes = self.conversations, self.notes
+        state.hand_pins, state.plan_mode = self.hand_pins, self.plan_mode
+        state.subscriptions = self.subscriptions
         state.dice = {m: dice for m, dice in self.dice.items() if _odds(old, m) == _odds(new, m)}
         return state
 
@@ -163,6 +199,22 @@ class State:
     def conversation(self, turn: Turn) -> Conversation:
         """To read. One that is not known yet is blank, and is not stored."""
         return self.conversations.get(turn.conversation_key) or Conversation()
+
+    def hand_pin(self, session: bytes, now: float) -> HandPin | None:
+        pin = self.hand_pins.get(whole_session(session))
+        return pin if pin and pin.is_live(now) else None
+
+    def windows(self, key: Key, now: float) -> list[Allowance]:
+        """Of a subscription. One that is past its reset is unused, and so is left out."""
+        reading = self.subscriptions.get(key)
+        return [each for each in reading.windows if now < each.resets_at] if reading else []
+
+    def hear(self, key: Key, reading: Reading) -> None:
+        """A slow turn may bring an older reading, and a response need not tell of every window."""
+        known = self.subscriptions.get(key) or Reading(reading.at, [])
+        if reading.windows and reading.at >= known.at:
+            windows = {each.name: each for each in (*known.windows, *reading.windows)}
+            self.subscriptions.put(key, Reading(reading.at, list(windows.values())))
 
     def too_small_for(self, turn: Turn) -> ModelId | None:
         """The target that has refused a request of this conversation no larger than this one."""

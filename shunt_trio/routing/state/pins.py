@@ -7,11 +7,12 @@ takes a sequence number when it is decided, and the highest number wins.
 import itertools
 import math
 from collections import OrderedDict
+from typing import Any
 
 from msgspec import Struct
 
 from shunt_trio.config.routers import Routing
-from shunt_trio.routing.base import Key, Tier
+from shunt_trio.routing.base import Key, Source, Tier
 from shunt_trio.routing.state.table import CAPACITY, SessionTable
 
 
@@ -23,8 +24,12 @@ class Pin(Struct):
     compacted: bool  # the latch: the session has been compacted while this pin lived
     last_seen: float
     expires: float
-    fingerprint: Routing
+    fingerprint: Any  # its router's table
     sequence: int  # the order in which turns were decided
+    moved_by: Source = Source.NO_SIGNAL  # why it came to this tier
+    moved_at: float = 0.0
+    has_room: bool = False  # it is on the capable tier because its allowances are on pace
+    was_asked: bool = False  # its latest prompt asks for the capable tier
     owed_note: str | None = None  # a handoff note that no answer has yet been given to
 
 

@@ -6,6 +6,7 @@ a parent out.
 
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import islice
 from typing import Generic, TypeVar
 
 from shunt_trio.routing.base import Key
@@ -24,6 +25,11 @@ class SessionTable(Generic[V]):
 
     def __len__(self) -> int:
         return len(self._parents) + len(self._children)
+
+    def latest(self, count: int) -> list[tuple[Key, V]]:
+        """At most `count` main conversations and as many sub-agents, each oldest first."""
+        classes = (self._parents, self._children)
+        return [item for each in classes for item in [*islice(reversed(each.items()), count)][::-1]]
 
     def values(self) -> list[V]:
         return [*self._parents.values(), *self._children.values()]

@@ -228,6 +228,7 @@ async def test_without_bookmarks_a_claude_tier_is_returned_to_only_at_a_compacti
     keys, last, hints, source
 ):
     rig = Rig(NO_BOOKMARKS + adaptive(settle_turns=1, **keys))
+    await rig.route([user("Fix the build.")] if last else "text")
     assert await rig.route(FAILING) == (CAPABLE, "override")
     assert await rig.sources(last, **hints) == source
 
@@ -248,3 +249,69 @@ async def test_the_marker_passes_over_a_system_message_that_cannot_take_one(unma
         messages = [prompt, unmarkable, *later[:count]]
         await rig.route(messages, body={"marker": None, "cache_control": MARKER})
     assert marked_messages(rig.sent[-1]) == [0]
+
+
+async def test_without_bookmarks_a_tier_whose_cache_is_cold_anyway_is_returned_to():
+    rig = Rig(NO_BOOKMARKS + adaptive(settle_turns=1))
+    assert await rig.sources(FAILING, f"{FAILING} Edit") == "override settled"
+
+
+@pytest.mark.parametrize(
+    ("words", "keys", "notation", "source"),
+    [
+        (1000, {}, "Read Read Read Bash!", "dimensions"),
+        (30_000, {}, "Read Read Read Bash!", "fall_open"),
+        (30_000, {"cheap_move_dollars": 0.2}, "Read Read Read Bash!", "dimensions"),
+        (30_000, {"efficient_target": "unpriced"}, "Read Read Read Bash!", "dimensions"),
+        (30_000, {}, "Bash! Read Read Bash!", "dimensions"),
+        (30_000, {}, "Read Read Read Agent!", "override"),
+    ],
+)
+async def test_one_failure_moves_a_session_up_only_if_that_is_cheap(words, keys, notation, source):
+    rig, task = Rig(adaptive(**keys)), "word" * words
+    await rig.route(history(notation.rpartition(" ")[0], task)[:1])
+    assert await rig.sources(history(notation, task)) == source
+
+
+async def test_a_move_is_cheap_while_the_capable_tier_still_has_its_cache():
+    rig, task, up = Rig(adaptive()), "word" * 30_000, f"{FAILING} Edit Edit Edit Edit Edit"
+    histories = (history(each, task) for each in (FAILING, up, f"{up} Read Read Bash!"))
+    assert await rig.sources(*histories) == "override settled dimensions"
+
+
+async def test_ultrathink_asks_until_the_next_prompt():
+    rig = Rig(adaptive())
+    histories = [history(each, "Ultrathink, then fix it.") for each in ("", "Read", "Read text")]
+    assert await rig.sources(*histories) == "asked asked settled"
+
+
+@pytest.mark.parametrize(
+    ("how", "source"),
+    [
+        ({"body": {"output_config": {"effort": "max"}}}, "asked"),
+        ({"body": {"output_config": {"effort": "xhigh"}}}, "asked"),
+        ({"agent": "a", "agent_type": "Plan"}, "asked"),
+        ({"agent": "a", "agent_type": "Explore"}, "no_signal"),
+        ({"body": {"output_config": {"effort": "high"}}}, "no_signal"),
+    ],
+)
+async def test_a_high_effort_and_a_plan_agent_ask_for_the_capable_tier(how, source):
+    assert await Rig(adaptive()).sources("", **how) == source
+    assert await Rig(adaptive(follow_asks=False)).sources("", **how) == "no_signal"
+
+
+async def test_plan_mode_asks_until_the_plan_is_approved_or_the_mode_changes():
+    async def prompted_in(mode):
+        said = {"hook_event_name": "UserPromptSubmit", "session_id": "session-1"}
+        await rig.request("POST", "/hooks", said | {"permission_mode": mode})
+
+    rig = Rig(adaptive())
+    await prompted_in("plan")
+    rejected = declined("Read ExitPlanMode!", DECLINED)
+    assert await rig.sources("", "Read", rejected) == "asked asked asked"
+    assert await rig.sources("", agent="child") == "no_signal"
+    assert await rig.sources("Read ExitPlanMode", "Read ExitPlanMode Edit") == "settled fall_open"
+    await prompted_in("plan")
+    assert await rig.sources("text") == "asked"
+    await prompted_in("default")
+    assert await rig.sources("text text") == "settled"

@@ -62,6 +62,8 @@ class Sessions:
     def admits(self, target):
         return True
 
+    affords = admits
+
     async def serve(self, decision, request, commit, has_other_tier):
         commit(Answer(self.config.chain(decision.target)[0], Usage(1, 1), is_whole=True))
 

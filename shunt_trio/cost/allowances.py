@@ -1,0 +1,68 @@
+"""Allowances: how much may be used in a window of time, and whether use is on pace.
+
+A subscription reports its two windows in response headers, and a `[budget]` has up to three, which
+the ledger fills. Both become the same type.
+
+There is *room* while use stays under a line that rises from a quarter of the allowance, at the
+window's start, to four fifths at its end. The rest is kept for the efficient model and for trouble.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from datetime import date, datetime, timedelta
+
+from msgspec import Struct
+
+from shunt_trio.config.schema import Budget
+from shunt_trio.wire.headers import UNIFIED, Headers, find
+
+ROOM_AT_START, ROOM_GAINED = 0.25, 0.55
+NEAR_LIMIT = 0.9
+
+_SUBSCRIPTION_WINDOWS = {"5h": 5 * 3600, "7d": 7 * 86_400}
+_MOST_USED = 5  # use may pass 1, but not by this much
+_CLOCK_SKEW_SECONDS = 3600
+
+
+class Allowance(Struct, frozen=True):
+    name: str  # `5h` or `7d`, or the key of a budget
+    used: float  # a fraction, which may pass 1
+    seconds: float
+    resets_at: float
+    dollars: float | None = None  # of a budget
+
+    def has_room(self, now: float) -> bool:
+        elapsed = max(1 - (self.resets_at - now) / self.seconds, 0)
+        return self.used < ROOM_AT_START + ROOM_GAINED * elapsed
+
+
+def of_subscription(headers: Headers, now: float) -> Iterator[Allowance]:
+    """The windows that a response reports. One that makes no sense is left out."""
+    for name, seconds in _SUBSCRIPTION_WINDOWS.items():
+        try:
+            used = float(find(headers, b"%b%b-utilization" % (UNIFIED, name.encode())))
+            left = float(find(headers, b"%b%b-reset" % (UNIFIED, name.encode()))) - time.time()
+        except ValueError:
+            continue
+        if 0 <= used <= _MOST_USED and -seconds <= left <= seconds + _CLOCK_SKEW_SECONDS:
+            yield Allowance(name, used, seconds, now + left)
+
+
+def of_budget(budget: Budget, spent: Callable[[date, date], float], now: float) -> list[Allowance]:
+    """`spent` gives the dollars from one day up to another, which it leaves out."""
+    if budget.day is budget.week is budget.month is None:
+        return []
+    today = date.fromtimestamp(unix := time.time())
+    monday, first = today - timedelta(today.weekday()), today.replace(day=1)
+    windows = {
+        "day": (budget.day, today, today + timedelta(1)),
+        "week": (budget.week, monday, monday + timedelta(7)),
+        "month": (budget.month, first, (first + timedelta(31)).replace(day=1)),
+    }
+    found = []
+    for name, (dollars, start, end) in windows.items():
+        if dollars is not None:
+            opens, closes = (datetime(d.year, d.month, d.day).timestamp() for d in (start, end))
+            used = spent(start, end) / dollars if dollars else 1.0
+            found.append(Allowance(name, used, closes - opens, now + closes - unix, dollars))
+    return found

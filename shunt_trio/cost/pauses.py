@@ -1,0 +1,69 @@
+"""How long it pays to keep a prompt cache warm, going by how this user pauses.
+
+A refresh costs one read of the prompt, and buys four more minutes. If the user comes back in time,
+a write of the whole prompt is spared. If not, the refreshes were wasted. The *horizon* is the
+number of refreshes that would have done best over the last pauses, and it is 0 if none would have
+paid.
+"""
+
+import math
+
+from msgspec import Struct
+
+from shunt_trio.config.schema import CatalogEntry
+from shunt_trio.cost.prices import price
+from shunt_trio.wire.markers import SHORT_LIFE
+from shunt_trio.wire.usage import Usage
+
+INTERVAL = 240  # seconds from one request's start to the next refresh
+MAX_REFRESHES = 15
+FIRST_HORIZON = 5  # until there are `ENOUGH_PAUSES`
+ENOUGH_PAUSES, PAUSES_KEPT = 20, 200
+# No horizon bridges a longer pause, so all that are longer count alike.
+ENDLESS = MAX_REFRESHES * INTERVAL + SHORT_LIFE + 1
+
+
+class Pause(Struct, frozen=True, array_like=True):
+    seconds: float
+    tokens: int
+
+    def refreshes(self, horizon: int) -> int:
+        return min(horizon, math.ceil(self.seconds / INTERVAL) - 1) if self.seconds > 0 else 0
+
+    def is_bridged(self, refreshes: int) -> bool:
+        """Whether the cache would have expired, and these refreshes kept it."""
+        return SHORT_LIFE < self.seconds <= refreshes * INTERVAL + SHORT_LIFE
+
+
+def rewrite_cost(entry: CatalogEntry | None, tokens: int) -> float:
+    """What it costs more to write these tokens than to read them. Without prices, nothing."""
+    written = price(entry, Usage(cache_creation=tokens), SHORT_LIFE) or 0
+    return written - read_cost(entry, tokens)
+
+
+def read_cost(entry: CatalogEntry | None, tokens: int) -> float:
+    return price(entry, Usage(cache_read=tokens), SHORT_LIFE) or 0
+
+
+class Pauses(Struct):
+    past: list[Pause] = []
+
+    def add(self, pause: Pause) -> None:
+        if pause.seconds > INTERVAL:
+            self.past = [*self.past[1 - PAUSES_KEPT :], pause]
+
+    def horizon(self, entry: CatalogEntry | None) -> int:
+        read, rewrite = read_cost(entry, 1000), rewrite_cost(entry, 1000)
+        if rewrite <= read:
+            return 0
+        if len(self.past) < ENOUGH_PAUSES:
+            return FIRST_HORIZON
+
+        def gain(horizon: int) -> float:
+            return sum(
+                pause.tokens
+                * (pause.is_bridged(horizon) * rewrite - pause.refreshes(horizon) * read)
+                for pause in self.past
+            )
+
+        return max(range(MAX_REFRESHES + 1), key=gain)

@@ -1,0 +1,199 @@
+"""What is kept of a turn, and the sums of that. None of it is text of a conversation."""
+
+from datetime import date
+from enum import StrEnum, auto
+from typing import Self
+
+from msgspec import Struct
+
+from shunt_trio.config.resolved import Config
+from shunt_trio.cost.prices import BUDGETED_AS, Dollars, Payer, plus, price
+from shunt_trio.routing.base import Outcome, Release, Source, Tier
+from shunt_trio.routing.signals import Signals
+from shunt_trio.wire.markers import SHORT_LIFE
+from shunt_trio.wire.monitor import Ending
+from shunt_trio.wire.usage import Usage
+
+CLIENT_LEFT = 499
+
+
+class Purpose(StrEnum):
+    ANSWER = auto()  # every turn has one, of no tokens if it got none
+    PASS = auto()  # a compaction or an advisor's pass, inside another call
+    JUDGE = auto()
+    DISCARDED = auto()
+    REFRESH = auto()
+    BASELINE = auto()  # no call, but what the capable model would have used
+
+
+class Bill(Struct):
+    """What one call used."""
+
+    purpose: Purpose
+    model: str
+    upstream: str
+    account: str
+    payer: Payer
+    usage: Usage  # with its cache writes split by their life
+    dollars: Dollars = None
+    budgeted: float = 0.0
+
+    def priced(self, config: Config) -> Self:
+        """Give it a price, if it has none yet and the catalog has."""
+        if self.dollars is None:
+            self.dollars = price(config.catalog_entry(self.model), self.usage, SHORT_LIFE)
+        if self.payer is Payer.KEY:
+            self.budgeted = self.dollars or 0.0
+            if self.dollars is None:
+                self.budgeted = price(config.catalog[BUDGETED_AS], self.usage, SHORT_LIFE) or 0.0
+        return self
+
+
+class Stay(Struct, frozen=True):
+    """Why a conversation is on the tier that it kept."""
+
+    moved_by: Source
+    moved_at: float
+    release: Release
+
+
+class Failure(Struct, frozen=True):
+    backend: str
+    status: int  # 0 for no response at all
+
+
+class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
+    """One turn of a timeline."""
+
+    n: int  # counts the turns of all sessions
+    at: float  # Unix time
+    target: str
+    status: int
+    prompt: int
+    output: int
+    cost: Dollars
+    baseline: Dollars
+    backend: str | None = None  # the model that answered, if that is not `target`
+    side: bool = False
+    ending: Ending | None = None  # of a stream that did not complete
+    tier: Tier | None = None
+    source: Source | None = None
+    agent: str | None = None
+    signals: Signals | None = None
+    judge: Outcome | None = None
+    judge_failed_before: bool = False
+    stay: Stay | None = None
+    failures: tuple[Failure, ...] = ()
+    upstream: str | None = None  # that answered, after failures
+    payer: Payer = Payer.KEY
+    spilled: bool = False  # a subscription could not serve it, so a key paid
+    over_budget: bool = False
+
+    @property
+    def answerer(self) -> str:
+        return (self.backend or self.target).removeprefix("claude-")
+
+    @property
+    def has_failed(self) -> bool:
+        """A client that leaves, as on Esc, is no failure."""
+        is_error = self.status >= 400 and self.status != CLIENT_LEFT
+        return is_error or self.ending in (Ending.ERROR_EVENT, Ending.UPSTREAM_CUT)
+
+
+class Figures(Struct, gc=False):
+    """What one turn adds to the sums, or `count` turns that differ only in their amounts."""
+
+    cost: Dollars = 0.0
+    baseline: Dollars = 0.0
+    paid: float = 0.0  # this and the next leave out calls that have no price
+    subscription: float = 0.0
+    budgeted: float = 0.0
+    spared: float = 0.0  # by the refreshes before it
+    tier: Tier | None = None
+    judge: Outcome | None = None
+    bookmark_hit: bool | None = None
+    is_refresh: bool = False
+    count: int = 1
+
+    def take_amounts(self, bills: list[Bill]) -> None:
+        self.cost = self.paid = self.subscription = self.budgeted = 0.0
+        if any(bill.purpose is Purpose.BASELINE for bill in bills):
+            self.baseline = 0.0
+        for bill in bills:
+            if bill.purpose is Purpose.BASELINE:
+                self.baseline = plus(self.baseline, bill.dollars)
+                continue
+            self.cost = plus(self.cost, bill.dollars)
+            self.budgeted += bill.budgeted
+            if bill.payer is Payer.KEY:
+                self.paid += bill.dollars or 0
+            elif bill.payer is Payer.SUBSCRIPTION:
+                self.subscription += bill.dollars or 0
+
+
+class Row(Struct, gc=False):
+    """A turn, or a refresh of a prompt cache."""
+
+    session: bytes  # a digest, or empty
+    model: str  # as requested
+    is_main: bool  # a step of the main conversation
+    entry: Entry
+    figures: Figures
+    bills: list[Bill] = []
+
+    @property
+    def day(self) -> int:
+        return date.fromtimestamp(self.entry.at).toordinal()
+
+
+class Totals(Struct, kw_only=True):
+    turns: int = 0
+    spend: Dollars = 0.0
+    baseline: Dollars = 0.0
+    unpriced_turns: int = 0
+    paid: float = 0.0
+    subscription: float = 0.0
+    # Over the turns that have both a cost and a baseline, for when the sums above are unknown.
+    priced_spend: float = 0.0
+    priced_baseline: float = 0.0
+    tiered_turns: int = 0
+    capable_turns: int = 0
+    judge_outcomes: dict[Outcome, int] = {}
+    bookmark_hits: int = 0
+    bookmark_misses: int = 0
+    refreshes: int = 0
+    refresh_cost: float = 0.0  # it is in `spend` and in `baseline` alike
+    refresh_spared: float = 0.0
+
+    def add(self, figures: Figures) -> None:
+        count = figures.count
+        if figures.is_refresh:
+            self.refreshes += count
+            self.refresh_cost += figures.cost or 0
+        else:
+            self.turns += count
+        self.spend = plus(self.spend, figures.cost)
+        self.baseline = plus(self.baseline, figures.baseline)
+        self.paid += figures.paid
+        self.subscription += figures.subscription
+        self.refresh_spared += figures.spared
+        if figures.cost is None:
+            self.unpriced_turns += count
+        elif figures.baseline is not None:
+            self.priced_spend += figures.cost
+            self.priced_baseline += figures.baseline
+        if figures.tier:
+            self.tiered_turns += count
+            self.capable_turns += count * (figures.tier is Tier.CAPABLE)
+        if judge := figures.judge:
+            self.judge_outcomes[judge] = self.judge_outcomes.get(judge, 0) + count
+        self.bookmark_hits += count * (figures.bookmark_hit is True)
+        self.bookmark_misses += count * (figures.bookmark_hit is False)
+
+
+class Names(Struct, kw_only=True):
+    """How a person knows a session."""
+
+    name: str = ""  # the start of Claude Code's own id
+    project: str = ""
+    folder: bytes = b""  # a digest of its path

@@ -1,0 +1,99 @@
+"""The last month in memory: its sums, and the latest sessions turn by turn."""
+
+import time
+from collections import OrderedDict, deque
+from datetime import date
+from pathlib import PurePath
+
+from msgspec import Struct, field
+
+from shunt_trio.ledger.rows import Entry, Figures, Names, Row, Totals
+from shunt_trio.text import printable, short_id
+from shunt_trio.wire.hints import digest
+
+MAX_SESSIONS = 200
+MAX_TURNS = 500
+MAX_UNPRICED = 20
+MAX_PROJECTS = 100  # on one day; further ones count as having none
+DAYS = 32  # enough for any month's budget
+NAME_LENGTH = 8
+
+
+class Session(Struct):
+    id: str  # the start of its id's digest
+    model: str = ""
+    totals: Totals = field(default_factory=Totals)
+    latest: Entry | None = None  # of the main conversation
+    timeline: deque[Entry] = field(default_factory=lambda: deque(maxlen=MAX_TURNS))
+    names: Names = field(default_factory=Names)
+    title: str = ""  # it tells of the conversation, so it is never stored
+
+    @property
+    def label(self) -> str:
+        return " ".join(filter(None, (self.names.project, self.names.name or self.id)))
+
+    def know_as(self, session_id: bytes) -> None:
+        """An id so short that its start would be all of it stays hidden."""
+        if not self.names.name and len(session_id) > NAME_LENGTH:
+            self.names.name = printable(session_id[:NAME_LENGTH].decode(errors="replace"))
+
+    def place_in(self, folder: str) -> None:
+        self.names.project = printable(PurePath(folder).name, 60)
+        self.names.folder = digest(folder.encode())
+
+
+class Day(Struct):
+    budgeted: float = 0.0
+    projects: dict[str, Totals] = {}
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.built_at = time.time()  # turns are numbered anew whenever this changes
+        self.totals = Totals()
+        self.sessions: OrderedDict[bytes, Session] = OrderedDict()  # least recent first
+        self.days: dict[int, Day] = {}
+        self.unpriced: set[str] = set()
+
+    def add(self, row: Row) -> None:
+        session = self.session(row.session) if row.session else None
+        self.count(row.figures, row.day, session.names.project if session else "", session)
+        if len(self.unpriced) < MAX_UNPRICED:
+            self.unpriced.update(bill.model for bill in row.bills if bill.dollars is None)
+        if not row.figures.is_refresh:
+            row.entry.n = self.totals.turns
+            if session:
+                self.sessions.move_to_end(row.session)
+                show(session, row)
+
+    def count(self, figures: Figures, day: int, project: str, session: Session | None) -> None:
+        if day not in self.days:
+            self.days = {n: each for n, each in self.days.items() if abs(day - n) < DAYS}
+            self.days[day] = Day()
+        self.days[day].budgeted += figures.budgeted
+        projects = self.days[day].projects
+        if project not in projects:
+            project = project if len(projects) < MAX_PROJECTS else ""
+            projects.setdefault(project, Totals())
+        for totals in (self.totals, projects[project], *([session.totals] if session else ())):
+            totals.add(figures)
+
+    def session(self, key: bytes) -> Session:
+        """Made if there is none."""
+        if key not in self.sessions:
+            self.sessions[key] = Session(short_id(key))
+            if len(self.sessions) > MAX_SESSIONS:
+                self.sessions.popitem(last=False)
+        return self.sessions[key]
+
+    def budgeted(self, start: date, end: date) -> float:
+        days = range(start.toordinal(), end.toordinal())
+        return sum([self.days[day].budgeted for day in days if day in self.days])
+
+
+def show(session: Session, row: Row) -> None:
+    """Put a turn on its session's timeline."""
+    session.timeline.append(row.entry)
+    session.model = row.model if row.is_main else session.model or row.model
+    if row.is_main:
+        session.latest = row.entry

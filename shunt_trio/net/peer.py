@@ -1,0 +1,57 @@
+"""Which user of this machine is at the other end of a connection. Only Linux can say.
+
+It asks the kernel for that one socket, by sock_diag(7), which takes microseconds. To read
+/proc/net/tcp would take milliseconds.
+"""
+
+import ipaddress
+import socket
+import struct
+import sys
+
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
+_ANY = 0xFFFFFFFF  # as a set of states, and as a cookie
+_HEAD = struct.Struct("=IHHII")
+_ENDS = struct.Struct("!HH16s16s")
+_OWNER = struct.Struct("=II")  # a uid and an inode
+_ENDS_AT, _OWNER_AT = _HEAD.size + 4, _HEAD.size + 64
+
+Address = tuple[str, int]
+
+
+def uid_of(peer: Address, ours: Address) -> int | None:
+    """None if no process of this machine holds the other end."""
+    source, destination = _packed(peer[0]), _packed(ours[0])
+    family = socket.AF_INET if len(source) == 4 else socket.AF_INET6
+    query = (
+        struct.pack("=BBxxI", family, socket.IPPROTO_TCP, _ANY)
+        + _ENDS.pack(peer[1], ours[1], source, destination)
+        + struct.pack("=III", 0, _ANY, _ANY)
+    )
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+        head = _HEAD.pack(_HEAD.size + len(query), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0)
+        kernel.send(head + query)
+        answer = kernel.recv(4096, socket.MSG_DONTWAIT)
+    if _HEAD.unpack_from(answer)[1] != _SOCK_DIAG_BY_FAMILY:
+        return None
+    uid, inode = _OWNER.unpack_from(answer, _OWNER_AT)
+    # The kernel may give a listener on that port instead. A closed socket has no inode, and uid 0.
+    return uid if inode and _ENDS.unpack_from(answer, _ENDS_AT)[1] == ours[1] else None
+
+
+def is_possible() -> bool:
+    """Whether this system can say, going by a connection of our own."""
+    if sys.platform != "linux":
+        return False
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            ours = server.getsockname()
+            with socket.create_connection(ours) as client:
+                return uid_of(client.getsockname(), ours) is not None
+    except OSError:
+        return False
+
+
+def _packed(host: str) -> bytes:
+    address = ipaddress.ip_address(host.partition("%")[0])
+    return (getattr(address, "ipv4_mapped", None) or address).packed

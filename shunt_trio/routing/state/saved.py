@@ -1,0 +1,107 @@
+"""The tables that outlive a restart, as rows for the ledger's store.
+
+A row holds digests, counts and times, and no text of a conversation. Where a value refers to the
+config, as a pin does to its router's table and a note to its text, the row has a checksum, and it
+comes back only if the config still has a match.
+"""
+
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shunt_trio.config.resolved import Config
+from shunt_trio.config.routers import Adaptive
+from shunt_trio.config.tables import Table, keys_of
+from shunt_trio.routing.base import Key, Note, PlacedNote
+from shunt_trio.routing.state import Conversation, HandPin, KeptNotes, Reading, State
+from shunt_trio.routing.state.pins import Pin
+from shunt_trio.wire.rawjson import encode, view
+
+
+class Saved(NamedTuple):
+    table: str
+    key: Key
+    value: bytes | None  # JSON; None takes the row out
+
+
+class _SavedNote(Struct):
+    length: int
+    fingerprint: int
+    text: int  # a checksum
+    is_for_system: bool
+    answer: int | None
+
+
+class _SavedNotes(Struct):
+    placed: list[_SavedNote]
+    is_incomplete: bool
+
+
+# Each name is an attribute of `State`, and is part of the store's format.
+_SHAPES: dict[str, Any] = {
+    "pins": Pin,
+    "conversations": Conversation,
+    "hand_pins": HandPin,
+    "plan_mode": bool,
+    "subscriptions": Reading,
+    "notes": _SavedNotes,
+}
+_ROW_GOES_WITH_ITS_VALUE = "hand_pins"  # the others expire
+
+
+def dump(state: State, keys: Iterable[Key]) -> Iterator[Saved]:
+    for key in keys:
+        for table in _SHAPES:
+            value = getattr(state, table).get(key)
+            if isinstance(value, Pin):
+                is_kept, checksum = isinstance(value.fingerprint, Adaptive), _sum(value.fingerprint)
+                value = replace(value, fingerprint=checksum, owed_note=None) if is_kept else None
+            elif isinstance(value, KeptNotes):
+                placed = [
+                    _SavedNote(
+                        p.length, p.fingerprint, _sum(p.note.text), p.note.is_for_system, p.answer
+                    )
+                    for p in value.placed
+                ]
+                value = _SavedNotes(placed, value.is_incomplete)
+            if value is not None:
+                yield Saved(table, key, encode(value))
+            elif table == _ROW_GOES_WITH_ITS_VALUE and not (key.model or key.agent):
+                yield Saved(table, key, None)
+
+
+def restore(state: State, config: Config, note_texts: Iterable[str], rows: list[Saved]) -> None:
+    """What `state` has learnt meanwhile is newer, and stays."""
+    texts = {_sum(text): text for text in note_texts}
+    for table, key, data in rows:
+        value = view(data or b"", _SHAPES[table]) if table in _SHAPES else None
+        if isinstance(value, Pin):
+            router = config.models[key.model].router if key.model in config.models else None
+            is_same = value.fingerprint == _sum(router)
+            if is_same and not state.pins.get(key):
+                state.pins.write(key, replace(value, fingerprint=router, sequence=-1))
+        elif value is not None and getattr(state, table).get(key) is None:
+            is_notes = isinstance(value, _SavedNotes)
+            getattr(state, table).put(key, _notes(value, texts) if is_notes else value)
+
+
+def _notes(saved: _SavedNotes, texts: Mapping[int, str]) -> KeptNotes:
+    placed = [
+        PlacedNote(
+            each.length, each.fingerprint, Note(texts[each.text], each.is_for_system), each.answer
+        )
+        for each in saved.placed
+        if each.text in texts
+    ]
+    return KeptNotes(placed, saved.is_incomplete or len(placed) < len(saved.placed))
+
+
+def _sum(value: object) -> int:
+    """Of a table, only what differs from its defaults counts: a later version may add keys."""
+    if isinstance(value, Table):
+        keys = keys_of(type(value)).items()
+        value = {key: v for key, field in keys if (v := getattr(value, key)) != field.default}
+    return zlib.crc32(encode(value))

@@ -1,0 +1,165 @@
+"""What Claude Code and the user tell the gateway of a session: hooks, names, and pins by hand."""
+
+import codecs
+import time
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+from msgspec.structs import replace
+
+from shunt_trio import clock
+from shunt_trio.cost.prices import Payer
+from shunt_trio.cost.prompt_cache import input_cost
+from shunt_trio.ledger.sessions import Session
+from shunt_trio.routing.base import Key, Tier, whole_session
+from shunt_trio.routing.state import HAND_PIN_IDLE_SECONDS, HandPin
+from shunt_trio.server.exchange import Exchange
+from shunt_trio.server.gateway import Gateway
+from shunt_trio.text import dollars, duration, printable
+from shunt_trio.wire.hints import digest
+from shunt_trio.wire.message import string
+from shunt_trio.wire.rawjson import ABSENT, UNREADABLE, mend_surrogates, raw, view
+from shunt_trio.wire.response import ApiError, Response
+
+MAX_HOOK_BYTES = 4 << 20  # it holds the prompt, which is not read
+MAX_PIN_BYTES = 16 << 10
+CHOICES_LISTED = 10
+
+_Object = dict[str, Raw]
+
+
+class Said(Struct):
+    """The members that are read, of a hook's input and of the status line's."""
+
+    session_id: Raw = ABSENT
+    session_name: Raw = ABSENT
+    cwd: Raw = ABSENT
+    workspace: Raw = ABSENT
+    hook_event_name: Raw = ABSENT
+    permission_mode: Raw = ABSENT
+
+
+class _PinRequest(Struct, forbid_unknown_fields=True):
+    tier: Literal["capable", "efficient", "auto"]
+    session: str = ""  # the start of an id, or a project
+    session_id: str = ""  # a whole one, of a session that may have had no turn yet
+    folder: str = ""
+    seconds: Annotated[float, Meta(gt=0, le=400 * 86_400)] | None = None
+
+
+async def read_said(exchange: Exchange, max_bytes: int) -> Said:
+    body = (await exchange.read_body(max_bytes, lambda size: None)).removeprefix(codecs.BOM_UTF8)
+    return view(body, Said) or view(mend_surrogates(body), Said) or Said()
+
+
+def learn_names(gateway: Gateway, said: Said) -> bytes:
+    """Gives the digest of the session's id, or nothing."""
+    session_id = string(said.session_id).encode().strip()
+    if not session_id:
+        return b""
+    session = gateway.ledger.session(key := digest(session_id))
+    before = replace(session.names)
+    session.know_as(session_id)
+    session.title = printable(string(said.session_name)) or session.title
+    # `cwd` follows the agent's `cd`, so it counts only while nothing better is known.
+    project = string((view(said.workspace, _Object) or {}).get("project_dir", ABSENT))
+    if folder := project or ("" if session.names.project else string(said.cwd)):
+        session.place_in(folder)
+    if session.names != before:
+        gateway.saving.named(key)
+    return key
+
+
+async def hooks(gateway: Gateway, exchange: Exchange) -> None:
+    """Whatever comes, the answer lets Claude Code go on."""
+    with suppress(ApiError):
+        said = await read_said(exchange, MAX_HOOK_BYTES)
+        if session := learn_names(gateway, said):
+            event = string(said.hook_event_name)
+            if event == "UserPromptSubmit":
+                is_planning = string(said.permission_mode) == "plan"
+                gateway.state.plan_mode.put(whole_session(session), is_planning)
+            elif event == "SessionEnd":
+                gateway.keep_warm.session_ended(session)
+    await exchange.respond(Response.json({}))
+
+
+async def pin(gateway: Gateway, exchange: Exchange) -> None:
+    body = await exchange.read_body(MAX_PIN_BYTES, lambda size: None)
+    try:
+        asked = msgspec.json.decode(body, type=_PinRequest)
+    except UNREADABLE as error:
+        raise ApiError(400, f"not a request to pin: {error}") from None
+    key = _choose(gateway, asked)
+    session, now, pins = gateway.ledger.sessions[key], clock.now(), gateway.state.hand_pins
+    if asked.tier == "auto":
+        pins.drop(whole_session(key))
+        message = f"{session.label} is routed automatically again."
+    else:
+        tier, until = Tier(asked.tier), asked.seconds and now + asked.seconds
+        lasting = f" for {duration(asked.seconds)}" if asked.seconds else ""
+        message = f"{session.label} is pinned to {tier}{lasting}. {_move(gateway, key, tier)}"
+        pins.put(whole_session(key), HandPin(tier, now, until))
+    gateway.saving.changed(whole_session(key))
+    await exchange.respond(Response.json({"id": session.id, "message": message.strip()}))
+
+
+def _choose(gateway: Gateway, asked: _PinRequest) -> bytes:
+    sessions, wanted = gateway.ledger.sessions, asked.session.strip()
+    if not wanted and (key := learn_names(gateway, Said(raw(asked.session_id)))):
+        return key
+    recent = {key: session for key, session in sessions.items() if _is_recent(session)}
+    if wanted:
+        matches = [key for key in sessions if key == digest(wanted.encode())]
+        matches = matches or [key for key, s in recent.items() if s.names.project == wanted]
+        matches = matches or [key for key, s in sessions.items() if _is_called(s, wanted.lower())]
+    else:
+        path = PurePath(asked.folder)
+        folders = (digest(str(each).encode()) for each in (path, *path.parents))
+        found = ([key for key, s in recent.items() if s.names.folder == f] for f in folders)
+        matches = next(filter(None, found), [])
+    if len(matches) == 1:
+        return matches[0]
+    what = f"`{printable(wanted)}`" if wanted else "this folder"
+    problem = f"{len(matches)} sessions match {what}" if matches else f"no session matches {what}"
+    choices = [sessions[key] for key in reversed(matches or list(recent))][:CHOICES_LISTED]
+    listed = "".join(f"\n  {each.label}  {each.title}".rstrip() for each in choices)
+    raise ApiError(404, f"{problem}; name one by its id:{listed}" if listed else problem)
+
+
+def _is_recent(session: Session) -> bool:
+    return not session.timeline or time.time() - session.timeline[-1].at < HAND_PIN_IDLE_SECONDS
+
+
+def _is_called(session: Session, start: str) -> bool:
+    name = session.names.name.lower()
+    return session.id.startswith(start) or bool(name and name[: len(start)] == start[: len(name)])
+
+
+def _move(gateway: Gateway, key: bytes, tier: Tier) -> str:
+    """What the next turn's input will cost on `tier`, by the model of the prompt cache."""
+    config, session = gateway.runtime.config, gateway.ledger.sessions[key]
+    tiers = gateway.runtime.dispatcher.tiers(session.model)
+    if tiers is None:
+        why = f"It uses {session.model}, which has no tiers, so nothing changes until /model does."
+        return why if session.latest else ""
+    conversation = gateway.state.conversations.get(Key(session.model, key))
+    target = tier.of(tiers)
+    if conversation is None or not conversation.cache.latest:
+        return f"Its next turn goes to {target}."
+    if conversation.last_target == target:
+        return f"It is on {target} already, so this costs nothing."
+    cache, now = conversation.cache, clock.now()
+    there, here = (
+        input_cost(backend, cache.size, cache.last_tokens(backend, now), cache.life)
+        for backend in (config.chain(each)[0] for each in (target, tiers.other(target)))
+    )
+    is_subscriber = session.latest and session.latest.payer is Payer.SUBSCRIPTION
+    return (
+        f"On {target}, the {cache.size:,} tokens so far will cost about {dollars(there)} on the"
+        f" next turn, against {dollars(here)} if it stayed"
+        + (" (list prices; your subscription pays)." if is_subscriber else ".")
+    )

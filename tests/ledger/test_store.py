@@ -1,0 +1,219 @@
+"""The ledger on disk: what outlives a restart, and what no trouble with the file may cost."""
+
+import shutil
+import sqlite3
+import time
+from contextlib import asynccontextmanager, closing
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+import trio
+
+from shunt_trio.ledger.store import FORMAT, Store
+from shunt_trio.server import saving
+from tests.routing.rig import FAILING, NOTES, QUIET, Rig
+from tests.support.anthropic_streams import limit_headers
+from tests.support.configs import CAPABLE, EFFICIENT, TODAYS, table, tiers
+from tests.support.conversation import history
+
+ADAPTIVE = tiers("adaptive")
+SAMPLE = Path(__file__).with_name("format-1.sqlite")
+HOMEMADE = {"model": "homemade"}
+PRICED = table("[catalog.homemade]", input_price=1, output_price=2)
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    for name in ("GATHER_SECONDS", "RETRY_SECONDS", "LOCK_SECONDS"):
+        monkeypatch.setattr(saving, name, 0.01)
+    return tmp_path / "state" / "ledger.sqlite"
+
+
+@asynccontextmanager
+async def running(path, config=ADAPTIVE, api=None):
+    """Leaving the block is a clean stop. An `api` that is handed on keeps its caches and bill."""
+    rig = Rig(config)
+    if api:
+        api.script, rig.api = rig.api.script, api
+    async with trio.open_nursery() as nursery:
+        await nursery.start(rig.gateway.saving.run, path)
+        yield rig
+        nursery.cancel_scope.cancel()
+
+
+async def until(rig, condition):
+    with trio.fail_after(10):
+        while not condition(status := await rig.status()):  # noqa: ASYNC110
+            await trio.sleep(0.01)
+    return status
+
+
+def use(path, by="day"):
+    with closing(Store(path, 1)) as store:
+        return store.use(0, by)
+
+
+def turns_in(path):
+    return sum(row.turns for row in use(path))
+
+
+async def test_after_a_restart_the_sessions_are_listed_as_they_were(path):
+    async with running(path) as rig:
+        await rig.request("POST", "/hooks", {"session_id": "session-1", "cwd": "/work/api"})
+        await rig.sources("", FAILING, f"{FAILING} Edit")
+        await rig.route(agent="child")
+        await rig.subscriber(session="session-2")
+        before = await rig.status()
+    async with running(path) as rig:
+        after = await rig.status()
+    for old, new in zip(before["sessions"], after["sessions"], strict=True):
+        sums = {name: value for name, value in old.items() if isinstance(value, float)}
+        assert {name: new[name] for name in sums} == pytest.approx(sums)
+        assert new | sums == old
+    assert (after["turns"], after["sessions"][1]["project"]) == (5, "api")
+    assert [oct(each.stat().st_mode)[-3:] for each in (path, path.parent)] == ["600", "700"]
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"handoff_notes": NOTES} | TODAYS], ids=["plain", "with bound notes"]
+)
+async def test_after_a_restart_adaptive_goes_on_with_its_tier_and_its_bookmarks(path, keys):
+    config, task = tiers("adaptive", settle_turns=12, **keys), "A long task. " * 4000
+    up = f"Read {FAILING}"
+    async with running(path, config) as rig:
+        await rig.sources(*(history(each, task) for each in ("Read", up, up + " Edit" * 9)))
+    async with running(path, config, rig.api) as rig:
+        later = (history(up + " Edit" * count, task) for count in (11, 12))
+        assert await rig.sources(*later) == "sticky settled"
+    assert all(charge.read > len(task) // 4 for charge in rig.billing.charges[-2:])
+    assert sum(row.paid for row in use(path)) == pytest.approx(rig.billing.total)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(tiers(), tiers()), (ADAPTIVE, tiers("adaptive", settle_turns=9))]
+)
+async def test_the_pin_of_a_stage_router_or_of_an_edited_one_does_not_come_back(
+    path, before, after
+):
+    async with running(path, before) as rig:
+        await rig.route(FAILING)
+    async with running(path, after) as rig:
+        assert await rig.route(QUIET) == (EFFICIENT, "fall_open")
+
+
+async def test_pins_by_hand_allowances_and_budgets_outlive_a_restart(path):
+    async with running(path) as rig:
+        for session, tier in (("kept", "capable"), ("freed", "capable"), ("freed", "auto")):
+            await rig.request("POST", "/pin", {"tier": tier, "session_id": session})
+            await trio.sleep(0.05)
+        rig.api.headers = limit_headers(h5=(0.95, 3600))
+        await rig.subscriber()
+        await rig.route(session="paid")
+    async with running(path) as rig:
+        assert await rig.route(session="kept") == (CAPABLE, "pinned")
+        assert await rig.sources("", session="freed") == "no_signal"
+        assert await rig.subscriber(session="new") == "near_limit"
+    async with running(path, table("[budget]", day=0.001) + ADAPTIVE) as rig:
+        assert (await rig.ask()).status == 402
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+async def test_a_turn_that_had_no_price_gets_one_when_the_catalog_does(path, has_file):
+    async with running(path if has_file else None) as rig:
+        await rig.ask(body=HOMEMADE)
+        assert "1 unpriced turn" in await rig.line()
+        rig.reload(ADAPTIVE + PRICED)
+        status = await until(rig, lambda status: not status["unpriced_models"])
+    [charge] = rig.billing.charges
+    [turn] = status["sessions"][0]["timeline"]
+    cost = pytest.approx((charge.prompt + 2 * charge.output) / 1e6)
+    assert status["spend"] == status["baseline"] == turn["cost"] == cost
+    assert path.exists() == has_file
+
+
+async def test_turns_older_than_400_days_go(path, suspend):
+    for days in (0, 2, 399):
+        suspend(days * 86_400)
+        async with running(path) as rig:
+            await rig.route()
+            await trio.sleep(0.1)
+    assert turns_in(path) == 2
+
+
+async def test_a_locked_store_stops_no_turn_and_catches_up(path):
+    async with running(path) as rig:
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN EXCLUSIVE")
+            await rig.sources("", QUIET)
+            await until(rig, lambda status: "locked" in (status["store_problem"] or ""))
+            assert "ledger not saved" in await rig.line()
+        await until(rig, lambda status: not status["store_problem"])
+    assert turns_in(path) == 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"not SQLite " * 100, lambda data: data[:4096] + b"\xff" * (len(data) - 4096)],
+    ids=["another kind of file", "ruined pages"],
+)
+async def test_a_damaged_store_is_set_aside_and_a_new_one_begun(path, damage):
+    async with running(path) as rig:
+        await rig.route()
+    path.write_bytes(damaged := damage(path.read_bytes()))
+    async with running(path) as rig:
+        await rig.route()
+        assert "a damaged ledger" in (await rig.status())["config"]["warnings"][-1]
+    assert damaged in [each.read_bytes() for each in path.parent.glob("*.damaged-*")]
+    assert turns_in(path) == 1
+
+
+async def test_a_store_of_a_newer_format_is_left_alone(path):
+    path.parent.mkdir()
+    with closing(sqlite3.connect(path)) as db:
+        db.execute(f"PRAGMA user_version = {FORMAT + 1}")
+    before = path.read_bytes()
+    async with running(path) as rig:
+        await rig.route()
+        status = await rig.status()
+    assert status["turns"] == 1 and f"format {FORMAT + 1}" in status["store_problem"]
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
+
+
+async def test_a_store_that_is_deleted_is_begun_again(path):
+    async with running(path) as rig:
+        await trio.sleep(0.05)
+        shutil.rmtree(path.parent)
+        await rig.route()
+    assert turns_in(path) == 1
+
+
+async def test_two_gateways_share_a_store_and_see_each_others_turns(path, monkeypatch):
+    monkeypatch.setattr(saving, "SHARED_SECONDS", 0)
+    async with running(path) as first, running(path) as second:
+        for session in map(str, range(20)):
+            await first.route(session=f"first {session}")
+            await second.route(session=f"second {session}")
+            await trio.sleep(0.005)
+        await trio.sleep(0.2)
+        await first.route()
+        await until(first, lambda status: status["turns"] == 41)
+    assert turns_in(path) == 41
+
+
+async def test_a_store_of_format_1_opens_whole(path, suspend):
+    """The sample is never made again: every later version must read this very file."""
+    path.parent.mkdir()
+    shutil.copy(SAMPLE, path)
+    suspend(datetime(2027, 1, 4, 12, 2, tzinfo=UTC).timestamp() - time.time())
+    by_project = {row.key: (row.turns, row.unpriced_turns) for row in use(path, "project")}
+    assert by_project == {"api": (3, 0), "site": (2, 1)}
+    async with running(path) as rig:
+        status = await rig.status()
+        assert await rig.route(f"{FAILING} Edit", "aaaa1111-0000") == (CAPABLE, "sticky")
+        assert await rig.route("", "bbbb2222-0000") == (EFFICIENT, "pinned")
+    assert [len(session["timeline"]) for session in status["sessions"]] == [2, 3]
+    assert status["paid"] == pytest.approx(0.00285430) and status["subscription"] == pytest.approx(
+        0.00036525
+    )
+    assert [(each["name"], each["used"]) for each in status["allowances"]] == [("5h", 0.4)]

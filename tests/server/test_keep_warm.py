@@ -1,0 +1,237 @@
+"""Refreshing a paused conversation's prompt cache, and every reason not to."""
+
+import pytest
+import trio
+import trio.testing
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shunt_trio.cost.pauses import FIRST_HORIZON, MAX_REFRESHES
+from shunt_trio.server.keep_warm import MAX_CONVERSATIONS
+from tests.routing.rig import FAILING, Rig
+from tests.support.anthropic_streams import error, frames, message, reply, tool_use
+from tests.support.configs import CAPABLE, OPUS, SONNET, TODAYS, table, tiers
+from tests.support.conversation import MARKER, headers, history, request
+from tests.support.upstream import CUT, sse_answer
+
+ADAPTIVE = tiers("adaptive", **TODAYS)
+TASK = "A long task. " * 20_000
+
+
+@pytest.fixture
+def warm(nursery):
+    def start(config=ADAPTIVE, **options):
+        rig = Rig(config, **options)
+        nursery.start_soon(rig.gateway.keep_warm.run)
+        return rig
+
+    return start
+
+
+def refreshes(rig):
+    return [seen for seen in rig.sent + rig.asked if seen.json["max_tokens"] == 0]
+
+
+@pytest.mark.parametrize("model", ["claude-auto", OPUS])
+async def test_a_pause_past_the_caches_life_ends_in_a_read_and_all_is_in_the_ledger(
+    warm, autojump_clock, model
+):
+    rig = warm()
+    await rig.ask(history("", TASK), body={"model": model})
+    await trio.sleep(700)
+    await rig.ask(history("text", TASK), body={"model": model})
+    first, *sent = rig.sent[:3]
+    assert [seen.at for seen in sent] == [240, 480]
+    for seen in sent:
+        assert seen.json | {"stream": True, "max_tokens": 32000} == first.json
+        assert "stream" not in seen.json
+        assert (seen.url, seen.headers["x-api-key"]) == (first.url, "dummy-key")
+    written, *_, resumed = rig.billing.charges
+    assert resumed.read == written.prompt
+    status = await rig.status()
+    assert (status["turns"], status["refreshes"]) == (2, 2)
+    assert status["spend"] == status["paid"] == pytest.approx(rig.billing.total)
+    assert status["refresh_spared"] == pytest.approx(written.dollars - resumed.dollars, rel=0.01)
+    assert "keep-warm saved $0." in await rig.line()
+
+
+async def test_a_session_that_was_kept_warm_is_not_taken_for_cold(warm, autojump_clock):
+    rig = warm()
+    await rig.route(FAILING)
+    await trio.sleep(700)
+    assert await rig.sources(f"{FAILING} Edit") == "sticky"
+
+
+async def test_a_refresh_goes_to_the_same_account_of_a_pool(warm, autojump_clock):
+    pool = table("[[upstreams]]", name="pool", kind="anthropic", base_url="http://pool")
+    accounts = ", ".join(f'{{ name = "{name}", key = "{name}" }}' for name in "ab")
+    pool += f'auth = {{ mode = "api_key", accounts = [{accounts}] }}\n'
+    rig = warm(pool + table("[[routes]]", model=OPUS, provider="pool"))
+    for session in "123456":
+        await rig.ask(session=session, body={"model": OPUS})
+    await trio.sleep(250)
+    used = [(s.headers["x-claude-code-session-id"], s.headers["authorization"]) for s in rig.sent]
+    assert sorted(used[:6]) == sorted(used[6:]) and len({key for _, key in used}) == 2
+
+
+UNATTENDED = {"user-agent": "claude-cli/2.1.358 (external, sdk-cli)"}
+LOGIN = {"x-api-key": None, "authorization": "Bearer sk-ant-oat01-dummy"}
+OTHER_LOGIN = {"x-api-key": None, "authorization": "Bearer x", "anthropic-beta": "oauth-2025-04-20"}
+
+
+@pytest.mark.parametrize(
+    ("body", "said", "answer", "count"),
+    [
+        ({}, {}, "ok", FIRST_HORIZON),
+        ({}, LOGIN, "ok", 0),
+        ({}, OTHER_LOGIN, "ok", 0),
+        ({}, {"user-agent": "Anthropic/Python"}, "ok", 0),
+        ({}, {"x-claude-code-request-class": "auxiliary"}, "ok", 0),
+        ({}, UNATTENDED, "ok", 0),
+        ({}, UNATTENDED, tool_use("Bash"), FIRST_HORIZON),
+        ({"stream": False}, UNATTENDED, tool_use("Bash"), FIRST_HORIZON),
+        ({}, {"x-claude-code-agent-id": "a"}, "ok", 0),
+        ({}, {"x-claude-code-agent-id": "a"}, tool_use("Bash"), FIRST_HORIZON),
+        ({}, {}, sse_answer([*frames(message())[:2], CUT]), 0),
+        ({"marker": MARKER | {"ttl": "1h"}}, {}, "ok", 0),
+        ({"marker": None}, {}, "ok", 0),
+        ({"model": "claude-unpriced"}, {}, "ok", 0),
+        ({"model": "kimi-k2"}, {}, "ok", 0),
+        ({"model": CAPABLE, "tool_choice": {"type": "any"}}, {}, "ok", 0),
+        ({"output_config": {"format": {"type": "json_schema"}}}, {}, "ok", 0),
+        ({"compaction": {}}, {}, "ok", 0),
+        (
+            {"model": "claude-sonnet-4-6", "thinking": {"type": "enabled", "budget_tokens": 2000}},
+            {},
+            "ok",
+            0,
+        ),
+    ],
+)
+async def test_only_a_whole_turn_of_claude_code_on_a_key_is_kept_warm(
+    warm, autojump_clock, body, said, answer, count
+):
+    rig = warm(answer=answer)
+    assert (await rig.turn(request(**body), headers() | said)).status == 200
+    await trio.sleep(10_000)
+    assert (len(refreshes(rig)), rig.api.refusals) == (count, [])
+
+
+async def ended(rig, suspend):
+    said = {"hook_event_name": "SessionEnd", "session_id": "session-1"}
+    await rig.request("POST", "/hooks", said)
+
+
+async def compacted(rig, suspend):
+    await rig.ask(request_class="compaction")
+
+
+async def suspended(rig, suspend):
+    suspend(20)
+
+
+async def turned_off(rig, suspend):
+    rig.reload(table("[server]", keep_warm=False) + ADAPTIVE)
+
+
+async def out_of_budget(rig, suspend):
+    rig.reload(table("[budget]", day=0.0001) + ADAPTIVE)
+
+
+async def failed(rig, suspend):
+    rig.answer = error(400)
+    await rig.ask("text")
+
+
+@pytest.mark.parametrize("stop", [ended, compacted, suspended, turned_off, out_of_budget, failed])
+async def test_refreshing_stops(warm, autojump_clock, suspend, stop):
+    rig = warm()
+    await rig.route()
+    await trio.sleep(250)
+    await stop(rig, suspend)
+    await trio.sleep(10_000)
+    assert len(refreshes(rig)) == 1
+
+
+async def test_an_answer_that_took_nearly_the_caches_life_gets_no_refresh(warm, autojump_clock):
+    usage = {"input_tokens": 0, "cache_creation_input_tokens": 1000, "output_tokens": 1}
+    *events, last = frames(message(usage=usage))
+    rig = warm(answer=sse_answer([*events, 290, last]))
+    await rig.route()
+    await trio.sleep(10_000)
+    assert refreshes(rig) == []
+
+
+WRITE = {"input_tokens": 0, "cache_creation_input_tokens": 1000, "output_tokens": 0}
+
+
+@pytest.mark.parametrize("miss", [lambda seen: error(529), lambda seen: reply(seen, [], WRITE)])
+async def test_after_two_misses_it_is_off_until_a_reload_and_says_so(warm, autojump_clock, miss):
+    rig = warm(strict=False)
+    rig.answer = lambda seen: (
+        miss(seen) if seen.json["max_tokens"] == 0 else reply(seen, "ok", WRITE)
+    )
+    for expected in (1, 2, 2):
+        await rig.route()
+        await trio.sleep(2000)
+        assert len(refreshes(rig)) == expected
+    assert "keep-warm off" in await rig.line()
+    rig.reload(ADAPTIVE)
+    await rig.route()
+    await trio.sleep(2000)
+    assert len(refreshes(rig)) == 3
+
+
+async def test_a_turn_does_not_wait_for_a_refresh(warm, autojump_clock):
+    async def answer(seen):
+        await trio.sleep(50 if seen.json["max_tokens"] == 0 else 0)
+        return reply(seen, "ok", WRITE)
+
+    rig = warm(strict=False, answer=answer)
+    await rig.route()
+    await trio.sleep(241)
+    await rig.route("text")
+    assert (trio.current_time(), len(refreshes(rig))) == (241, 1)
+
+
+async def test_only_the_latest_conversations_are_kept(warm, autojump_clock):
+    rig = warm()
+    for session in range(MAX_CONVERSATIONS + 5):
+        await rig.route(session=str(session))
+    await trio.sleep(250)
+    kept = {int(seen.headers["x-claude-code-session-id"]) for seen in refreshes(rig)}
+    assert kept == set(range(5, MAX_CONVERSATIONS + 5))
+
+
+def refreshes_in(pauses):
+    """For each pause of one session: the refreshes that it got, and the horizon before it."""
+
+    async def main():
+        rig, counts = Rig(ADAPTIVE), []
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(rig.gateway.keep_warm.run)
+            for pause in pauses:
+                await rig.route()
+                before, entry = len(refreshes(rig)), rig.gateway.runtime.config.catalog[SONNET]
+                horizon = rig.gateway.keep_warm.pauses.horizon(entry)
+                await trio.sleep(pause)
+                counts.append((len(refreshes(rig)) - before, horizon))
+            nursery.cancel_scope.cancel()
+        assert all(not any(c.written.values()) for c in rig.billing.charges if c.output == 0)
+        return counts
+
+    return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+
+
+@settings(max_examples=15)
+@given(st.lists(st.integers(1, 9000), min_size=25, max_size=40))
+def test_no_pause_gets_more_refreshes_than_the_horizon_and_none_writes(pauses):
+    for pause, (count, horizon) in zip(pauses, refreshes_in(pauses), strict=True):
+        assert count <= min(horizon, pause // 240, MAX_REFRESHES)
+
+
+@settings(max_examples=10)
+@given(st.lists(st.integers(241, 300) | st.integers(4000, 90_000), min_size=25, max_size=30))
+def test_it_stops_for_a_user_whose_pauses_never_pay(pauses):
+    counts = [count for count, _ in refreshes_in(pauses)]
+    assert all(counts[:19]) and not any(counts[21:])

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+START_SECONDS, BUDGET_SECONDS = 0.2, 5  # how long a start waits for the store
 GATHER_SECONDS = 0.3
 RETRY_SECONDS = 2
 LOCK_SECONDS = 0.25  # the wait for another process's write
@@ -83,13 +84,17 @@ class Saving:
         self._has_work.set()
 
     async def run(self, path: Path | None, task_status: trio.TaskStatus[None]) -> None:
-        """It has started once the store is loaded or has failed, and saves all when cancelled."""
+        """It saves all that is left when it is cancelled."""
         self._path = path
         try:
-            for _ in range(2):  # a damaged file is set aside at the first try
-                if await self._attempt(self._load):
-                    break
-            task_status.started()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._load_first, loaded := trio.Event())
+                # A budget needs the sums. Otherwise turns may begin, and are added to them later.
+                with trio.move_on_after(
+                    BUDGET_SECONDS if self._gateway.budget() else START_SECONDS
+                ):
+                    await loaded.wait()
+                task_status.started()
             while True:
                 self._has_work = trio.Event()
                 if not await self._attempt(self._catch_up):
@@ -103,6 +108,11 @@ class Saving:
                     if await self._attempt(self._write):
                         break
                 self._close()
+
+    async def _load_first(self, done: trio.Event) -> None:
+        if not await self._attempt(self._load):
+            await self._attempt(self._load)  # a damaged file has now been set aside
+        done.set()
 
     async def _attempt(self, work: Callable[[], Awaitable[None]]) -> bool:
         try:
@@ -172,13 +182,13 @@ class Saving:
 
     async def _load(self) -> None:
         gateway, now = self._gateway, clock.now()
-        ledger, rows = await self._in_store(lambda s: (s.load(self._since), s.load_state(now)))
-        self._adopt(ledger)
+        rows = await self._in_store(lambda store: store.load_state(now))
         runtime = gateway.runtime
         saved.restore(gateway.state, runtime.config, runtime.dispatcher.note_texts, rows)
         for table, _, value in rows:
             if table == _PAUSES and (pauses := view(value or b"", Pauses)):
                 gateway.keep_warm.pauses.past = self._saved_pauses = pauses.past
+        self._adopt(await self._in_store(lambda store: store.load(self._since)))
         self._is_loaded, self._loaded_at = True, now
 
     def _adopt(self, ledger: Ledger) -> None:

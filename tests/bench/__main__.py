@@ -78,6 +78,14 @@ class Bench:
                     f" | {ours.cpu_ms:.2f} | {stage.cpu_ms:.2f} | {ours.turns}"
                 )
 
+    def store(self):
+        yield "Request | Delay with the store, ms | Without, ms | More, % | Turns timed"
+        for size in filter(partial(self._wants, "store"), ["120k", "2m"]):
+            setups = [shunt(self._url, router="adaptive", ledger=on) for on in (True, False)]
+            on, off = self._turns(setups, size)
+            more = 100 * (on.delay_ms / off.delay_ms - 1)
+            yield f"{_label(size)} | {on.delay_ms:.2f} | {off.delay_ms:.2f} | {more:+.1f} | {on.turns}"
+
     def _turns(self, setups, size, **options):
         return measure.turns(self._port, setups, sessions(SIZES[size], **options), self._seconds)
 
@@ -135,7 +143,7 @@ def _print_table(lines):
 
 
 def _arguments():
-    names = [*BESIDE_SWITCHYARD, *JUDGED, "streams", "large", "start"]
+    names = [*BESIDE_SWITCHYARD, *JUDGED, "store", "streams", "large", "start"]
     known = {*names, *SIZES, *(f"{name}-{size}" for name in names for size in SIZES)}
     parser = argparse.ArgumentParser("python -m tests.bench", description=__doc__)
     parser.add_argument(
@@ -163,7 +171,7 @@ def main():
         f"Python {platform.python_version()} on {platform.machine()}, {os.cpu_count()} cores,"
         f" load {os.getloadavg()[0]:.1f} at the start."
     )
-    for table in "beside_switchyard judged streams large crowded burst start".split():
+    for table in "beside_switchyard judged store streams large crowded burst start".split():
         _print_table(getattr(bench, table)())
 
 

@@ -42,10 +42,10 @@ def _backend(mock, kind):
     return (mock, CAPABLE, EFFICIENT) if kind == "anthropic" else (f"{mock}/v1", "large", "small")
 
 
-def shunt(mock, kind="anthropic", router="stage_router"):
+def shunt(mock, kind="anthropic", router="stage_router", **server):
     url, capable, efficient = _backend(mock, kind)
     tiers = configs.tiers(router, capable_target=capable, efficient_target=efficient)
-    return _shunt(url, kind, tiers, efficient)
+    return _shunt(url, kind, tiers + table("[server]", **server), efficient)
 
 
 def shunt_with_judge(mock, trigger, source):

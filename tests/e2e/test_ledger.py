@@ -18,7 +18,7 @@ from tests.support.anthropic_api import Anthropic
 from tests.support.conversation import headers, history, login, request
 from tests.support.process import SHUNT, run_shunt
 
-KILLS = 5  # `python -m tests.soak` makes many more
+KILLS = 5  # `make soak` makes many more
 STORE = ".local/state/shunt/ledger.sqlite"
 NOBODY = 65534
 

@@ -120,7 +120,7 @@ async def test_the_upstream_gets_the_same_as_without_the_gateway(claude, serve, 
         *((name, HAIKU) for name in ("subagent", "auxiliary")),
     }
     assert ("oauth" in wanted[0].headers["anthropic-beta"]) == bool(credential)
-    assert got[0].model == SONNET
+    assert got[0].model == (OPUS if credential else SONNET)
     assert [api.refusals for api in apis] == [[], []]
     assert [kind(seen) for seen in got] == [kind(seen) for seen in wanted]
     for ours, theirs in zip(got, wanted, strict=True):

@@ -27,6 +27,7 @@ PRICED = table("[catalog.homemade]", input_price=1, output_price=2)
 def path(tmp_path, monkeypatch):
     for name in ("GATHER_SECONDS", "RETRY_SECONDS", "LOCK_SECONDS"):
         monkeypatch.setattr(saving, name, 0.01)
+    monkeypatch.setattr(saving, "START_SECONDS", 30)
     return tmp_path / "state" / "ledger.sqlite"
 
 

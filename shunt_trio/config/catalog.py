@@ -10,6 +10,7 @@ import msgspec
 
 from shunt_trio.config.schema import CatalogEntry
 
+BUDGETED_AS = "claude-opus-5-6"  # what a paid model without a price counts as, toward a budget
 _DATE_SUFFIX = re.compile(r"[-@](?:\d{8}|\d{4}-\d\d-\d\d)\Z")
 
 

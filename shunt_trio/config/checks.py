@@ -12,10 +12,11 @@ from collections.abc import Iterator
 
 from shunt_trio.config import routers
 from shunt_trio.config.address import Address, is_loopback
+from shunt_trio.config.catalog import BUDGETED_AS
 from shunt_trio.config.errors import ConfigError, entry, nearest, unsupported
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import Routing, Stage, public_id
-from shunt_trio.config.schema import File, Model, UpstreamKeys
+from shunt_trio.config.schema import Budget, File, Model, UpstreamKeys
 from shunt_trio.config.upstreams import REFUSED_PRESETS
 
 
@@ -166,6 +167,7 @@ def _of_routers(config: Config) -> Iterator[str]:
 
 def notes(config: Config) -> Iterator[str]:
     """Consequences of the config that could surprise. `shunt check` prints them."""
+    has_budget = config.file.budget != Budget()
     for where, table in routing_tables(config.file):
         for target in dict.fromkeys((*table.answerers, *table.judges)):
             for backend in config.chain(target):
@@ -173,6 +175,8 @@ def notes(config: Config) -> Iterator[str]:
                     yield (
                         f"{where}: {backend.model!r} has no price, so its cost is unknown; set"
                         f" input_price and output_price under [catalog.{json.dumps(backend.model)}]"
+                        + f". Until then a budget counts it as {BUDGETED_AS}"
+                        * has_budget
                     )
         stage = table.stage if isinstance(table, routers.Auto) else table
         if isinstance(stage, Stage) and not _can_descend(stage):

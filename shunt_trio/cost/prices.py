@@ -15,7 +15,6 @@ from shunt_trio.wire.usage import Usage
 
 Dollars = float | None
 
-BUDGETED_AS = "claude-opus-5-6"  # what a paid model without a price counts as, toward a budget
 FAST_FACTOR = 2
 US_FACTOR = 1.1  # for inference that is kept to the United States
 SEARCH_DOLLARS = 0.01

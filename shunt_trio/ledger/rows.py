@@ -6,8 +6,9 @@ from typing import Self
 
 from msgspec import Struct
 
+from shunt_trio.config.catalog import BUDGETED_AS
 from shunt_trio.config.resolved import Config
-from shunt_trio.cost.prices import BUDGETED_AS, Dollars, Payer, plus, price
+from shunt_trio.cost.prices import Dollars, Payer, plus, price
 from shunt_trio.routing.base import Outcome, Release, Source, Tier
 from shunt_trio.routing.signals import Signals
 from shunt_trio.wire.markers import SHORT_LIFE

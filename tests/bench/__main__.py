@@ -84,7 +84,8 @@ class Bench:
             setups = [shunt(self._url, router="adaptive", ledger=on) for on in (True, False)]
             on, off = self._turns(setups, size)
             more = 100 * (on.delay_ms / off.delay_ms - 1)
-            yield f"{_label(size)} | {on.delay_ms:.2f} | {off.delay_ms:.2f} | {more:+.1f} | {on.turns}"
+            delays = f"{on.delay_ms:.2f} | {off.delay_ms:.2f}"
+            yield f"{_label(size)} | {delays} | {more:+.1f} | {on.turns}"
 
     def _turns(self, setups, size, **options):
         return measure.turns(self._port, setups, sessions(SIZES[size], **options), self._seconds)

@@ -185,7 +185,7 @@ async def print_tuning(people):
 
     for tuned_on, tried_on in itertools.permutations((people[::2], people[1::2])):
         bar, best, most = await results(usual, tuned_on), usual, 0
-        for line in itertools.product((0.25, 0.35, 0.45, 0.55), (0.3, 0.45, 0.55, 0.7)):
+        for line in itertools.product((0.05, 0.15, 0.25, 0.35, 0.45), (0.3, 0.45, 0.55, 0.7, 0.85)):
             pairs = list(zip(await results(line, tuned_on), bar, strict=True))
             gain = sum(new[1] - old[1] for new, old in pairs)
             if gain > most and all(new[0] <= old[0] for new, old in pairs):

@@ -6,9 +6,10 @@ from datetime import datetime
 import pytest
 import trio
 
+from shunt_trio.config import checks
 from shunt_trio.config.schema import Budget
 from shunt_trio.cost.allowances import of_budget
-from tests.routing.rig import FAILING, QUIET, Rig, capability
+from tests.routing.rig import FAILING, QUIET, Rig, capability, parsed
 from tests.support.anthropic_streams import limit_headers, reply
 from tests.support.configs import CAPABLE, EFFICIENT, table, tiers, upstream
 from tests.support.conversation import headers, request
@@ -136,3 +137,8 @@ def test_budgets_go_by_local_days_with_weeks_from_monday(monkeypatch):
         (27, 12 + 3 * 24),
         (1, 12 + 24),
     ]
+
+
+def test_check_says_how_a_budget_counts_a_model_without_a_price():
+    config = parsed(table("[budget]", day=1) + tiers("adaptive", efficient_target="homemade"))
+    assert "a budget counts it as claude-opus-5-6" in next(checks.notes(config))

@@ -25,7 +25,8 @@ from shunt_trio.config.tables import Table, describe, keys_of, tag, unwrap
 
 ENVIRONMENT = {
     "SHUNT_CONFIG": "The config file, unless `--config` names one.",
-    "XDG_CONFIG_HOME": "In place of ~/.config.",
+    "XDG_CONFIG_HOME, XDG_STATE_HOME, XDG_CACHE_HOME": "In place of ~/.config, ~/.local/state and"
+    " ~/.cache.",
     "HTTPS_PROXY, HTTP_PROXY, NO_PROXY": "The proxy for upstreams that are not on loopback.",
     "ALL_PROXY": "Stands in for the first two, if it is an http or https URL.",
     "NODE_EXTRA_CA_CERTS": "Certificates to trust as well as the system's.",
@@ -37,6 +38,8 @@ FILES = {
     "~/.config/shunt/shunt.toml": "The config. Without it, a built-in one applies.",
     "~/.config/shunt/shunt.env": "Keys and tokens, as NAME=value lines, beside the config. The"
     " gateway reads it at each load. The environment beats it.",
+    "~/.local/state/shunt/ledger.sqlite": "The ledger. It holds no text of a conversation.",
+    "~/.cache/shunt": "The settings that `shunt claude` hands to Claude Code.",
     "~/.config/systemd/user/shunt.service, shunt.socket": "From `shunt service install`.",
 }
 SIGNALS = {

@@ -105,7 +105,7 @@ class Upstreams:
             call.facts.append(Walked(backend.upstream.name, Failover.ATTEMPTED))
             can_move_on = call.has_other_tier or not is_last
             reply = await self._try_backend(call, chain, backend, can_move_on=can_move_on)
-            if media := reply.refused_media(call, backend):
+            if media := reply.refused_media(call, chain, backend):
                 plainer = backend.without(media)
                 reply = await self._try_backend(call, chain, plainer, can_move_on=can_move_on)
             if reply.raw_status not in _RANKS:

@@ -6,9 +6,9 @@ from typing import Self
 import trio
 from msgspec import Raw, Struct
 
-from shunt_trio.config.resolved import Backend
+from shunt_trio.config.resolved import Backend, Chain
 from shunt_trio.net.client import Cut, Incoming, Oversized
-from shunt_trio.upstream.call import Answered, Call, Caller
+from shunt_trio.upstream.call import Answered, Attempted, Call, Caller
 from shunt_trio.upstream.stamps import Stamper
 from shunt_trio.upstream.translate.errors import (
     error_message,
@@ -148,9 +148,14 @@ class Reply(Struct):
     def is_overflow(self) -> bool:
         return self.response.status in (400, 413) and overflow(self.response.body) is not None
 
-    def refused_media(self, call: Call, backend: Backend) -> frozenset[Need]:
+    def refused_media(self, call: Call, chain: Chain, backend: Backend) -> frozenset[Need]:
         """What to leave out and try again without, there being no other tier to take it."""
-        if self.is_success or backend.is_claude or call.has_other_tier or self.is_overflow:
+        if self.is_success or backend.is_claude or self.is_overflow:
+            return frozenset()
+        tried = (
+            f.backend for f in call.facts if isinstance(f, Attempted) and f.caller is call.caller
+        )
+        if call.has_other_tier and all(each in chain for each in tried):  # its turn is yet to come
             return frozenset()
         error = error_message(self.response.body)
         return media_refused(self.raw_status, error, call.request.messages) - backend.lacks

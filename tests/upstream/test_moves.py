@@ -290,6 +290,20 @@ async def test_refused_media_become_a_placeholder_where_there_is_no_other_tier(s
     )
 
 
+async def test_refused_media_become_a_placeholder_only_once_both_tiers_have_refused():
+    def answer(seen):
+        is_refused = b"image_url" in seen.body
+        return (
+            openai_error(400, "No images.") if is_refused else sse_answer(chat_stream([text("a")]))
+        )
+
+    config = configs.upstream("http://up", kind="openai_chat")
+    config += configs.tiers("adaptive", capable_target="large", efficient_target="small")
+    gateway, mock = gateway_with(config, playing(answer))
+    assert heard(await gateway.turn(request([user(media())]), headers()))["content"] == [text("a")]
+    assert mock.models == ["small", "large", "large"]
+
+
 async def test_a_pools_next_key_gets_a_translator_that_has_not_seen_the_first_ones_error():
     def answer(seen):
         limited = data({"error": {"message": "Slow down.", "code": 429}})

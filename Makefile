@@ -17,10 +17,10 @@ lint: .venv/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The real Claude Code client, for tests/e2e. Without it those tests skip and say why.
+# The real Claude Code and Codex CLI, for tests/e2e. Without them those tests skip and say why.
 client:
-	-@test -x .tools/node_modules/.bin/claude || \
-		npm install --silent --prefix .tools @anthropic-ai/claude-code@2.1.358
+	-@test -x .tools/node_modules/.bin/claude -a -x .tools/node_modules/.bin/codex || \
+		npm install --silent --prefix .tools @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4
 
 # A real llama.cpp server and a small model, fetched once unless these two name your own.
 .PHONY: test-local

@@ -12,6 +12,7 @@ from tests.support.anthropic_api import Anthropic
 from tests.support.anthropic_streams import error
 from tests.support.conversation import headers, request
 from tests.support.inprocess import InProcess
+from tests.support.openai_api import OpenAI
 from tests.support.upstream import Upstream
 
 ROOT = Path(__file__).parents[1]
@@ -20,6 +21,9 @@ KEYS = {
     "ANTHROPIC_KEY_FIRST": "first",
     "ANTHROPIC_KEY_SECOND": "second",
     "OPENROUTER_API_KEY": "third",
+    "OPENAI_KEY_FIRST": "first",
+    "OPENAI_KEY_SECOND": "second",
+    "SHUNT_CLIENT_TOKENS": "me:mine,ci:theirs",
 }
 OPUS, SONNET = "claude-opus-5-6", "claude-sonnet-5-6"
 
@@ -64,8 +68,19 @@ async def test_the_failover_example_tries_both_keys_and_then_the_other_provider(
     assert {seen.headers["x-api-key"] for seen in upstream.seen[:-1]} == {"first", "second"}
 
 
+async def test_the_codex_example_holds_one_token_to_its_models():
+    shunt, upstream = serving("codex", None)
+    upstream.handler = OpenAI()
+    statuses = []
+    for model in ("quick", "gpt-5.4"):
+        body = {"model": model, "stream": True, "input": []}
+        received = await shunt.request("POST", "/v1/responses", body, {"x-shunt-token": "theirs"})
+        statuses.append(received.status)
+    assert (statuses, upstream.models) == ([200, 403], ["gpt-5.4-mini"])
+
+
 def test_every_example_is_tested_and_every_router_has_one():
-    assert {path.stem for path in ROOT.glob("etc/*.toml")} == {*TURNS, "failover"}
+    assert {path.stem for path in ROOT.glob("etc/*.toml")} == {*TURNS, "failover", "codex"}
     configs = [serving(name, None)[0].gateway.runtime.config for name in TURNS]
     models = [model for config in configs for model in config.models.values()]
     shown = {type(table) for model in models for table in (model.router, model.subagents)}

@@ -23,6 +23,14 @@ from shunt_trio.config.upstreams import REFUSED_PRESETS
 def check(config: Config) -> None:
     for where, name in upstream_references(config.file):
         _check_upstream(config, where, name)
+    for where, name in _codex_upstreams(config.file):
+        if config.upstreams[name].kind != "responses":
+            raise ConfigError(where, 'expected an upstream with kind = "responses"')
+    auth = config.server.auth
+    # A misspelt name would leave the token that was meant free to ask for anything.
+    for name in auth.models.keys() - config.tokens.keys() if auth else ():
+        problem = f"no token has this name{nearest(name, config.tokens)}"
+        raise ConfigError(f"server.auth.models.{name}", problem)
     ids = Counter(model.id for model in config.file.models)
     for model in config.file.models:
         _check_model(config, model, is_repeated=ids[model.id] > 1)
@@ -45,6 +53,14 @@ def upstream_references(file: File) -> Iterator[tuple[str, str]]:
         yield f"{entry('routes', route.model)}.provider", route.provider
     for rule in file.route_prefixes:
         yield f"{entry('route_prefixes', rule.prefix)}.provider", rule.provider
+    yield from _codex_upstreams(file)
+
+
+def _codex_upstreams(file: File) -> Iterator[tuple[str, str]]:
+    if table := file.server.codex_endpoint:
+        yield "server.codex_endpoint.provider", table.provider
+        for route in table.routes:
+            yield f"{entry('server.codex_endpoint.routes', route.model)}.provider", route.provider
 
 
 def routing_tables(file: File) -> Iterator[tuple[str, Routing]]:

@@ -36,6 +36,11 @@ class Backend(Struct, frozen=True, dict=True):
     def __str__(self) -> str:
         return f"{self.model} at {self.upstream.name}"
 
+    @property
+    def place(self) -> tuple[str, str]:
+        """The same for a copy that was made `without` some media."""
+        return self.upstream.name, self.model
+
     @cached_property
     def dialect(self) -> Dialect:
         return spoken_by(self.upstream.dialect, self.model[:MAX_ID])

@@ -61,14 +61,38 @@ class InboundAuth(Table):
     tokens_env: Annotated[Variable, doc("The variable that holds `name:token,name:token`.")] = (
         "SHUNT_CLIENT_TOKENS"
     )
+    models: Annotated[
+        dict[Text, tuple[Text, ...]],
+        doc("Token name = the ids it may ask for; `*` is any text. Other tokens may ask for any."),
+    ] = {}
+
+
+class PlainRoute(Table, kw_only=True):
+    """Sends one id to one upstream."""
+
+    model: Annotated[Target, doc("The id, matched exactly.")]
+    provider: Annotated[Text, doc("The upstream's name.")]
+    upstream_model: Annotated[Text | None, doc("The backend id, if it differs.")] = None
+
+
+class CodexEndpoint(Table, kw_only=True):
+    """With this table, Codex CLI and OpenAI's SDKs can use the gateway. No router applies."""
+
+    provider: Annotated[
+        Text, doc("An upstream of kind `responses`. It serves every id without a route here.")
+    ]
+    routes: tuple[PlainRoute, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len({route.model for route in self.routes}) < len(self.routes):
+            raise ConfigError("routes", "expected a different `model` in each")
 
 
 class Server(Table):
     """The running process."""
 
     refused: ClassVar = frozenset(
-        "admin gateway spend rate_limits codex_endpoint usage oauth_usage pool status"
-        " access_control".split()
+        "admin gateway spend rate_limits usage oauth_usage pool status access_control".split()
     )
     needs_restart: ClassVar = (
         "bind",
@@ -100,6 +124,7 @@ class Server(Table):
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
     auth: InboundAuth | None = None
+    codex_endpoint: CodexEndpoint | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -231,12 +256,9 @@ class Model(Table, kw_only=True):
         return self.router is not None or self.subagents is not None
 
 
-class Route(Table, kw_only=True):
+class Route(PlainRoute, kw_only=True):
     """Sends one id to one upstream."""
 
-    model: Annotated[Target, doc("The id, matched exactly.")]
-    provider: Annotated[Text, doc("The upstream's name.")]
-    upstream_model: Annotated[Text | None, doc("The backend id, if it differs.")] = None
     effort: Annotated[Text | None, doc("For a translated kind; beats the upstream's.")] = None
     service_tier: Annotated[
         ServiceTier | None, doc("For a translated kind; beats the upstream's.")

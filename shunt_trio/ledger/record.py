@@ -6,7 +6,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shunt_trio.config.resolved import Backend, Config
+from shunt_trio.config.resolved import Backend, Chain, Config
 from shunt_trio.config.routers import Tiers
 from shunt_trio.cost.prices import Payer, by_model
 from shunt_trio.ledger.rows import CLIENT_LEFT, Bill, Entry, Failure, Figures, Purpose, Row, Stay
@@ -31,6 +31,7 @@ class Record(Struct):
     client: str | None = None  # the name of its inbound token
     algorithm: str = ""
     tiers: Tiers | None = None
+    fixed_chain: Chain | None = None  # serves whatever the target is
     status: int = CLIENT_LEFT
     stop_reason: str | None = None
     is_over_budget: bool = False
@@ -40,6 +41,9 @@ class Record(Struct):
     @property
     def decision(self) -> Decision | None:
         return self.turn.decision
+
+    def chain(self, target: str) -> Chain:
+        return self.fixed_chain or self.config.chain(target)
 
     def facts(self, kind: type[F]) -> list[F]:
         return [fact for fact in self.turn.facts if type(fact) is kind]
@@ -97,7 +101,7 @@ class Record(Struct):
             stay=Stay(stayed.moved_by, round(stayed.moved_at), stayed.release) if stayed else None,
             failures=failures,
             upstream=served.backend.upstream.name if served and failures else None,
-            payer=Payer.of(served.backend if served else self.config.chain(self.target)[0], hints),
+            payer=Payer.of(served.backend if served else self.chain(self.target)[0], hints),
             spilled=bool(served and self._has_spilled(served.backend)),
             over_budget=self.is_over_budget and served is None,
         )
@@ -117,7 +121,8 @@ class Record(Struct):
         yield from self._bills_of(Purpose.BASELINE, baseline.backend, baseline.usage)
 
     def _bills_of(self, purpose: Purpose, backend: Backend, usage: Usage) -> Iterator[Bill]:
-        accounts = [fact.account for fact in self.facts(Responded) if fact.backend is backend]
+        attempts = self.facts(Responded)
+        accounts = [fact.account for fact in attempts if fact.backend.place == backend.place]
         account = accounts[-1].name if accounts and accounts[-1] else ""
         payer = Payer.of(backend, self.turn.hints)
         for model, used in by_model(backend.model, usage):

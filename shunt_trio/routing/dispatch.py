@@ -188,6 +188,7 @@ class Dispatcher:
             second = _stand_in(decision, other, reason)
             if await self._serve(turn, second, delivery, has_other_tier=True) is None:
                 return None
+            fallback.both_refused(turn)
             turn.decision = decision
         return refusal
 

@@ -62,10 +62,10 @@ class Fallback:
             state.overflows.put(key, Overflow(target, turn.size))
             return Source.CONTEXT_WINDOW
         if types := media_refused(status, refusal.message, turn.history.messages):
-            state.refused_media.put(key, RefusedMedia(target, types))
+            state.refused_media.put(key, RefusedMedia(target, types))  # unless `both_refused`
             return Source.FALLBACK
         wait = back_in(refusal.response.headers)
-        if self._binds_both(tiers.other(target), refusal):
+        if self._holds_for_both(tiers.other(target), refusal):
             return None
         if _will_last(refusal, wait):
             seconds = min(wait, MAX_REST_SECONDS) if wait and wait > 0 else REST_SECONDS
@@ -76,11 +76,23 @@ class Fallback:
             return None
         earlier = state.failures.get(turn.conversation_key)
         count = earlier.count + 1 if earlier and earlier.target == target else 1
-        state.failures.put(key, Failures(target, count))
+        # A compaction's failures count too: the work cannot go on without it.
+        is_waited_for = not turn.is_side or turn.hints.request_class == b"compaction"
+        state.failures.put(
+            turn.conversation_key if is_waited_for else None, Failures(target, count)
+        )
         return Source.FALLBACK if count >= FAILURES_IN_A_ROW else None
+
+    def both_refused(self, turn: Turn) -> None:
+        """Then the fault is the file's, as with an image that is too large, and not a tier's."""
+        if not turn.is_side:
+            self._state.refused_media.drop(turn.conversation_key)
 
     def answered(self, turn: Turn, target: ModelId) -> None:
         state, key = self._state, turn.conversation_key
+        refused = state.refused_media.get(key)
+        if refused and not refused.types & media_in(turn.history.messages):
+            state.refused_media.drop(key)
         if not state.too_small_for(turn):
             state.overflows.drop(key)
         if (failures := state.failures.get(key)) and failures.target == target:
@@ -104,10 +116,14 @@ class Fallback:
         needs = tools_in(turn.request) | media_in(turn.history.messages)
         return [each & needs for each in lacks]
 
-    def _binds_both(self, other: ModelId, refusal: Refusal) -> bool:
+    def _holds_for_both(self, other: ModelId, refusal: Refusal) -> bool:
         """Whether it is the credential that was refused, and the other tier has only the same."""
-        claim = find(refusal.response.headers, UNIFIED + b"representative-claim")
-        is_limit = refusal.status == 429 and claim in _LIMITS_OF_ALL_MODELS
+        headers = refusal.response.headers
+        is_limit = (
+            refusal.status == 429
+            and find(headers, UNIFIED + b"representative-claim") in _LIMITS_OF_ALL_MODELS
+            and not find(headers, UNIFIED + b"status").startswith(b"allowed")
+        )
         if not (is_limit or refusal.status in (402, 403)) or _is_over_retention(refusal):
             return False
         refused = _credential(refusal.backend)

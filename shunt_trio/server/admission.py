@@ -1,8 +1,10 @@
 """Who may ask, and how much may be in flight."""
 
+import glob
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from functools import cached_property
 
 from shunt_trio.config.address import Address, is_loopback
@@ -49,6 +51,11 @@ class Visitor:
             return self.name is not None
         return not self._knows_users or peer.uid_of(*self._exchange.ends) in (0, os.geteuid())
 
+    def may_ask_for(self, model: str) -> bool:
+        auth = self._config.server.auth
+        allowed = auth.models.get(self.name) if auth and self.name else None
+        return allowed is None or any(_matches(model, pattern) for pattern in allowed)
+
     def may_use(self, backends: Iterable[Backend]) -> bool:
         return all(backend.is_passthrough for backend in backends) or self.is_trusted
 
@@ -66,6 +73,11 @@ class Visitor:
             return Untrusted(401, f"a valid gateway token is required, in {auth.header}")
         why = "only the gateway's own user may do this; [server.auth] gives tokens to others"
         return Untrusted(403, why)
+
+
+def _matches(model: str, pattern: str) -> bool:
+    """Only `*` is special: real ids hold brackets."""
+    return fnmatchcase(model, "*".join(map(glob.escape, pattern.split("*"))))
 
 
 class Capacity:

@@ -2,19 +2,23 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
+from urllib.parse import parse_qs
 
 import trio
 
 from shunt_trio import __version__
 from shunt_trio.report.log import log
-from shunt_trio.server import control, faults, model_list, other_paths, status
+from shunt_trio.server import codex, control, faults, model_list, other_paths, status
 from shunt_trio.server.admission import keep_out_web_pages
 from shunt_trio.server.exchange import ClientLeft, Exchange, Receive, Scope, Send
 from shunt_trio.server.gateway import Gateway
-from shunt_trio.server.turn import serve_turn
+from shunt_trio.server.turn import TurnKind, serve_turn
 from shunt_trio.text import printable
 from shunt_trio.upstream.call import COUNT_TOKENS, MESSAGES
+from shunt_trio.wire.headers import find
+from shunt_trio.wire.protocols import ANTHROPIC, OPENAI
 from shunt_trio.wire.response import ApiError, Response
 
 
@@ -25,14 +29,18 @@ class Endpoint(NamedTuple):
     takes_slot: bool = True
 
 
+def _turns(kind: TurnKind, method: str = "POST") -> Endpoint:
+    return Endpoint(method, partial(serve_turn, kind=kind))
+
+
 async def _banner(gateway: Gateway, exchange: Exchange) -> None:
     text = f"shunt-trio {__version__}: {' '.join(ENDPOINTS)}\n"
     await exchange.respond(Response(200, [(b"content-type", b"text/plain")], text.encode()))
 
 
 ENDPOINTS = {
-    MESSAGES: Endpoint("POST", serve_turn),
-    COUNT_TOKENS: Endpoint("POST", serve_turn),
+    MESSAGES: _turns(TurnKind()),
+    COUNT_TOKENS: _turns(TurnKind()),
     "/v1/models": Endpoint("GET", model_list.list_models, needs_trust=True),
     "/routes": Endpoint("GET", model_list.list_routes),
     "/status": Endpoint("GET", status.status, needs_trust=True),
@@ -44,6 +52,19 @@ ENDPOINTS = {
     "/metrics": Endpoint("GET", status.prometheus, needs_trust=True),
     "/health": Endpoint("GET", status.health, takes_slot=False),
     "/": Endpoint("GET", _banner, takes_slot=False),
+}
+
+_RESPONSES = _turns(codex.KIND)
+_NO_MODELS = Endpoint("GET", codex.no_models)
+_ANALYTICS = Endpoint("POST", codex.drop_analytics)
+CODEX_ENDPOINTS = {
+    "/v1/responses": _RESPONSES,
+    "/responses": _RESPONSES,
+    "/backend-api/codex/responses": _RESPONSES,
+    "/models": _NO_MODELS,
+    "/backend-api/codex/models": _NO_MODELS,
+    "/codex/analytics-events/events": _ANALYTICS,
+    "/backend-api/codex/analytics-events/events": _ANALYTICS,
 }
 
 
@@ -80,15 +101,16 @@ class App:
 
     async def _dispatch(self, exchange: Exchange) -> None:
         gateway = self._gateway
+        method = "GET" if exchange.method == "HEAD" else exchange.method
         is_for_our_page = exchange.path == "/pin"
+        exchange.protocol = OPENAI if exchange.path in CODEX_ENDPOINTS else ANTHROPIC
         keep_out_web_pages(exchange.headers, gateway.listening, is_for_our_page=is_for_our_page)
-        endpoint = ENDPOINTS.get(exchange.path)
-        if endpoint is None and exchange.path.startswith(other_paths.PREFIX):
-            other_paths.check(exchange.path)
-            endpoint = Endpoint("GET" if exchange.method == "HEAD" else exchange.method, serve_turn)
-        if endpoint is None:
-            raise ApiError(404, "there is no such endpoint; GET / lists them")
-        if endpoint.method != ("GET" if exchange.method == "HEAD" else exchange.method):
+        endpoint = _find(
+            exchange, method, has_codex=bool(gateway.runtime.config.server.codex_endpoint)
+        )
+        if endpoint is _RESPONSES and find(exchange.headers, b"upgrade").lower() == b"websocket":
+            raise ApiError(426, "there is no WebSocket here; use POST")
+        if endpoint.method != method:
             raise ApiError(405, f"this endpoint takes {endpoint.method}")
         with gateway.slots.share(gateway.started_with.max_concurrent_requests) as take:
             if endpoint.takes_slot:
@@ -98,11 +120,27 @@ class App:
             await endpoint.serve(gateway, exchange)
 
 
+def _find(exchange: Exchange, method: str, *, has_codex: bool) -> Endpoint:
+    path = exchange.path
+    if has_codex and path == "/v1/models" and "client_version" in parse_qs(exchange.query):
+        return _NO_MODELS
+    if path in ENDPOINTS:
+        return ENDPOINTS[path]
+    if path in CODEX_ENDPOINTS:
+        if has_codex:
+            return CODEX_ENDPOINTS[path]
+        raise ApiError(404, "this endpoint needs a [server.codex_endpoint] table in shunt.toml")
+    if path.startswith(other_paths.PREFIX):
+        other_paths.check(path)
+        return _turns(other_paths.KIND, method)
+    raise ApiError(404, "there is no such endpoint; GET / lists them")
+
+
 def _explain(error: Exception, exchange: Exchange) -> ApiError:
     told = faults.for_client(error)
     if told is faults.FAULT:
         faults.log_fault(error)
-    elif exchange.path in ENDPOINTS:
+    elif exchange.path in ENDPOINTS or exchange.path in CODEX_ENDPOINTS:
         why = printable(told.message, 300)
         log.warning("%s refused: status=%d %s", exchange.path, told.status, why)
     return told

@@ -54,14 +54,12 @@ class LiveDelivery:
         visitor: Visitor,
         record: Record,
         nursery: trio.Nursery,
-        chain: Chain | None = None,
+        path: str,
     ) -> None:
-        """With a `chain`, that serves whatever the target is."""
         turn = record.turn
         self._upstreams = upstreams
         self._exchange = exchange
         self._record = record
-        self._chain = chain
         self._visitor = visitor
         # Counting tokens is free, and so is a request that names no model.
         windows = turn.budget if turn.model and not turn.is_probe else []
@@ -71,7 +69,7 @@ class LiveDelivery:
             turn.model,
             turn.request,
             exchange.headers,
-            exchange.target,
+            path,
             turn.hints.session,
             turn.hints.credential,
             turn.facts,
@@ -87,11 +85,11 @@ class LiveDelivery:
 
     def _backends(self, target: ModelId) -> Chain:
         """Less those that cost money, once a budget is used up."""
-        chain, hints = self._chain or self._call.config.chain(target), self._record.turn.hints
+        chain, hints = self._record.chain(target), self._record.turn.hints
         return tuple(b for b in chain if not costs_money(b, hints)) if self._used_up else chain
 
     def _over_budget(self, target: ModelId) -> Refusal:
-        window, backend = self._used_up, self._call.config.chain(target)[0]
+        window, backend = self._used_up, self._record.chain(target)[0]
         assert window
         self._record.is_over_budget = True
         reset = time.strftime("%a %d %b %H:%M", time.localtime(window.resets_at + 30))

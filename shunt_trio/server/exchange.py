@@ -7,9 +7,11 @@ from typing import Any
 from urllib.parse import quote
 
 import trio
+from msgspec.structs import replace
 
 from shunt_trio.wire import sse
 from shunt_trio.wire.headers import EVENT_STREAM, Headers, find
+from shunt_trio.wire.protocols import ANTHROPIC
 from shunt_trio.wire.rawjson import view
 from shunt_trio.wire.request import Buffer
 from shunt_trio.wire.response import ApiError, Response
@@ -40,6 +42,7 @@ class Exchange:
         self.arrived = trio.current_time()
         self.status: int | None = None  # once the response has begun
         self.running = trio.CancelScope()  # cancelled only by a shutdown
+        self.protocol = ANTHROPIC  # unless the endpoint says otherwise
         self._receive = receive
         self._send = send
         self._cork = scope["extensions"][CORK]
@@ -49,9 +52,9 @@ class Exchange:
         self._ping_at = math.inf
         self._watch = trio.CancelScope()
 
-    @property
-    def target(self) -> str:
-        path = quote(self.path, safe="/:@=+,")
+    def target(self, path: str | None = None) -> str:
+        """The path, or one in its place, with the query."""
+        path = path or quote(self.path, safe="/:@=+,")
         return f"{path}?{self.query}" if self.query else path
 
     async def read_body(self, max_bytes: int, reserve: Callable[[int], None]) -> Buffer:
@@ -99,7 +102,7 @@ class Exchange:
                     work.cancel()
                     return
             if trio.current_time() >= self._ping_at:
-                await self.begin_events(200, [EVENT_STREAM], sse.PING)
+                await self.begin_events(200, [EVENT_STREAM], self.protocol.ping)
 
     def _next_look(self) -> float:
         # Writes move the time of the next ping, but do not pay for moving a deadline.
@@ -132,6 +135,8 @@ class Exchange:
 
     async def respond(self, response: Response) -> None:
         """On a stream that has begun, anything but more events becomes an `error` event."""
+        if response.own_error:
+            response = replace(response, body=self.protocol.error_body(response.own_error))
         if self.status is None:
             length = (b"content-length", b"%d" % len(response.body))
             is_bodiless = response.status in (204, 304)

@@ -102,7 +102,10 @@ class KeepWarm:
         turn, served = record.turn, record.served
         if served and self._may_keep(record):
             self._keep(record, served.backend, served.usage)
-        if not (served and ended and ended.refreshes) or str(served.backend) != str(ended.backend):
+        if (
+            not (served and ended and ended.refreshes)
+            or served.backend.place != ended.backend.place
+        ):
             return 0.0
         if not Pause(turn.now - ended.since, ended.tokens).is_bridged(ended.refreshes):
             return 0.0

@@ -46,6 +46,8 @@ async def list_models(gateway: Gateway, exchange: Exchange) -> None:
         ):
             if isinstance(model := found.get("id"), str) and model not in entries:
                 entries[model] = _known((name, found.get(name)) for name in _LISTED_FIELDS)
+    visitor = gateway.visitor(exchange, runtime.config)
+    entries = {id: entry for id, entry in entries.items() if visitor.may_ask_for(public_id(id))}
     page = {
         "data": [{"type": "model", **entry} for entry in entries.values()],
         "has_more": False,

@@ -8,10 +8,11 @@ import re
 
 from msgspec.structs import replace
 
-from shunt_trio.config.resolved import Backend, Chain, Config
+from shunt_trio.config.resolved import Backend, Chain
 from shunt_trio.ledger.record import Record
 from shunt_trio.routing.base import Decision, Plan, Turn
-from shunt_trio.routing.dispatch import Dispatcher
+from shunt_trio.server.gateway import Runtime
+from shunt_trio.server.turn import TurnKind
 from shunt_trio.upstream.call import MESSAGES
 from shunt_trio.wire.request import Buffer, Request
 from shunt_trio.wire.response import ApiError
@@ -27,7 +28,7 @@ def check(path: str) -> None:
         raise ApiError(400, f"a path under {PREFIX} must be plain ASCII, without `..`, `%` or `;`")
 
 
-def parse(body: Buffer) -> Request:
+def _parse(body: Buffer) -> Request:
     """A body that names no model is passed on as it is."""
     try:
         return Request.parse(body)
@@ -37,7 +38,8 @@ def parse(body: Buffer) -> Request:
         return Request({}, body)
 
 
-def plan(config: Config, dispatcher: Dispatcher, turn: Turn) -> tuple[Plan, Chain]:
+def _plan(runtime: Runtime, turn: Turn) -> tuple[Plan, Chain]:
+    config, dispatcher = runtime.config, runtime.dispatcher
     turn.is_side = True
     if turn.model:
         targets = [dispatcher.plan(turn).target, *(dispatcher.tiers(turn.model) or ())]
@@ -61,7 +63,10 @@ def _trusted(chain: Chain) -> list[Backend]:
     return [each for each in chain if not each.is_passthrough or each.upstream.origin == origin]
 
 
-def was_billed(record: Record) -> bool:
+def _was_billed(record: Record) -> bool:
     """Only then is such a request a turn in the ledger."""
     served = record.served
     return bool(served and served.usage.prompt + served.usage.output)
+
+
+KIND = TurnKind(_parse, plan=_plan, is_for_ledger=_was_billed)

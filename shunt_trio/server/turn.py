@@ -1,46 +1,68 @@
 """A turn, from top to bottom: read, plan, admit, settle, send, relay, commit, record.
 
-The four steps in the middle are `Dispatcher.carry_out`, since replay runs them too.
+The four steps in the middle are `Dispatcher.carry_out`, since replay runs them too. All that
+differs between Anthropic's Messages, its other paths and OpenAI's Responses is in a `TurnKind`.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import trio
 from msgspec.structs import replace
 
 from shunt_trio import clock
+from shunt_trio.config.resolved import Chain
 from shunt_trio.config.routers import public_id
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import CLIENT_LEFT
-from shunt_trio.routing.base import Turn
-from shunt_trio.server import faults, other_paths
+from shunt_trio.routing.base import Plan, Turn
+from shunt_trio.server import faults
 from shunt_trio.server.delivery import LiveDelivery
 from shunt_trio.server.exchange import Exchange
-from shunt_trio.server.gateway import Gateway
-from shunt_trio.upstream.call import COUNT_TOKENS, MESSAGES, by_size
+from shunt_trio.server.gateway import Gateway, Runtime
+from shunt_trio.text import printable
+from shunt_trio.upstream.call import COUNT_TOKENS, by_size
+from shunt_trio.wire.headers import Headers
 from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.monitor import Ending
-from shunt_trio.wire.request import Request
+from shunt_trio.wire.request import Buffer, Request
 from shunt_trio.wire.response import ApiError
 
 
-async def serve_turn(gateway: Gateway, exchange: Exchange) -> None:
-    config, dispatcher = gateway.runtime.config, gateway.runtime.dispatcher
-    limits, headers = config.server.limits, exchange.headers
+def _by_router(runtime: Runtime, turn: Turn) -> tuple[Plan, Chain | None]:
+    return runtime.dispatcher.plan(turn), None
+
+
+class TurnKind(NamedTuple):
+    """The defaults are those of Messages."""
+
+    parse: Callable[[Buffer], Request] = Request.parse
+    hints: Callable[[Headers], Hints] = Hints.read
+    # With a chain, that serves whatever the plan's target is.
+    plan: Callable[[Runtime, Turn], tuple[Plan, Chain | None]] = _by_router
+    is_for_ledger: Callable[[Record], bool] = lambda record: not record.turn.is_probe
+    upstream_path: str | None = None  # if it is not the client's
+
+
+async def serve_turn(gateway: Gateway, exchange: Exchange, kind: TurnKind) -> None:
+    runtime = gateway.runtime
+    config, dispatcher, limits = runtime.config, runtime.dispatcher, runtime.config.server.limits
     with gateway.buffers.share(limits.max_buffered_bytes) as reserve:
         # Read.
+        hints = kind.hints(exchange.headers)
         body = await exchange.read_body(limits.max_request_bytes, reserve)
-        is_other_path = exchange.path not in (MESSAGES, COUNT_TOKENS)
-        parse = other_paths.parse if is_other_path else Request.parse
-        request = await by_size(len(body), lambda: parse(body))
-        model, hints = public_id(request.model), Hints.read(headers)
+        request = await by_size(len(body), lambda: kind.parse(body))
+        model = public_id(request.model)
         turn = Turn(model, hints, request, clock.now(), is_probe=exchange.path == COUNT_TOKENS)
 
-        # Plan, and admit. Nothing has been called or written before this check.
-        turn.budget, chain = gateway.budget(), None
-        if is_other_path:
-            plan, chain = other_paths.plan(config, dispatcher, turn)
-        else:
-            plan = dispatcher.plan(turn)
+        # Plan, and admit. Nothing has been called or written before these checks.
         visitor = gateway.visitor(exchange, config)
+        if not visitor.may_ask_for(model):
+            asked = f"`{printable(model)}`" if model else "a request without a model"
+            why = f"the token `{visitor.name}` may not ask for {asked}; see [server.auth.models]"
+            raise ApiError(403, why)
+        turn.budget = gateway.budget()
+        plan, chain = kind.plan(runtime, turn)
         is_admitted = (
             visitor.may_use(chain)
             if chain
@@ -50,17 +72,15 @@ async def serve_turn(gateway: Gateway, exchange: Exchange) -> None:
             gateway.refused_turns += 1
             raise visitor.refusal()
 
-        record = Record(
-            config, turn, visitor.name, dispatcher.algorithm(turn), dispatcher.tiers(model)
-        )
+        tiers = dispatcher.tiers(model)
+        record = Record(config, turn, visitor.name, dispatcher.algorithm(turn), tiers, chain)
         pause = gateway.keep_warm.turn_began(turn)
         gateway.running[id(record)] = record
         try:
             # Settle, send, relay and commit.
             async with exchange.attended(config.server.sse_keepalive_seconds) as nursery:
-                delivery = LiveDelivery(
-                    gateway.upstreams, exchange, visitor, record, nursery, chain
-                )
+                path = exchange.target(kind.upstream_path)
+                delivery = LiveDelivery(gateway.upstreams, exchange, visitor, record, nursery, path)
                 await dispatcher.carry_out(turn, plan, delivery)
         except Exception as error:
             _note_own_error(record, faults.for_client(error))
@@ -70,7 +90,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange) -> None:
             del gateway.running[id(record)]
             if exchange.running.cancel_called:
                 _note_own_error(record, faults.SHUTTING_DOWN)
-            if other_paths.was_billed(record) if is_other_path else not turn.is_probe:
+            if kind.is_for_ledger(record):
                 record.seconds = trio.current_time() - exchange.arrived
                 gateway.record(record, pause)
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from shunt_trio.config.resolved import Backend, Chain, Config
 from shunt_trio.net.client import Patience
 from shunt_trio.upstream.accounts import Rotation
-from shunt_trio.upstream.credentials import forwarded
+from shunt_trio.upstream.credentials import anonymous, forwarded
 from shunt_trio.upstream.fit import capped, fit, with_schema_as_prose
 from shunt_trio.upstream.translate.chat_request import to_chat
 from shunt_trio.upstream.translate.responses_request import to_responses
@@ -71,6 +71,7 @@ class Rotated(Fact):
 
 MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
+RESPONSES = "/responses"  # OpenAI's, which follows a `base_url` that ends in /v1
 
 MAX_ANSWER_BYTES = 64 << 20  # of an answer that is not streamed
 MAX_UPLOAD_STALL_SECONDS = 60
@@ -101,7 +102,12 @@ class Call(Struct, frozen=True):
 
     @property
     def is_turn(self) -> bool:
-        return self.path.partition("?")[0] == MESSAGES
+        return self.path.partition("?")[0] in (MESSAGES, RESPONSES)
+
+    @property
+    def is_responses(self) -> bool:
+        """The client itself speaks Responses, so nothing is fitted or translated."""
+        return self.path.partition("?")[0] == RESPONSES
 
     @property
     def idle_seconds(self) -> float:
@@ -134,7 +140,7 @@ def able(call: Call, chain: Chain) -> list[Backend]:
 
     Raises `ApiError` if there is none.
     """
-    if not call.is_turn or not any(backend.lacks for backend in chain):
+    if call.is_responses or not call.is_turn or not any(backend.lacks for backend in chain):
         return list(chain)
     tools = tools_in(call.request)
     backends = [backend for backend in chain if not backend.lacks & tools]
@@ -149,6 +155,10 @@ def able(call: Call, chain: Chain) -> list[Backend]:
 
 def prepare(call: Call, chain: Chain, backend: Backend) -> Outbound:
     request = call.request
+    if call.is_responses:
+        if request.model != backend.model:
+            request = request.replace(model=backend.model)
+        return Outbound(call.path, anonymous(call.headers, call.config), request.parts())
     if call.caller is Caller.ROUTER and backend.catalog and not backend.catalog.structured_output:
         request = with_schema_as_prose(request)
     if backend.kind == "anthropic":

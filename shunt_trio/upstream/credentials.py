@@ -21,11 +21,26 @@ _NEVER_FORWARDED = HOP_BY_HOP | frozenset(
 )
 
 
-def forwarded(headers: Headers, config: Config, chain: Chain, backend: Backend) -> Headers:
-    """The client's headers as the `anthropic` upstream of `backend` may see them."""
+# OpenAI's clients say with these whose credential theirs is.
+_IDENTITY = CREDENTIALS | frozenset(
+    b"api-key chatgpt-account-id openai-organization openai-project".split()
+)
+
+
+def _passable(headers: Headers, config: Config) -> Headers:
     auth = config.server.auth
     token_header = auth.header.lower().encode() if auth else b""
-    kept = [pair for pair in headers if pair[0] not in _NEVER_FORWARDED and pair[0] != token_header]
+    return [pair for pair in headers if pair[0] not in _NEVER_FORWARDED and pair[0] != token_header]
+
+
+def anonymous(headers: Headers, config: Config) -> Headers:
+    """The client's headers, without its credential or anything that belongs with that."""
+    return [pair for pair in _passable(headers, config) if pair[0] not in _IDENTITY]
+
+
+def forwarded(headers: Headers, config: Config, chain: Chain, backend: Backend) -> Headers:
+    """The client's headers as the `anthropic` upstream of `backend` may see them."""
+    kept = _passable(headers, config)
     own = [pair for pair in kept if pair[0] in CREDENTIALS]
     allowed = _without_tokens(own, config) if _is_trusted(backend, chain) else []
     if len(allowed) > 1 and bare_credential(find(allowed, b"authorization")).startswith(_OAUTH):

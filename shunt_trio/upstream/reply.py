@@ -1,4 +1,4 @@
-"""An upstream's response as a Messages answer: whole, or as events that are still arriving."""
+"""An upstream's response as the client's answer: whole, or as events that are still arriving."""
 
 import math
 from typing import Self
@@ -9,6 +9,7 @@ from msgspec import Raw, Struct
 from shunt_trio.config.resolved import Backend, Chain
 from shunt_trio.net.client import Cut, Incoming, Oversized
 from shunt_trio.upstream.call import Answered, Attempted, Call, Caller
+from shunt_trio.upstream.responses_monitor import ResponsesMonitor, usage_of_response
 from shunt_trio.upstream.stamps import Stamper
 from shunt_trio.upstream.translate.errors import (
     error_message,
@@ -41,21 +42,22 @@ class _Failed(Struct):
 
 
 class Events:
-    """Whole frames of Anthropic events. The last is `message_stop` or `error`, come what may."""
+    """Whole frames of events. The last is the protocol's ending or an `error`, come what may."""
 
     def __init__(
         self,
         incoming: Incoming,
         filter: Translator | Stamper | None,
         monitor: Monitor,
-        idle: float,
+        call: Call,
         backend: Backend,
     ):
         self.monitor = monitor
         self.has_begun = incoming.has_begun
         self._incoming = incoming
         self._filter = filter
-        self._idle = idle
+        self._call = call
+        self._idle = call.idle_seconds
         self._backend = backend
         self._leave_at = math.inf
         self._is_over = False
@@ -72,10 +74,24 @@ class Events:
             return opening
         return await self._read()
 
-    async def hidden_error(self, nursery: trio.Nursery) -> "Reply | None":
+    async def hidden_error(self) -> "Reply | None":
         """Read on to the first block. If an error comes before it, give that as a refusal."""
-        monitor = self.monitor
-        translator = self._filter if isinstance(self._filter, Translator) else None
+        call, monitor, is_dropped = self._call, self.monitor, True
+        try:
+            await self._read_opening()
+            refusal = self._opening_error()
+            is_dropped = refusal is not None
+            return refusal
+        finally:
+            # Also if the client has left: the provider has said what it read, and may bill that.
+            if is_dropped and monitor.usage != Usage():
+                ending = monitor.ending or Ending.CLIENT_DISCONNECT
+                call.facts.append(
+                    Answered(self._backend, call.model, call.caller, monitor.usage, ending)
+                )
+
+    async def _read_opening(self) -> None:
+        monitor, nursery = self.monitor, self._call.nursery
         deadline = trio.current_time() + MAX_OPENING_SECONDS
         while not (monitor.has_content or monitor.ending):
             seconds = deadline - trio.current_time()
@@ -85,6 +101,10 @@ class Events:
                 break
             self._opening += await self._read() or b""
         self.has_begun = bool(self._opening)
+
+    def _opening_error(self) -> "Reply | None":
+        monitor = self.monitor
+        translator = self._filter if isinstance(self._filter, Translator) else None
         if monitor.has_content or monitor.ending in (None, Ending.COMPLETED):
             return None
         if translator and translator.reported:
@@ -109,10 +129,12 @@ class Events:
                 return frames
             last = monitor.feed(filter.end()) if filter and not monitor.ending else b""
             why = "the upstream ended its stream before the answer was complete"
+            # On a path that we do not know, a stream need not be a message's.
+            is_cut = self._call.is_turn or monitor.has_content or monitor.usage != Usage()
         except (Cut, sse.FrameTooLarge) as error:
-            last, why = b"", str(error)
+            last, why, is_cut = b"", str(error), True
         self._is_over = True
-        return last + monitor.end(f"{self._backend}: {why}")
+        return last + monitor.end(f"{self._backend}: {why}", is_cut=is_cut)
 
     async def aclose(self) -> None:
         await self._incoming.aclose()
@@ -130,7 +152,7 @@ class Reply(Struct):
 
     @classmethod
     def error(cls, error: ApiError) -> Self:
-        return cls(Response(error.status, [JSON], error.body()), error.status)
+        return cls(Response(error.status, [JSON], error.body(), error), error.status)
 
     @classmethod
     def hidden(cls, body: bytes, *, is_translated: bool) -> Self:
@@ -150,7 +172,7 @@ class Reply(Struct):
 
     def refused_media(self, call: Call, chain: Chain, backend: Backend) -> frozenset[Need]:
         """What to leave out and try again without, there being no other tier to take it."""
-        if self.is_success or backend.is_claude or self.is_overflow:
+        if self.is_success or call.is_responses or backend.is_claude or self.is_overflow:
             return frozenset()
         tried = (
             f.backend for f in call.facts if isinstance(f, Attempted) and f.caller is call.caller
@@ -183,6 +205,8 @@ async def receive(
             reply = await _refusal(incoming, call, backend)
         elif translator:
             reply = await _translated(incoming, call, backend, translator, can_move_on)
+        elif call.is_responses:
+            reply = await _responses(incoming, call, backend, can_move_on)
         else:
             reply = await _relayed(incoming, call, backend, can_move_on)
     except Cut as cut:
@@ -201,13 +225,15 @@ async def _refusal(incoming: Incoming, call: Call, backend: Backend) -> Reply:
     except Cut as cut:
         error = ApiError(status if status >= 400 else 502, f"status {status}, and then {cut}")
     else:
+        if call.is_responses:
+            return Reply(Response(status, incoming.headers, body), meant_status(status, body))
         is_obscure = hidden_cause(body) or (not backend.is_claude and overflow(body))
         if backend.kind == "anthropic" and not is_obscure:
             meant = meant_status(status, body)
             return Reply(Response(429 if meant == 429 else status, incoming.headers, body), meant)
         error, status = translate_error(status, body), meant_status(status, body)
     retry_after = [pair for pair in incoming.headers if pair[0] == b"retry-after"]
-    return Reply(Response(error.status, [JSON, *retry_after], error.body()), status)
+    return Reply(Response(error.status, [JSON, *retry_after], error.body(), error), status)
 
 
 async def _relayed(incoming: Incoming, call: Call, backend: Backend, can_move_on: bool) -> Reply:
@@ -216,14 +242,9 @@ async def _relayed(incoming: Incoming, call: Call, backend: Backend, can_move_on
     stamper = Stamper(call.request, backend) if call.is_turn and not backend.is_claude else None
     if _is_plain(headers, EVENT_STREAM):
         monitor = Monitor(None if asked == backend.model else asked)
-        events = Events(incoming, stamper, monitor, call.idle_seconds, backend)
-        if can_move_on and (refusal := await events.hidden_error(call.nursery)):
-            # The provider has said what it read, and may bill that.
-            call.facts.append(
-                Answered(backend, call.model, call.caller, monitor.usage, monitor.ending)
-            )
-            return refusal
-        return Reply(Response(status, headers, b""), status, events)
+        return await _streamed(
+            incoming, Events(incoming, stamper, monitor, call, backend), can_move_on
+        )
     body = await incoming.read_all(call.idle_seconds, call.max_bytes)
     if call.caller is Caller.CLIENT and _is_plain(headers, JSON) and (body or call.is_turn):
         body = _whole_json(body)
@@ -238,11 +259,28 @@ async def _relayed(incoming: Incoming, call: Call, backend: Backend, can_move_on
     return Reply(response, status, whole_usage=usage_of(body, Usage()))
 
 
+async def _responses(incoming: Incoming, call: Call, backend: Backend, can_move_on: bool) -> Reply:
+    status, headers = incoming.status, incoming.headers
+    if _is_plain(headers, EVENT_STREAM):
+        events = Events(incoming, None, ResponsesMonitor(None), call, backend)
+        return await _streamed(incoming, events, can_move_on)
+    body = await incoming.read_all(call.idle_seconds, call.max_bytes)
+    body = _whole_json(body) if _is_plain(headers, JSON) else body
+    return Reply(Response(status, headers, body), status, whole_usage=usage_of_response(body))
+
+
+async def _streamed(incoming: Incoming, events: Events, can_move_on: bool) -> Reply:
+    refusal = await events.hidden_error() if can_move_on else None
+    return refusal or Reply(
+        Response(incoming.status, incoming.headers, b""), incoming.status, events
+    )
+
+
 def _is_plain(headers: Headers, content_type: tuple[bytes, bytes]) -> bool:
     """A body that is compressed, though we asked for none, can only be passed on whole."""
     name, wanted = content_type
     is_encoded = find(headers, b"content-encoding").lower() not in (b"", b"identity")
-    return not is_encoded and find(headers, name).lower().startswith(wanted)
+    return not is_encoded and find(headers, name).partition(b";")[0].strip().lower() == wanted
 
 
 def _whole_json(body: bytes) -> bytes:
@@ -255,8 +293,8 @@ def _whole_json(body: bytes) -> bytes:
 async def _translated(
     incoming: Incoming, call: Call, backend: Backend, translator: Translator, can_move_on: bool
 ) -> Reply:
-    events = Events(incoming, translator, Monitor(None), call.idle_seconds, backend)
-    if can_move_on and (refusal := await events.hidden_error(call.nursery)):
+    events = Events(incoming, translator, Monitor(None), call, backend)
+    if can_move_on and (refusal := await events.hidden_error()):
         refusal.is_garbled = translator.is_garbled
         return refusal
     if call.request.stream:

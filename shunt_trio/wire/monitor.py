@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 
 from shunt_trio.wire import sse
 from shunt_trio.wire.rawjson import ABSENT, encode, updated, view
-from shunt_trio.wire.response import broken_stream
+from shunt_trio.wire.response import ApiError, broken_stream
 from shunt_trio.wire.usage import Usage
 
 MAX_RENAMED_FRAME = 64 << 10
@@ -53,6 +53,8 @@ def renamed(message: Raw | bytes, model: str) -> bytes:
 class Monitor:
     """Gives whole frames, as they came, and sees to it that the stream has an ending."""
 
+    error_body = staticmethod(ApiError.body)
+
     def __init__(self, model: str | None) -> None:
         self.usage = Usage()
         self.ending: Ending | None = None
@@ -70,13 +72,15 @@ class Monitor:
         """Raises `sse.FrameTooLarge`."""
         return self._inspect(self._framer.feed(chunk))
 
-    def end(self, why: str) -> bytes:
+    def end(self, why: str, *, is_cut: bool = True) -> bytes:
         """No more will come. Unless the answer is over, `why` goes out as an `error` event."""
         frames = self._inspect(self._framer.end())
+        if not is_cut:
+            self.ending = self.ending or Ending.COMPLETED
         if self.ending:
             return frames
         self.ending = Ending.UPSTREAM_CUT
-        self.error = broken_stream(why, after_content=self.has_content).body()
+        self.error = self.error_body(broken_stream(why, after_content=self.has_content))
         return frames + sse.frame("error", self.error)
 
     def _inspect(self, frames: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Responses that are at hand in full, and errors in the shape that Anthropic's clients expect."""
+"""Responses that are at hand in full, and errors in the shapes that clients expect."""
 
 from typing import Self
 
@@ -20,6 +20,8 @@ ERROR_TYPES = {
     405: "invalid_request_error",
     408: "timeout_error",
     413: "request_too_large",
+    415: "invalid_request_error",
+    426: "invalid_request_error",
     429: "rate_limit_error",
     501: "not_supported",
     503: "overloaded_error",
@@ -49,6 +51,10 @@ class ApiError(Exception):
     def frame(self) -> bytes:
         return sse.frame("error", self.body())
 
+    def openai_body(self) -> bytes:
+        error = {"message": self.message, "type": self.type, "code": self.code}
+        return msgspec.json.encode({"error": error})
+
 
 def broken_stream(message: str, *, after_content: bool) -> ApiError:
     """Before any content, `overloaded_error` makes Claude Code simply stream again."""
@@ -59,6 +65,7 @@ class Response(Struct, frozen=True):
     status: int
     headers: http.Headers
     body: bytes
+    own_error: ApiError | None = None  # what `body` says, if the gateway wrote it
 
     @classmethod
     def json(cls, value: object) -> Self:
@@ -67,10 +74,10 @@ class Response(Struct, frozen=True):
     @classmethod
     def error(cls, error: ApiError) -> Self:
         retry = [(b"retry-after", b"1")] if error.status == 503 else []
-        return cls(error.status, [http.JSON, *retry], error.body())
+        return cls(error.status, [http.JSON, *retry], error.body(), error)
 
     def with_headers(self, headers: http.Headers) -> Self:
         """They take the place of any of the same names."""
         names = dict(headers)
         kept = [pair for pair in self.headers if pair[0] not in names]
-        return type(self)(self.status, kept + headers, self.body)
+        return type(self)(self.status, kept + headers, self.body, self.own_error)

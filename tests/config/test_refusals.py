@@ -265,7 +265,7 @@ def test_a_breach_of_a_rule_is_named(text, expected):
     assert re.search(pattern, refusal(text))
 
 
-TEAM = "admin gateway spend rate_limits codex_endpoint usage oauth_usage pool status access_control"
+TEAM = "admin gateway spend rate_limits usage oauth_usage pool status access_control"
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ import trio
 
 from tests.routing.rig import AUTH, FAILING, QUIET, SMALL, Rig, capability, composite, escalation
 from tests.support.anthropic_streams import error, frame, frames, message
-from tests.support.configs import CAPABLE, EFFICIENT, table, tiers
+from tests.support.configs import CAPABLE, EFFICIENT, table, tiers, upstream
 from tests.support.conversation import assistant, headers, history, request, tool_result, user
+from tests.support.gateway import gateway_with, playing
 from tests.support.upstream import CUT, sse_answer
 
 ADAPTIVE = tiers("adaptive")
@@ -185,3 +186,45 @@ async def test_the_other_tiers_error_inside_a_200_does_not_replace_the_first():
 async def test_escalation_does_not_call_a_weak_tier_that_rests():
     rig = refusing(NOT_FOUND, escalation())
     assert (await rig.sources("", ""), tried(rig)) == ("fallback fallback", "eCC")
+
+
+async def test_an_image_that_both_tiers_refuse_moves_no_later_turn():
+    bad = IMAGE | {"source": IMAGE["source"] | {"data": "BAD"}}
+    too_large = error(400, "messages.2.content.0.image.source.base64: image exceeds 5 MB maximum")
+    rig = Rig(tiers("adaptive"), answer=lambda seen: too_large if b'"BAD"' in seen.body else "ok")
+    assert (await rig.ask([user(IMAGE), assistant("Seen."), user(bad)])).status == 400
+    await rig.ask([user(IMAGE), assistant("Seen."), user("On.")])
+    assert tried(rig) == "eCe"
+
+
+async def test_a_refusal_of_media_is_forgotten_once_the_history_has_none():
+    rig = refusing(error(400, "This model does not support image input"))
+    await rig.ask([user(IMAGE)])
+    rig.answer = "ok"
+    await rig.ask([user("A summary.")])
+    await rig.ask([user("A summary."), assistant("Yes."), user(IMAGE)])
+    assert tried(rig) == "eCee"
+
+
+@pytest.mark.parametrize(("kind", "last"), [("compaction", 200), ("auxiliary", 529)])
+async def test_of_side_requests_only_a_compaction_moves_at_its_third_failure(kind, last):
+    rig = refusing(error(529))
+    assert [(await rig.ask(request_class=kind)).status for _ in range(3)] == [529, 529, last]
+
+
+async def test_a_429_within_a_subscriptions_limits_is_one_that_may_pass():
+    unified = {"status": "allowed", "representative-claim": "five_hour"}
+    said = {f"anthropic-ratelimit-unified-{name}": value for name, value in unified.items()}
+    rig = refusing(error(429, headers=said))
+    assert [(await rig.ask()).status for _ in range(3)] == [429, 429, 200]
+
+
+async def test_a_client_that_leaves_before_the_first_block_is_charged_for_the_prompt(
+    autojump_clock,
+):
+    start, *rest = frames(message("ok", EFFICIENT, {"input_tokens": 100_000, "output_tokens": 1}))
+    config = upstream("http://up") + tiers("adaptive")
+    shunt, _ = gateway_with(config, playing(lambda seen: sse_answer([start, 4, *rest])))
+    async with shunt.open("POST", "/v1/messages", request(), headers()):
+        await trio.sleep(2)
+    assert (await shunt.get("/status")).json()["spend"] == pytest.approx(0.3, abs=0.001)

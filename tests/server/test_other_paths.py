@@ -92,3 +92,13 @@ async def test_the_callers_key_reaches_no_origin_there_that_a_turn_would_keep_it
     shunt, mock = gateway(CONFIG + upstream("http://second", "second") + both)
     await shunt.request("POST", "/v1/messages/x", {"model": "m"}, headers())
     assert [seen.url.host for seen in mock.seen] == ["up"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [("text/event-stream", b"event: done\ndata: {}\n\n"), ("application/jsonl", b"{}\n{}\n")],
+)
+async def test_an_answer_that_is_no_message_is_relayed_as_it_came(kind, body):
+    shunt, _ = gateway(play=Answer(body, 200, {"content-type": kind}))
+    received = await shunt.get("/v1/messages/batches/1/results", headers())
+    assert (received.status, received.body) == (200, body)

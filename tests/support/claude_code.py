@@ -12,6 +12,7 @@ from tests.support.anthropic_streams import blocks_of, tool_use
 from tests.support.process import SHUNT, scratch_env
 
 CLIENT = Path(__file__).parents[2] / ".tools/node_modules/.bin/claude"
+CODEX = CLIENT.with_name("codex")
 # A subscription in place of the key. A personal plan has no organisation's policy to look up.
 LOGIN = {
     "ANTHROPIC_API_KEY": "",
@@ -21,8 +22,8 @@ LOGIN = {
 
 
 def obstacle():
-    if not CLIENT.exists():
-        return "the Claude Code client is not installed; `make client` installs it"
+    if not (CLIENT.exists() and CODEX.exists()):
+        return "the real clients are not installed; `make client` installs them"
     return isolation.obstacle()
 
 

@@ -81,7 +81,7 @@ def _item_events(index, block):
 
 def responses_stream(blocks):
     response = {"id": f"resp_{uuid.uuid4().hex}", "status": "in_progress", "error": None}
-    usage = {"input_tokens": 1000, "output_tokens": 20}
+    usage = {"input_tokens": 1000, "output_tokens": 20, "total_tokens": 1020}
     return [
         event("created", response=response),
         *(frame for index, block in enumerate(blocks) for frame in _item_events(index, block)),

@@ -1,0 +1,59 @@
+"""Watching an answer of OpenAI's Responses API on its way to a client that speaks it."""
+
+import re
+from typing import Any
+
+from msgspec import Struct
+
+from shunt_trio.upstream.translate.translator import usage_in
+from shunt_trio.wire import sse
+from shunt_trio.wire.monitor import Ending, Monitor
+from shunt_trio.wire.rawjson import encode, view
+from shunt_trio.wire.response import ApiError
+from shunt_trio.wire.usage import Usage
+
+_ENDINGS = {
+    "response.completed": Ending.COMPLETED,
+    "response.incomplete": Ending.COMPLETED,  # it ran out of tokens, which is no fault
+    "response.failed": Ending.ERROR_EVENT,
+    "error": Ending.ERROR_EVENT,
+}
+# Not every server names its events, so the type in their data counts. In text, quotes are escaped.
+_may_end = re.compile(rb'"(?:response\.(?:completed|incomplete|failed)|error)"').search
+
+
+class _Response(Struct):
+    usage: Any = None
+    error: Any = None
+
+
+class _Event(Struct):
+    type: str = ""
+    response: _Response | None = None
+    error: Any = None
+
+
+def usage_of_response(body: bytes) -> Usage:
+    return usage_in((view(body, _Response) or _Response()).usage)
+
+
+class ResponsesMonitor(Monitor):
+    error_body = staticmethod(ApiError.openai_body)
+
+    def _inspect(self, frames: bytes) -> bytes:
+        self.has_content = self.has_content or b'"response.output_' in frames
+        if not self.ending and _may_end(frames):
+            for _, data in sse.parse(frames):
+                self._read(data)
+        return frames
+
+    def _read(self, data: bytes) -> None:
+        event = view(data, _Event) or _Event()
+        if self.ending or not (event.type in _ENDINGS or event.error):
+            return
+        self.ending = _ENDINGS.get(event.type, Ending.ERROR_EVENT)
+        response = event.response or _Response()
+        self.usage = usage_in(response.usage)
+        if self.ending is Ending.ERROR_EVENT:
+            error = response.error or event.error or view(data, dict[str, Any])
+            self.error = encode({"error": error})

@@ -39,6 +39,7 @@ FILES = {
     "~/.config/shunt/shunt.env": "Keys and tokens, as NAME=value lines, beside the config. The"
     " gateway reads it at each load. The environment beats it.",
     "~/.local/state/shunt/ledger.sqlite": "The ledger. It holds no text of a conversation.",
+    "~/.local/state/shunt/chatgpt-plan/NAME.json": "A login from `shunt login`, with its tokens.",
     "~/.cache/shunt": "The settings that `shunt claude` hands to Claude Code.",
     "~/.config/systemd/user/shunt.service, shunt.socket": "From `shunt service install`.",
 }
@@ -49,7 +50,8 @@ SIGNALS = {
 }
 EXIT_STATUS = {
     "0": "Success.",
-    "1": "A bad config, an address in use, a file that cannot be written, or no gateway.",
+    "1": "A bad config, an address in use, a file that cannot be written, a failed login, or no"
+    " gateway.",
     "2": "Bad usage.",
 }
 REFERENCES = {

@@ -10,6 +10,7 @@ from shunt_trio.routing.dispatch import ROUTERS
 from tests.routing.rig import FAILING, HARD, escalate
 from tests.support.anthropic_api import Anthropic
 from tests.support.anthropic_streams import error
+from tests.support.chatgpt import ChatGPT
 from tests.support.conversation import headers, request
 from tests.support.inprocess import InProcess
 from tests.support.openai_api import OpenAI
@@ -45,9 +46,9 @@ TURNS = {
 }
 
 
-def serving(name, script):
+def serving(name, script, **environ):
     upstream = Upstream(Anthropic(script))
-    shunt = InProcess((ROOT / "etc" / f"{name}.toml").read_text(), upstream, KEYS)
+    shunt = InProcess((ROOT / "etc" / f"{name}.toml").read_text(), upstream, KEYS | environ)
     assert shunt.gateway.config_status.warnings == []
     return shunt, upstream
 
@@ -79,8 +80,21 @@ async def test_the_codex_example_holds_one_token_to_its_models():
     assert (statuses, upstream.models) == ([200, 403], ["gpt-5.4-mini"])
 
 
+async def test_the_plan_example_gives_an_easy_turn_to_the_plan(tmp_path):
+    shunt, upstream = serving("chatgpt_plan", None, HOME=str(tmp_path))
+    upstream.handler = ChatGPT()
+    upstream.handler.sign_in(tmp_path)
+    received = await shunt.turn(request(), headers())
+    assert (received.route[0], received.events[-1][0]) == ("gpt-6-luna", "message_stop")
+
+
 def test_every_example_is_tested_and_every_router_has_one():
-    assert {path.stem for path in ROOT.glob("etc/*.toml")} == {*TURNS, "failover", "codex"}
+    assert {path.stem for path in ROOT.glob("etc/*.toml")} == {
+        *TURNS,
+        "failover",
+        "codex",
+        "chatgpt_plan",
+    }
     configs = [serving(name, None)[0].gateway.runtime.config for name in TURNS]
     models = [model for config in configs for model in config.models.values()]
     shown = {type(table) for model in models for table in (model.router, model.subagents)}

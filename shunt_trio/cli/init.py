@@ -11,6 +11,7 @@ from shunt_trio.cli.files import refuse_existing, write_all
 from shunt_trio.config.dialects import PRESETS
 from shunt_trio.config.errors import nearest
 from shunt_trio.config.load import BUILT_IN, Location
+from shunt_trio.config.plan import PLAN
 from shunt_trio.config.schema import InboundAuth
 from shunt_trio.config.secrets import read_text, read_variables
 
@@ -74,6 +75,8 @@ def main(arguments: Namespace) -> None:
     print("\nNext:")
     if keys:
         print(f"  fill in {' and '.join(keys)} in shunt.env")
+    if PLAN in names:
+        print(f"  {shunt} login {PLAN}")
     print(f"  {shunt} run  (or, under systemd: {shunt} service install)")
     print(f"  {shunt} claude" + (f" --model claude-auto-{names[0]}" if names else ""))
 

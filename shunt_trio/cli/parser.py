@@ -5,6 +5,7 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 
 from shunt_trio import __version__
 from shunt_trio.config.address import Address
+from shunt_trio.config.plan import ACCOUNT_NAME, DEFAULT_LOGIN, PLAN
 
 _CONFIG = "the config file (default: $SHUNT_CONFIG, else ~/.config/shunt/shunt.toml)"
 _BIND = "the gateway's address, whatever the config says"
@@ -24,6 +25,12 @@ def _seconds(text: str) -> float:
     if not match or not float(match[1]):
         raise ArgumentTypeError("expected a time such as 30m, 12h or 7d")
     return float(match[1]) * _UNITS[match[2]]
+
+
+def _account(text: str) -> str:
+    if not re.fullmatch(ACCOUNT_NAME, text):
+        raise ArgumentTypeError("expected up to 64 of a-z, 0-9 and -")
+    return text
 
 
 def build_parser() -> ArgumentParser:
@@ -64,6 +71,25 @@ def build_parser() -> ArgumentParser:
     init.add_argument(
         "--force", action="store_true", help="replace the config; shunt.env is only added to"
     )
+
+    login = verb(
+        "login",
+        "sign in with ChatGPT, so that its plan can serve turns",
+        "It prints an address for a browser, which may be on another machine. A running gateway"
+        " uses the login from its next turn, and keeps it fresh.",
+    )
+    logout = verb("logout", "revoke a login's tokens, and remove them from this machine")
+    for each in (login, logout):
+        each.add_argument(
+            "provider", metavar="PROVIDER", nargs="?", default=PLAN, help=f"only {PLAN}"
+        )
+        each.add_argument(
+            "--name",
+            type=_account,
+            default=DEFAULT_LOGIN,
+            help=f"tells several logins apart (default: {DEFAULT_LOGIN})",
+        )
+    login.add_argument("--issuer", metavar="URL", help="for tests: a stand-in on loopback")
 
     env = verb(
         "env",

@@ -82,6 +82,9 @@ def _warn_of_shell_variables(location: Location, config: Config) -> None:
         complain(f"warning: {advice}: {error.problem}")
         return
     for name, upstream in alone.upstreams.items():
+        ours = config.upstreams[name].logins
+        if upstream.logins and ours and upstream.logins.folder != ours.folder:
+            complain(f"warning: {advice} for XDG_STATE_HOME, or it will not find {ours.folder}")
         for there, here in zip(upstream.accounts, config.upstreams[name].accounts, strict=True):
             if here.key and not there.key:
                 complain(f"warning: {advice} for {shown(here.variable)}")

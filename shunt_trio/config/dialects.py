@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from shunt_trio.config.plan import API, PLAN, PLAN_AUTH
 from shunt_trio.config.schema import AuthMode, KeyHeader, Kind
 
 
@@ -77,6 +78,8 @@ class Dialect(Struct, frozen=True):
 
     # Its fields on Responses.
     openai_extras: bool = False  # role `developer`, verbosity, summaries, tiers, search options
+    takes_output_limit: bool = True
+    tools_in_namespace: bool = False  # functions are offered as one group
 
 
 GPT_EFFORTS = {
@@ -131,6 +134,14 @@ _ROWS = (
         },
     ),
     _OPENAI,
+    replace(
+        _OPENAI,
+        name=PLAN,
+        hosts=(),  # it is OpenAI's, so the auth mode suggests this one
+        presets={PLAN: Preset("responses", API, model="gpt-6-luna", mode=PLAN_AUTH)},
+        takes_output_limit=False,
+        tools_in_namespace=True,
+    ),
     replace(
         _OPENAI,
         name="azure",

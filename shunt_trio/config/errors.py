@@ -35,5 +35,25 @@ def nearest(word: object, known: Iterable[str]) -> str:
     return f"; did you mean `{close[0]}`?" if close else ""
 
 
+_POSES = "It works by posing as {}'s own client. Use {} instead"
+# What is not built on purpose -> why, and what to use
+_LEFT_OUT = {
+    "claude claude_oauth": "Anthropic's terms forbid storing or pooling Claude logins. Use"
+    ' auth = "passthrough", which passes on the login that Claude Code sends, or API keys',
+    "codex chatgpt_oauth": _POSES.format("OpenAI", "the preset `chatgpt-plan` or `openai`"),
+    "cursor cursor_oauth": _POSES.format("Cursor", "a preset such as `openai` or `openrouter`"),
+    "grok xai_oauth": _POSES.format("xAI", "the preset `xai`, with a key,"),
+    "kimi-code kimi_oauth": _POSES.format("Moonshot", "the preset `kimi`, with a key,"),
+    "antigravity antigravity-cli antigravity_cli antigravity_oauth gemini google_oauth": (
+        _POSES.format("Google", "the preset `gemini`, with a key,")
+    ),
+}
+
+
+def left_out(what: str) -> str | None:
+    return next((why for names, why in _LEFT_OUT.items() if what in names.split()), None)
+
+
 def unsupported(what: str) -> str:
-    return f"`{what}` is unsupported in shunt-trio"
+    why = left_out(what)
+    return f"`{what}` is unsupported in shunt-trio" + (f". {why}" if why else "")

@@ -32,6 +32,7 @@ class Backend(Struct, frozen=True, dict=True):
     catalog: CatalogEntry | None
     effort: str | None
     service_tier: str | None
+    login: str = ""  # of a ChatGPT plan, once the pool has picked one
 
     def __str__(self) -> str:
         return f"{self.model} at {self.upstream.name}"
@@ -65,6 +66,8 @@ class Backend(Struct, frozen=True, dict=True):
     @property
     def owner(self) -> str:
         """Who can read its reasoning. One upstream may sell models as `maker/model`."""
+        if self.login:  # each may be another person's, or in another workspace
+            return f"{self.upstream.name}#{self.login}"
         maker, slash, _ = self.model.lstrip("~").partition("/")
         return f"{self.upstream.name}/{maker}" if slash else self.upstream.name
 

@@ -5,18 +5,20 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 
 from shunt_trio.config.address import Address
-from shunt_trio.config.errors import ConfigError
+from shunt_trio.config.errors import ConfigError, entry, left_out
+from shunt_trio.config.plan import ACCOUNT_NAME, PLAN_AUTH
 from shunt_trio.config.routers import OverlayTable, RouterTable, Target
-from shunt_trio.config.tables import Count, Positive, Table, Text, doc, shaped
+from shunt_trio.config.tables import Count, Fraction, Positive, Table, Text, doc, shaped
 from shunt_trio.wire import headers
 
 Kind = Literal["anthropic", "responses", "openai_chat"]
-AuthMode = Literal["passthrough", "api_key", "none"]
+AuthMode = Literal["passthrough", "api_key", "chatgpt_plan_oauth", "none"]
 KeyHeader = Literal["bearer", "x_api_key"]
 ServiceTier = Literal["priority", "fast", "flex", "default"]
 Variable = Annotated[str, shaped("[A-Za-z_][A-Za-z0-9_]*", "the name of an environment variable")]
 HeaderName = Annotated[str, shaped(headers.NAME, "a header name")]
 HeaderValue = Annotated[str, shaped(headers.VALUE, "printable ASCII on one line")]
+AccountName = Annotated[str, shaped(ACCOUNT_NAME, "a name of up to 64 of a-z, 0-9 and -")]
 Price = Annotated[float, Meta(ge=0)]
 
 _EFFORT = doc(
@@ -88,11 +90,25 @@ class CodexEndpoint(Table, kw_only=True):
             raise ConfigError("routes", "expected a different `model` in each")
 
 
+class Pool(Table):
+    """How a pool of keys or logins picks an account."""
+
+    refused: ClassVar = frozenset(
+        "default_threshold default_threshold_5h default_threshold_7d default_threshold_fable"
+        " burn_rate_avoidance usage_refresh_seconds state_path ramp_initial_concurrency"
+        " reprobe_seconds".split()
+    )
+
+    hard_threshold: Annotated[
+        Fraction, doc("A new session avoids an account that has used this much of a rate limit.")
+    ] = 0.98
+
+
 class Server(Table):
     """The running process."""
 
     refused: ClassVar = frozenset(
-        "admin gateway spend rate_limits usage oauth_usage pool status access_control".split()
+        "admin gateway spend rate_limits usage oauth_usage status access_control".split()
     )
     needs_restart: ClassVar = (
         "bind",
@@ -123,6 +139,7 @@ class Server(Table):
     ] = True
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
+    pool: Pool = Pool()
     auth: InboundAuth | None = None
     codex_endpoint: CodexEndpoint | None = None
 
@@ -148,17 +165,32 @@ class Retry(Table):
 
 
 class AccountTable(Table):
-    """One key of a pool. A session keeps to one account, and so to its prompt cache."""
+    """A key or a login in a pool. A session keeps to one. A bare string is the `name`."""
 
-    name: Annotated[str, shaped("[a-z0-9-]+", "a name of a-z, 0-9 and -"), doc("Unique.")]
+    shorthand: ClassVar = "name"
+    refused: ClassVar = frozenset(
+        "credentials token_env uuid threshold threshold_5h threshold_7d threshold_fable".split()
+    )
+
+    name: Annotated[AccountName, doc("Unique. For a login, the `--name` of `shunt login`.")]
     env: Annotated[Variable | None, doc("The variable that holds the key.")] = None
     key: Annotated[Text | None, _KEY] = None
-    priority: Annotated[int, doc("Lower is tried first while a session's own key cools.")] = 100
+    priority: Annotated[int, doc("Lower is tried first when a session has to move.")] = 100
     disabled: Annotated[bool, doc("Skip it, without moving other accounts' sessions.")] = False
 
-    def __post_init__(self) -> None:
-        if (self.env is None) == (self.key is None):
-            raise ConfigError("", "expected either `env` or `key`")
+
+def _check_accounts(mode: AuthMode, accounts: tuple[AccountTable, ...]) -> None:
+    if mode not in ("api_key", PLAN_AUTH):
+        why = f". {left_out('claude')}" * (mode == "passthrough")
+        raise ConfigError("accounts", f'expected only with auth "api_key" or "{PLAN_AUTH}"{why}')
+    if not accounts or len({account.name for account in accounts}) < len(accounts):
+        raise ConfigError("accounts", "expected one or more accounts, with different names")
+    for account in accounts:
+        where, sources = entry("accounts", account.name), bool(account.env) + bool(account.key)
+        if mode == "api_key" and sources != 1:
+            raise ConfigError(where, "expected either `env` or `key`")
+        if mode == PLAN_AUTH and sources:
+            raise ConfigError(where, "a login has no `env` or `key`; `shunt login` makes it")
 
 
 class AuthTable(Table):
@@ -166,23 +198,31 @@ class AuthTable(Table):
 
     shorthand: ClassVar = "mode"
 
-    mode: Annotated[AuthMode, doc("The caller's own credential, a key of the gateway's, or none.")]
+    mode: Annotated[
+        AuthMode,
+        doc("The caller's own, a key of the gateway's, the logins of `shunt login`, or none."),
+    ]
     env: Annotated[Variable | None, doc("The variable that holds the key.")] = None
     key: Annotated[Text | None, _KEY] = None
     header: Annotated[
         KeyHeader | None, doc("How an `anthropic` upstream takes the key; `bearer` by default.")
     ] = None
+    account: Annotated[
+        AccountName | None, doc("The one login to use. Without it or `accounts`, all are pooled.")
+    ] = None
     accounts: tuple[AccountTable, ...] | None = None
 
     def __post_init__(self) -> None:
-        given = [key for key in ("env", "key", "accounts") if getattr(self, key) is not None]
-        if self.mode != "api_key" and (given or self.header):
-            raise ConfigError([*given, "header"][0], 'expected only with mode = "api_key"')
+        modes = {"env": "api_key", "key": "api_key", "header": "api_key", "account": PLAN_AUTH}
+        for key, mode in modes.items():
+            if getattr(self, key) is not None and self.mode != mode:
+                raise ConfigError(key, f'expected only with mode = "{mode}"')
+        keys = ("env", "key", "account", "accounts")
+        given = [key for key in keys if getattr(self, key) is not None]
         if len(given) > 1:
-            raise ConfigError(given[1], "expected only one of `env`, `key` and `accounts`")
-        names = [account.name for account in self.accounts or ()]
-        if self.accounts == () or len(set(names)) < len(names):
-            raise ConfigError("accounts", "expected one or more accounts, with different names")
+            raise ConfigError(given[1], f"expected only one of `{given[0]}` and `{given[1]}`")
+        if self.accounts is not None:
+            _check_accounts(self.mode, self.accounts)
 
 
 class UpstreamKeys(Table):
@@ -231,6 +271,7 @@ class ProviderTable(UpstreamKeys):
     auth: Annotated[AuthMode | None, doc("As `auth.mode` of an upstream.")] = None
     api_key_env: Annotated[Variable | None, doc("The variable that holds the key.")] = None
     api_key_header: Annotated[KeyHeader | None, doc("As `auth.header` of an upstream.")] = None
+    accounts: tuple[AccountTable, ...] | None = None
 
 
 class Model(Table, kw_only=True):

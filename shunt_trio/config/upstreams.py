@@ -5,15 +5,18 @@ config of the Rust shunt may name upstreams that cannot be served, which are set
 """
 
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 
 from shunt_trio.config.address import is_loopback, split_url
 from shunt_trio.config.dialects import DIALECTS, PRESETS, Preset, suggested
-from shunt_trio.config.errors import ConfigError, child, entry, nearest, unsupported
+from shunt_trio.config.errors import ConfigError, child, entry, left_out, nearest, unsupported
+from shunt_trio.config.folders import state_folder
 from shunt_trio.config.network import network_for
+from shunt_trio.config.plan import API, ISSUER, PLAN, PLAN_AUTH, may_stand_for
 from shunt_trio.config.schema import (
     AccountTable,
     AuthMode,
@@ -30,6 +33,7 @@ from shunt_trio.config.secrets import Secret, shown
 from shunt_trio.config.tables import keys_of
 from shunt_trio.net import Network
 from shunt_trio.wire.headers import is_value
+from shunt_trio.wire.hints import LOGIN_PREFIX
 
 # These exist without being declared, unless the file has [[upstreams]].
 BUILT_IN = ("anthropic", "openai", "xai")
@@ -57,14 +61,26 @@ def refusal(table: dict[str, Any], preset: object, kind: object) -> str | None:
 
 class Account(Struct, frozen=True):
     name: str  # empty for an upstream's only key
-    key: Secret  # empty if its variable is not set
-    variable: str
+    key: Secret = Secret()  # empty if its variable is not set, and for a login until it is used
+    variable: str = ""
     priority: int = 100
     disabled: bool = False
 
     @property
     def missing(self) -> str:
         return f"{shown(self.variable)} is not set"
+
+
+class Logins(Struct, frozen=True):
+    """Of a ChatGPT plan. Their files change while a config is in force, so are no part of it."""
+
+    folder: Path
+    network: Network  # how their issuer is reached
+    listed: tuple[Account, ...] = ()  # if there are none, all in the folder are pooled
+
+    @classmethod
+    def find(cls, environ: Mapping[str, str], listed: tuple[Account, ...] = ()) -> Self:
+        return cls(state_folder(environ) / PLAN, network_for(urlsplit(ISSUER), environ), listed)
 
 
 class Upstream(Struct, frozen=True):
@@ -82,10 +98,11 @@ class Upstream(Struct, frozen=True):
     service_tier: str | None
     max_tokens: int | None
     network: Network
+    logins: Logins | None = None  # for a ChatGPT plan, in place of `accounts`
 
     @property
     def is_pool(self) -> bool:
-        return bool(self.accounts and self.accounts[0].name)
+        return bool(self.logins or (self.accounts and self.accounts[0].name))
 
 
 def set_aside_unsupported(document: dict[str, Any]) -> dict[str, str]:
@@ -124,20 +141,28 @@ def resolve_upstreams(file: File, environ: Mapping[str, str]) -> dict[str, Upstr
         try:
             upstreams[table.name] = _resolve(table, environ)
         except ConfigError as error:
-            key = error.where if file.upstreams else error.where.replace("auth.", "api_key_")
+            key = error.where
+            if not file.upstreams:
+                key = key.replace("auth.accounts", "accounts").replace("auth.", "api_key_")
             raise ConfigError(child(path, key), error.problem) from None
     return upstreams
 
 
 def _as_upstream(name: str, provider: ProviderTable) -> UpstreamTable:
-    preset = name if name in BUILT_IN else None
+    preset = name if name in (*BUILT_IN, PLAN) else None
+    env, header, accounts = provider.api_key_env, provider.api_key_header, provider.accounts
     mode = provider.auth
-    if provider.api_key_env or provider.api_key_header:
+    if env or header or accounts is not None:
         mode = mode or (PRESETS[preset].mode if preset else None)
-        if mode != "api_key":
-            problem = 'expected "api_key" beside `api_key_env` or `api_key_header`'
-            raise ConfigError(f"providers.{name}.auth", problem)
-    auth = mode and AuthTable(mode=mode, env=provider.api_key_env, header=provider.api_key_header)
+    if (env or header) and mode != "api_key":
+        problem = 'expected "api_key" beside `api_key_env` or `api_key_header`'
+        raise ConfigError(f"providers.{name}.auth", problem)
+    if env and accounts is not None:
+        raise ConfigError(f"providers.{name}.accounts", "cannot stand beside `api_key_env`")
+    try:
+        auth = mode and AuthTable(mode=mode, env=env, header=header, accounts=accounts)
+    except ConfigError as error:
+        raise ConfigError(f"providers.{name}.{error.where}", error.problem) from None
     shared = {key: getattr(provider, key) for key in keys_of(UpstreamKeys)}
     return UpstreamTable(name=name, provider=preset, auth=auth, **shared)
 
@@ -155,12 +180,17 @@ def _resolve(table: UpstreamTable, environ: Mapping[str, str]) -> Upstream:
     if not table.auth and auth.mode == "passthrough" and is_new_host:
         problem = "missing; say `passthrough` if the caller's credential may go to this host"
         raise ConfigError("auth", problem)
+    kind, is_plan = table.kind or preset.kind, auth.mode == PLAN_AUTH
+    if is_plan and kind != "responses":
+        raise ConfigError("kind", 'expected "responses", which is all that a ChatGPT plan speaks')
+    if is_plan and not may_stand_for(base_url, API):
+        raise ConfigError("base_url", f"a ChatGPT plan's token goes only to {API}, or to loopback")
     return Upstream(
         name=table.name,
-        kind=table.kind or preset.kind,
+        kind=kind,
         base_url=base_url,
         origin=(url.scheme, host, port),
-        dialect=_dialect(table, host, port),
+        dialect=PLAN if is_plan and not table.dialect else _dialect(table, host, port),
         auth=auth.mode,
         key_header=auth.header or preset.header,
         accounts=_accounts(auth, preset, environ),
@@ -170,6 +200,7 @@ def _resolve(table: UpstreamTable, environ: Mapping[str, str]) -> Upstream:
         service_tier=table.service_tier,
         max_tokens=table.max_tokens,
         network=network_for(url, environ),
+        logins=Logins.find(environ, _listed_logins(auth)) if is_plan else None,
     )
 
 
@@ -195,6 +226,11 @@ def _dialect(table: UpstreamTable, host: str, port: int) -> str:
     return table.dialect
 
 
+def _listed_logins(auth: AuthTable) -> tuple[Account, ...]:
+    tables = [AccountTable(name=auth.account)] if auth.account else auth.accounts or ()
+    return tuple(Account(t.name, priority=t.priority, disabled=t.disabled) for t in tables)
+
+
 def _accounts(auth: AuthTable, preset: Preset, environ: Mapping[str, str]) -> tuple[Account, ...]:
     if auth.mode != "api_key":
         return ()
@@ -204,9 +240,11 @@ def _accounts(auth: AuthTable, preset: Preset, environ: Mapping[str, str]) -> tu
     accounts = []
     for table in auth.accounts or [AccountTable(name="", env=only, key=auth.key)]:
         key = (table.key or environ.get(table.env or "", "")).strip()
+        where = entry("auth.accounts", table.name) if table.name else "auth"
         if key and not is_value(key):
-            where = entry("auth.accounts", table.name) if table.name else "auth"
             raise ConfigError(where, "expected a key of printable ASCII on one line")
+        if key.encode().startswith(LOGIN_PREFIX):
+            raise ConfigError(where, f"this key is a subscription's login. {left_out('claude')}")
         account = Account(table.name, Secret(key), table.env or "", table.priority, table.disabled)
         accounts.append(account)
     return tuple(accounts)

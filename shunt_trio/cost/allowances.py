@@ -1,12 +1,13 @@
 """Allowances: how much may be used in a window of time, and whether use is on pace.
 
-A subscription reports its two windows in response headers, and a `[budget]` has up to three, which
-the ledger fills. Both become the same type.
+A subscription reports its two windows in response headers, as a key does its rate limits, and a
+`[budget]` has up to three, which the ledger fills. All become the same type.
 
 There is *room* while use stays under a line that rises from a quarter of the allowance, at the
 window's start, to four fifths at its end. The rest is kept for the efficient model and for trouble.
 """
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from datetime import date, datetime, timedelta
@@ -23,9 +24,20 @@ _SUBSCRIPTION_WINDOWS = {"5h": 5 * 3600, "7d": 7 * 86_400}
 _MOST_USED = 5  # use may pass 1, but not by this much
 _CLOCK_SKEW_SECONDS = 3600
 
+# The header that says what remains of a key's limit, with that limit's name in it. Two others, with
+# `limit` and `reset` for `remaining`, say the rest. OpenRouter has just one limit, with no name.
+_REMAINING = re.compile(
+    rb"anthropic-ratelimit-([a-z-]{1,40})-remaining|x-ratelimit-remaining(?:-([a-z_-]{1,40}))?"
+)
+_DURATION = re.compile(r"(\d+\.?\d*)(ms|[dhms]|$)")
+_UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1, "": 1, "ms": 0.001}
+_USUAL_SECONDS = 60  # most of those limits are by the minute
+_LONGEST_SECONDS = 32 * 86_400
+_MAX_LIMITS = 8
+
 
 class Allowance(Struct, frozen=True):
-    name: str  # `5h` or `7d`, or the key of a budget
+    name: str  # `5h` or `7d`, a rate limit such as `tokens`, or the key of a budget
     used: float  # a fraction, which may pass 1
     seconds: float
     resets_at: float
@@ -46,6 +58,38 @@ def of_subscription(headers: Headers, now: float) -> Iterator[Allowance]:
             continue
         if 0 <= used <= _MOST_USED and -seconds <= left <= seconds + _CLOCK_SKEW_SECONDS:
             yield Allowance(name, used, seconds, now + left)
+
+
+def of_key(headers: Headers, now: float) -> list[Allowance]:
+    """The rate limits that a response reports. One that makes no sense is left out."""
+    found = []
+    for header, remaining in headers:
+        if not (match := _REMAINING.fullmatch(header)):
+            continue
+        try:
+            limit = float(find(headers, header.replace(b"remaining", b"limit")))
+            used = 1 - float(remaining) / limit
+            left = _seconds_until(find(headers, header.replace(b"remaining", b"reset")).decode())
+        except (ValueError, ZeroDivisionError, OverflowError):
+            continue
+        if limit > 0 and 0 <= used <= _MOST_USED and left <= _LONGEST_SECONDS:
+            name = (match[1] or match[2] or b"requests").decode()
+            found.append(Allowance(name, used, max(left, _USUAL_SECONDS), now + left))
+    return found[:_MAX_LIMITS]
+
+
+def _seconds_until(reset: str) -> float:
+    """Anthropic gives a date, OpenAI a length such as `6m0s`, and OpenRouter a Unix time."""
+    if not reset:
+        return _USUAL_SECONDS
+    if "T" in reset:
+        return datetime.fromisoformat(reset).timestamp() - time.time()
+    if len(reset) > 40 or _DURATION.sub("", reset):
+        raise ValueError(reset)
+    seconds = sum(float(count) * _UNITS[unit] for count, unit in _DURATION.findall(reset))
+    if seconds < 1e9:
+        return seconds
+    return (seconds if seconds < 1e12 else seconds / 1000) - time.time()
 
 
 def of_budget(budget: Budget, spent: Callable[[date, date], float], now: float) -> list[Allowance]:

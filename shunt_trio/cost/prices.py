@@ -29,7 +29,8 @@ class Payer(StrEnum):
     def of(cls, backend: Backend, hints: Hints) -> "Payer":
         if backend.upstream.auth == "none":
             return cls.NOBODY
-        return cls.SUBSCRIPTION if backend.is_passthrough and hints.is_subscriber else cls.KEY
+        is_login = backend.upstream.logins or (backend.is_passthrough and hints.is_subscriber)
+        return cls.SUBSCRIPTION if is_login else cls.KEY
 
 
 def costs_money(backend: Backend, hints: Hints) -> bool:

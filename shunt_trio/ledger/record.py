@@ -142,8 +142,8 @@ class Record(Struct):
 
     def _has_spilled(self, backend: Backend) -> bool:
         hints, decision = self.turn.hints, self.decision
-        if not hints.is_subscriber or Payer.of(backend, hints) is not Payer.KEY:
+        if Payer.of(backend, hints) is not Payer.KEY:
             return False
         is_stand_in = decision and decision.source in (Source.FALLBACK, Source.CONTEXT_WINDOW)
         meant = self.tiers.other(self.target) if self.tiers and is_stand_in else self.target
-        return self.config.chain(meant)[0].is_passthrough
+        return Payer.of(self.chain(meant)[0], hints) is Payer.SUBSCRIPTION

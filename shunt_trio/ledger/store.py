@@ -20,6 +20,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from shunt_trio.config.folders import state_folder
 from shunt_trio.config.resolved import Config
 from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.rows import Bill, Entry, Figures, Names, Purpose, Row
@@ -114,9 +115,7 @@ class Batch(NamedTuple):
 
 
 def default_path(environ: Mapping[str, str]) -> Path:
-    given = Path(environ.get("XDG_STATE_HOME", ""))
-    home = Path(environ.get("HOME") or Path.home())
-    return (given if given.is_absolute() else home / ".local/state") / "shunt" / "ledger.sqlite"
+    return state_folder(environ) / "ledger.sqlite"
 
 
 def is_damage(error: Exception) -> bool:

@@ -64,7 +64,7 @@ async def serve(
             await background.start(gateway.saving.run, store)
             background.start_soon(reloader.run)
             background.start_soon(supervisor.feed_watchdog)
-            async with trio.open_nursery() as clients:
+            async with gateway.upstreams.tokens.refreshing(), trio.open_nursery() as clients:
                 async with trio.open_nursery() as accepting:
                     accepting.start_soon(gateway.keep_warm.run)  # it stops when accepting does
                     accept = partial(trio.serve_listeners, handler_nursery=clients)

@@ -6,10 +6,11 @@ from contextlib import asynccontextmanager
 
 import httpx
 import trio
+from msgspec.structs import replace
 
 from shunt_trio import clock
 from shunt_trio.config.resolved import Backend, Chain
-from shunt_trio.config.upstreams import Account
+from shunt_trio.config.upstreams import Account, Logins
 from shunt_trio.net.client import HttpClient, Incoming, OpenTransport, TooSlow
 from shunt_trio.upstream.accounts import (
     MAX_REST_SECONDS,
@@ -33,6 +34,8 @@ from shunt_trio.upstream.call import (
     prepare,
 )
 from shunt_trio.upstream.credentials import signed
+from shunt_trio.upstream.plan.files import LoginError, LoginFile
+from shunt_trio.upstream.plan.tokens import Tokens, was_refused
 from shunt_trio.upstream.reply import Reply, receive
 from shunt_trio.upstream.translate.errors import error_message
 from shunt_trio.upstream.translate.estimate import estimate_tokens
@@ -64,11 +67,12 @@ class Responded(Fact):
 
 
 class Upstreams:
-    """All that sending keeps across a reload: connections and accounts' rests."""
+    """All that sending keeps across a reload: connections, pools and logins' refreshes."""
 
     def __init__(self, open_transport: OpenTransport) -> None:
         self.http = HttpClient(open_transport)
         self.pools = AccountPools()
+        self.tokens = Tokens(self.http)
         self._back_at: dict[_Who, float] = {}  # until then, it is tried last
 
     @asynccontextmanager
@@ -139,29 +143,36 @@ class Upstreams:
         self, call: Call, chain: Chain, backend: Backend, *, can_move_on: bool
     ) -> Reply:
         upstream = backend.upstream
-        outbound = await by_size(call.request.size, lambda: prepare(call, chain, backend))
         try:
             if upstream.is_pool:
-                return await self._try_pool(call, backend, outbound, can_move_on=can_move_on)
+                return await self._try_pool(call, chain, backend, can_move_on=can_move_on)
+            outbound = await _prepared(call, chain, backend)
             account = next(iter(upstream.accounts), None)
             return await self._attempt(call, backend, outbound, account, can_move_on=can_move_on)
         except TooSlow as why:
             return Reply.error(ApiError(504, f"{backend} {why}"))
 
     async def _try_pool(
-        self, call: Call, backend: Backend, outbound: Outbound, *, can_move_on: bool
+        self, call: Call, chain: Chain, backend: Backend, *, can_move_on: bool
     ) -> Reply:
-        """Only a turn rests a key: other endpoints have limits of their own."""
-        upstream = backend.upstream
+        """Only a turn rests an account: other endpoints have limits of their own."""
+        upstream, outbound = backend.upstream, None
         refusals: list[tuple[float, Reply]] = []
-        accounts = self.pools.order(upstream, call.session)
+        accounts = self.pools.order(backend, call.session, call.config.server.pool.hard_threshold)
         for account in accounts:
             began, has_more = clock.now(), can_move_on or account is not accounts[-1]
-            reply = await self._attempt(call, backend, outbound, account, can_move_on=has_more)
-            reason = Rotation.TRANSPORT if reply.is_unreached else rotation_for(reply.raw_status)
+            if upstream.logins:
+                reply = await self._try_login(call, chain, backend, account, upstream.logins)
+            else:
+                outbound = outbound or await _prepared(call, chain, backend)
+                reply = await self._attempt(call, backend, outbound, account, can_move_on=has_more)
+            status = reply.raw_status
+            reason = Rotation.TRANSPORT if reply.is_unreached else rotation_for(status, upstream)
             if reason is None:
                 if call.is_turn:
                     self.pools.answered(upstream, account, began)
+                if call.is_turn and reply.is_success:
+                    self.pools.seat(upstream, account, call.session, began)
                 reply.response = reply.response.with_headers(
                     legal([(b"x-shunt-account", account.name)])
                 )
@@ -173,9 +184,31 @@ class Upstreams:
             call.facts.append(Rotated(upstream.name, reason))
         call.facts.append(Rotated(upstream.name, Rotation.EXHAUSTED))
         if not refusals:
-            return Reply.error(ApiError(401, f"{backend}: every key is disabled"))
-        # The pool is back when its first key is.
+            return Reply.error(ApiError(401, f"{backend}: every account is disabled"))
+        # The pool is back when its first account is.
         return min(reversed(refusals), key=lambda refusal: refusal[0])[1]
+
+    async def _try_login(
+        self, call: Call, chain: Chain, backend: Backend, account: Account, logins: Logins
+    ) -> Reply:
+        """A token that is refused is refreshed, once."""
+        file, token = LoginFile(logins.folder, account.name), None
+        outbound = await _prepared(call, chain, replace(backend, login=account.name))
+        began = clock.now()
+        try:
+            for _ in range(2):
+                token = await self.tokens.get(file, logins.network, refused=token)
+                # A plan may send any of its errors inside a 200, so the opening is always read.
+                signed_in = replace(account, key=token)
+                reply = await self._attempt(call, backend, outbound, signed_in, can_move_on=True)
+                if reply.raw_status != 401:
+                    return reply
+            raise was_refused(file)
+        except LoginError as error:
+            status, cause = error.status, error.message
+        call.facts.append(Attempted(backend, call.model, call.caller, status, 0, cause))
+        call.facts.append(Responded(backend, account, call.caller, status, [], began))
+        return Reply.error(ApiError(status, f"{backend}: {cause}"))
 
     async def _attempt(
         self,
@@ -207,7 +240,7 @@ class Upstreams:
         *,
         can_move_on: bool,
     ) -> Reply:
-        started = trio.current_time()
+        started, began = trio.current_time(), clock.now()
 
         def note(status: int, cause: str | None = None) -> None:
             seconds = trio.current_time() - started
@@ -233,6 +266,8 @@ class Upstreams:
                 Response.error(ApiError(502, f"{backend}: {cause}")), 502, is_unreached=True
             )
         note(incoming.status)
+        if account and backend.upstream.is_pool and call.is_turn:
+            self.pools.hear(backend, account, incoming.headers, began)
         return await receive(incoming, call, backend, outbound.translator, can_move_on=can_move_on)
 
     async def _connect(
@@ -255,6 +290,10 @@ class Upstreams:
             call.facts.append(Retried(upstream.name))
             await trio.sleep(random.uniform(0, min(backoff_ms, retry.max_backoff_ms)) / 1000)
             retries, backoff_ms = retries - 1, backoff_ms * retry.multiplier
+
+
+async def _prepared(call: Call, chain: Chain, backend: Backend) -> Outbound:
+    return await by_size(call.request.size, lambda: prepare(call, chain, backend))
 
 
 def _who(call: Call, backend: Backend) -> _Who:

@@ -11,10 +11,10 @@ from shunt_trio.wire.headers import (
     find,
     without_betas,
 )
+from shunt_trio.wire.hints import LOGIN_PREFIX
 
 API_VERSION = (b"anthropic-version", b"2023-06-01")
 
-_OAUTH = b"sk-ant-oat"
 _NEVER_FORWARDED = HOP_BY_HOP | frozenset(
     b"cookie expect accept-encoding"
     b" x-shunt-token x-shunt-admin-token x-shunt-inbound-client".split()
@@ -43,7 +43,8 @@ def forwarded(headers: Headers, config: Config, chain: Chain, backend: Backend) 
     kept = _passable(headers, config)
     own = [pair for pair in kept if pair[0] in CREDENTIALS]
     allowed = _without_tokens(own, config) if _is_trusted(backend, chain) else []
-    if len(allowed) > 1 and bare_credential(find(allowed, b"authorization")).startswith(_OAUTH):
+    bearer = bare_credential(find(allowed, b"authorization"))
+    if len(allowed) > 1 and bearer.startswith(LOGIN_PREFIX):
         allowed = [pair for pair in allowed if pair[0] != b"x-api-key"]
     if len(allowed) < len(own):
         kept = [pair for pair in kept if pair[0] not in CREDENTIALS or pair in allowed]

@@ -289,6 +289,29 @@ def test_a_preset_fills_in_an_upstream(name, kind, url, variable):
     assert made.key_header == ("x_api_key" if name in ("anthropic", "opencode") else "bearer")
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {
+            "kind": "responses",
+            "base_url": "https://api.openai.com/v1",
+            "auth": "chatgpt_plan_oauth",
+        },
+    ],
+)
+def test_a_provider_table_takes_accounts_for_a_plan_and_for_keys(keys):
+    text = table("[providers.chatgpt-plan]", **keys)
+    text += table("[[providers.chatgpt-plan.accounts]]", name="work", priority=1)
+    text += table("[[providers.openai.accounts]]", name="spare", env="SPARE")
+    made = parse(text, {"XDG_STATE_HOME": "/state", "SPARE": "dummy"}).upstreams
+    plan, logins = made["chatgpt-plan"], made["chatgpt-plan"].logins
+    assert (plan.kind, plan.base_url) == ("responses", "https://api.openai.com/v1")
+    assert (plan.dialect, str(logins.folder)) == ("chatgpt-plan", "/state/shunt/chatgpt-plan")
+    assert [(account.name, account.priority) for account in logins.listed] == [("work", 1)]
+    assert [(each.name, each.key) for each in made["openai"].accounts] == [("spare", "dummy")]
+
+
 def test_a_provider_table_merges_over_the_built_in_one():
     made = parse(table("[providers.openai]", base_url="http://h/v1/"), {}).upstreams
     assert list(made) == ["anthropic", "openai", "xai"]

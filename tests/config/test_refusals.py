@@ -168,10 +168,19 @@ def pool(*accounts):
     return keyed() + f"auth.accounts = [{inline}]\n"
 
 
+def plan(**keys):
+    return preset(provider="chatgpt-plan", **keys)
+
+
+def accounts(provider, **keys):
+    return table(f"[[providers.{provider}.accounts]]", name="a", **keys)
+
+
 def mapped(id="m", **backends):
     return table("[[models]]", id=id, upstream_model=backends)
 
 
+PLAN = {"mode": "chatgpt_plan_oauth"}
 UP = "upstreams['anthropic']"
 ROUTE = table("[[routes]]", model="m", provider="anthropic")
 
@@ -205,7 +214,7 @@ ROUTE = table("[[routes]]", model="m", provider="anthropic")
         (preset() * 2, f"{UP}.name: expected a name that no other"),
         (preset(" "), r"upstreams\[' '\].name: .*not blank"),
         ("[[upstreams]]\nprovider = 'xai'", r"upstreams\[1\].name: missing"),
-        (preset(provider="olama"), f"{UP}.provider: .*openai, openrouter.*did you mean `ollama`"),
+        (preset(provider="olama"), f"{UP}.provider: .*openai, .*did you mean `ollama`"),
         (table("[[upstreams]]", name="anthropic"), f"{UP}.kind: missing"),
         (table("[[upstreams]]", name="anthropic", kind="responses"), f"{UP}.base_url: missing"),
         (upstream(URL).replace('"auth" = "passthrough"', ""), f"{UP}.auth: missing"),
@@ -226,6 +235,31 @@ ROUTE = table("[[routes]]", model="m", provider="anthropic")
         (pool("name='a', env='A'", "name='a', env='B'"), f"{UP}.auth.accounts: .*different names"),
         (pool("name='A', env='A'"), rf"{UP}.auth.accounts\['A'\].name: expected"),
         (pool("name='a'"), rf"{UP}.auth.accounts\['a'\]: expected either `env` or `key`"),
+        (
+            pool("name='a', key='sk-ant-oat01-x'"),
+            r"accounts\['a'\]: .*subscription's login.*forbid",
+        ),
+        (keyed(key="sk-ant-oat01-x"), f"{UP}.auth: .*subscription's login"),
+        (keyed(account="a"), f'{UP}.auth.account: expected only with mode = "chatgpt_plan_oauth"'),
+        (plan(kind="openai_chat"), f'{UP}.kind: expected "responses"'),
+        *(
+            (plan(base_url=url), f"{UP}.base_url: a ChatGPT plan's token goes only to")
+            for url in "http://api.openai.com/v1 https://api.openai.com:8443/v1 https://openai.com"
+            " https://api.openai.com.example.com https://localhost.example.com".split()
+        ),
+        (plan(auth=PLAN | {"account": "../a"}), f"{UP}.auth.account: expected a name of"),
+        (plan(auth=PLAN | {"account": "a", "accounts": ["b"]}), "accounts: expected only one"),
+        (plan(auth=PLAN) + "auth.accounts = [{ name = 'a', env = 'A' }]", "a login has no `env`"),
+        (server(pool={"hard_threshold": 0}), "server.pool.hard_threshold: .*above 0"),
+        (server(pool={"state_path": "/x"}), "server.pool.state_path: `state_path` is unsupported"),
+        (accounts("anthropic"), "^providers.anthropic.accounts: expected only with.*forbid"),
+        (accounts("openai"), r"^providers.openai.accounts\['a'\]: expected either `env` or `key`"),
+        (accounts("openai", key="a\nb"), r"^providers.openai.accounts\['a'\]: expected a key of"),
+        (accounts("openai", token_env="T"), "`token_env` is unsupported"),
+        (
+            "[providers.xai]\napi_key_env = 'K'\naccounts = ['a']",
+            "cannot stand beside `api_key_env`",
+        ),
         (preset(service_tier="slow"), f"{UP}.service_tier: expected one of"),
         (preset(max_tokens=0), f"{UP}.max_tokens: .*at least 1"),
         (preset(headers={"Authorization": "x"}), f"{UP}.headers.Authorization: a credential"),
@@ -265,7 +299,7 @@ def test_a_breach_of_a_rule_is_named(text, expected):
     assert re.search(pattern, refusal(text))
 
 
-TEAM = "admin gateway spend rate_limits usage oauth_usage pool status access_control"
+TEAM = "admin gateway spend rate_limits usage oauth_usage status access_control"
 
 
 @pytest.mark.parametrize(
@@ -304,6 +338,21 @@ def test_an_unsupported_upstream_fails_the_load_only_if_it_is_used(key, value):
         table("[[route_prefixes]]", prefix="m", provider="x"),
     ):
         assert f"`{value}` is unsupported" in refusal(text + use)
+
+
+@pytest.mark.parametrize(
+    ("keys", "why", "instead"),
+    [
+        ({"auth": "claude_oauth"}, "Anthropic's terms forbid", '"passthrough"'),
+        ({"provider": "codex"}, "posing as OpenAI's own client", "`chatgpt-plan`"),
+        ({"provider": "cursor"}, "posing as Cursor's own client", "`openrouter`"),
+        ({"provider": "grok"}, "posing as xAI's own client", "`xai`"),
+        ({"provider": "antigravity"}, "posing as Google's own client", "`gemini`"),
+    ],
+)
+def test_what_is_left_out_on_purpose_says_why_and_what_to_use(keys, why, instead):
+    said = refusal(table("[[upstreams]]", name="anthropic", **keys))
+    assert why in said and instead in said.partition("Use ")[2]
 
 
 @pytest.mark.parametrize("declared", ["", "[providers.codex]\neffort = 'high'\n"])

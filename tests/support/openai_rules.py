@@ -53,7 +53,7 @@ def _fault(value, shape, path):
     return next(filter(None, inner), None)
 
 
-def _check_types(body, shape):
+def check_types(body, shape):
     fault = _fault(body, shape, "body")
     require(not fault, fault)
 
@@ -97,7 +97,7 @@ def check_chat(body, thoughts=(), max_id=40):
     for message in messages:
         if "reasoning_content" in message:
             require(message.pop("reasoning_content") in thoughts, "reasoning of another server")
-    _check_types(body | {"messages": messages}, CompletionCreateParamsStreaming)
+    check_types(body | {"messages": messages}, CompletionCreateParamsStreaming)
     calls = Calls(max_id)
     for at, message in enumerate(messages):
         if message["role"] == "tool":
@@ -115,7 +115,7 @@ def check_chat(body, thoughts=(), max_id=40):
 
 def check_responses(body, thoughts=()):
     """`thoughts` are the (id, encrypted content) pairs that the server has given."""
-    _check_types(body, ResponseCreateParamsStreaming)
+    check_types(body, ResponseCreateParamsStreaming)
     require(body.get("max_output_tokens", 16) >= 16, "max_output_tokens is below 16")
     require(len(body.get("prompt_cache_key", "")) <= 64, "prompt_cache_key is too long")
     calls, items = Calls(max_id=64), body["input"]

@@ -1,19 +1,22 @@
-"""Key pools: a session's home key, cooldowns, and the order of the rest."""
+"""Key pools: a session's own key, rests, rate limits, and the order of the others."""
 
 import hashlib
 import itertools
 import time
+from datetime import UTC, datetime
 from email.utils import formatdate
 
 import httpx
 import pytest
 import trio
 
+from shunt_trio.upstream.accounts import MAX_ENTRIES
 from tests.support.anthropic_streams import error, reply
 from tests.support.configs import table, upstream
 from tests.support.conversation import headers, request
 from tests.support.gateway import gateway_with, playing
-from tests.support.upstream import CUT, HANG
+from tests.support.openai_streams import responses_stream
+from tests.support.upstream import CUT, HANG, sse_answer
 
 
 class Pool:
@@ -30,10 +33,11 @@ class Pool:
         handler = playing(lambda seen: self.plays.get(seen.headers["x-api-key"], 200))
         self.gateway, self.mock = gateway_with(self.config, handler, **keys)
 
-    async def tried(self, home):
-        """The keys that one turn uses, in order, for a session whose home is given."""
+    async def tried(self, home, nth=0, model="claude-auto"):
+        """The keys that one turn uses, in order, for the `nth` session whose hash gives `home`."""
         self.mock.seen.clear()
-        self.last = await self.gateway.turn(request(), headers(home and session_at(home)))
+        session = home and session_at(home, nth)
+        self.last = await self.gateway.turn(request(model=model), headers(session))
         return "".join(seen.headers["x-api-key"] for seen in self.mock.seen)
 
     async def cooling(self):
@@ -41,11 +45,12 @@ class Pool:
         return {key["account"]: key["seconds"] for key in keys}
 
 
-def session_at(home):
+def session_at(home, nth=0):
     def index(session):
         return int.from_bytes(hashlib.sha256(session.encode()).digest()[:8], "big") % 3
 
-    return next(each for each in map(str, itertools.count()) if "abc"[index(each)] == home)
+    sessions = (each for each in map(str, itertools.count()) if "abc"[index(each)] == home)
+    return next(itertools.islice(sessions, nth, None))
 
 
 async def test_a_session_keeps_to_its_home_key_and_others_take_turns():
@@ -75,7 +80,7 @@ def limited(retry_after):
         (httpx.ConnectError("refused"), 30, "transport"),
     ],
 )
-async def test_a_failed_key_cools_and_then_gets_its_session_back(
+async def test_a_failed_key_rests_and_then_gets_new_sessions_but_not_those_that_left(
     autojump_clock, play, seconds, reason
 ):
     pool = Pool({"b": play})
@@ -83,9 +88,9 @@ async def test_a_failed_key_cools_and_then_gets_its_session_back(
     pool.plays.clear()
     pool.gateway.reload(pool.config)
     await trio.sleep(seconds - 0.5)
-    assert await pool.tried("b") == "c"
+    assert await pool.tried("b", 1) == "c"
     await trio.sleep(0.5)
-    assert await pool.tried("b") == "b"
+    assert [await pool.tried("b", nth) for nth in range(3)] == ["c", "c", "b"]
     assert await pool.gateway.metric("shunt_pool_rotations_total", reason=reason) == 1
 
 
@@ -102,7 +107,7 @@ async def test_other_failures_are_not_the_keys_fault(autojump_clock, play, statu
 
 async def test_priority_counts_only_when_home_is_not_ready(autojump_clock):
     pool = Pool({"a": 429}, c={"priority": 1})
-    assert [await pool.tried(home) for home in "aab"] == ["ab", "c", "b"]
+    assert [await pool.tried(home) for home in "aab"] == ["ac", "c", "b"]
 
 
 async def test_cooling_keys_are_tried_soonest_first_and_an_answer_clears_one(autojump_clock):
@@ -138,6 +143,9 @@ async def test_a_late_answer_does_not_shorten_a_newer_rest(late, autojump_clock)
             nursery.start_soon(pool.gateway.turn, request(), headers(session_at("a")))
             await trio.sleep(1)
     assert await pool.cooling() == {"a": 591}
+    await trio.sleep(600)
+    pool.mock.handler = playing(lambda seen: 200)
+    assert await pool.tried("a") == "b"
 
 
 @pytest.mark.parametrize("status", [429, 501])
@@ -157,3 +165,106 @@ async def test_a_rest_goes_on_while_the_machine_sleeps(suspend):
 async def test_a_pool_gives_the_refusal_of_the_key_that_is_back_first():
     pool = Pool({"a": 529, "b": limited("3600"), "c": limited("3600")})
     assert (await pool.tried("a"), pool.last.status) == ("abc", 529)
+
+
+def openai(remaining, reset="30s", limit="1000"):
+    said = {"limit": limit, "remaining": remaining, "reset": reset}
+    return {f"x-ratelimit-{key}-tokens": value for key, value in said.items() if value}
+
+
+def anthropic(seconds):
+    reset = datetime.fromtimestamp(time.time() + seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    said = {"limit": "1000", "remaining": "0", "reset": reset}
+    return {f"anthropic-ratelimit-input-tokens-{key}": value for key, value in said.items()}
+
+
+def openrouter(seconds):
+    said = {"limit": "20", "remaining": "0", "reset": f"{(time.time() + seconds) * 1000:.0f}"}
+    return {f"x-ratelimit-{key}": value for key, value in said.items()}
+
+
+def reporting(limits, more=""):
+    """A pool whose key `a` reports `limits`."""
+
+    async def handler(seen):
+        answer = reply(seen)
+        answer.headers |= limits if seen.headers["x-api-key"] == "a" else {}
+        return answer
+
+    pool = Pool()
+    pool.mock.handler = handler
+    pool.gateway.reload(pool.config + more)
+    return pool
+
+
+@pytest.mark.parametrize(
+    ("limits", "seconds"),
+    [
+        (lambda: openai("20"), 30),
+        (lambda: openai("0", "1h6m0.5s"), 3960),
+        (lambda: openai("0", "9000ms"), 9),
+        (lambda: openai("-1", "20"), 20),
+        (lambda: openai("0", None), 60),
+        (lambda: anthropic(90), 90),
+        (lambda: openrouter(90), 90),
+    ],
+)
+async def test_a_new_session_avoids_a_key_near_its_limit_and_an_old_one_stays(
+    autojump_clock, limits, seconds
+):
+    pool = reporting(limits())
+    await pool.tried("a")
+    await trio.sleep(seconds - 5)
+    assert await pool.tried("a", 1) == "b"
+    await trio.sleep(6)
+    assert [await pool.tried("a", nth) for nth in (2, 0, 1, 3)] == ["a", "a", "b", "b"]
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        openai("21"),
+        *(openai(remaining) for remaining in ("nan", "-inf", "some", "2000")),
+        *(openai("0", limit=limit) for limit in ("0", "-1", "nan", None)),
+        *(openai("0", reset) for reset in ("soon", "T", "9" * 400, "99999999h")),
+    ],
+)
+async def test_a_limit_with_room_or_that_makes_no_sense_moves_nobody(limits):
+    pool = reporting(limits)
+    assert [await pool.tried("a", nth) for nth in range(2)] == ["a", "a"]
+
+
+async def test_the_threshold_can_be_set_and_holds_for_one_model():
+    pool = reporting(openai("500"), table("[server.pool]", hard_threshold=0.5))
+    await pool.tried("a")
+    assert [await pool.tried("a", 1), await pool.tried("a", 2, "other")] == ["b", "a"]
+
+
+async def test_a_key_near_its_limit_still_comes_before_one_that_rests(autojump_clock):
+    pool = reporting(openai("0"))
+    await pool.tried("a")
+    pool.mock.handler = playing(lambda seen: 200 if seen.headers["x-api-key"] == "a" else 429)
+    assert [await pool.tried("b"), await pool.tried("c")] == ["bca", "a"]
+
+
+async def test_the_limits_of_a_translated_upstream_are_read_too():
+    auth = {"mode": "api_key"}
+    config = upstream("http://up", kind="responses", auth=auth)
+    config += "".join(table("[[upstreams.auth.accounts]]", name=name, key=name) for name in "abc")
+    answer = sse_answer(responses_stream([]), openai("0"))
+    gateway, _ = gateway_with(config, playing(lambda seen: answer))
+    turns = [await gateway.turn(request(), headers(session_at("a", nth))) for nth in range(2)]
+    assert [turn.headers["x-shunt-account"] for turn in turns] == ["a", "b"]
+
+
+async def test_the_seat_that_was_used_least_recently_is_forgotten(autojump_clock):
+    pool = Pool({"a": 500})
+    await pool.tried("a")
+    pool.plays.clear()
+    await trio.sleep(30)
+    gateway = pool.gateway.gateway
+    ours = gateway.runtime.config.upstreams["anthropic"]
+    for others, key in ((MAX_ENTRIES - 1, "b"), (MAX_ENTRIES, "a")):
+        for number in range(others):
+            gateway.upstreams.pools.seat(ours, ours.accounts[0], b"%d" % number, 0)
+        assert await pool.tried("a") == key

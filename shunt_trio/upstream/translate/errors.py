@@ -36,6 +36,20 @@ _BAD_KEY_WORDS = re.compile(
 _MINIMAX_CODES = {1002: 429, 1039: 429, 1004: 401, 2049: 401, 1008: 402, 2056: 429, 2013: 400}
 _ALIASES = {422: 400, 498: 429}  # a request that does not validate; Groq's full flex tier
 
+# A ChatGPT plan's codes -> the status that each stands for, and what the user can do
+_PLAN_CODES = {
+    f"subscription_sharing_{code}": row
+    for code, row in {
+        "usage_limit_exceeded": (429, "Manage usage at https://chatgpt.com/settings/usage"),
+        "usage_unavailable": (503, ""),
+        "user_unavailable": (503, ""),
+        "invalid_user": (401, ""),
+        "user_not_eligible": (403, "Sign in with another account, or use an API key"),
+        "route_not_supported": (403, "Check the upstream's `base_url`"),
+        "unsupported_capability": (400, "Use another model, or an API key"),
+    }.items()
+}
+
 _ERROR_PATHS = (("error",), ("response", "error"), ())
 _MESSAGE_PATHS = (
     *((*path, "message") for path in _ERROR_PATHS),
@@ -96,6 +110,8 @@ def meant_status(status: int | None, body: bytes) -> int:
     """The status that an error stands for. `status` is None for one that came inside a 200."""
     document, message = _document(body), error_message(body)
     names = _codes(document)
+    if plan_code := _plan_code(document):
+        return _PLAN_CODES[plan_code][0]
     if status in (None, 400, 403, 429, 500) and (
         _SPENT_CODES.intersection(names) or _SPENT_WORDS.search(message)
     ):
@@ -115,7 +131,8 @@ def meant_status(status: int | None, body: bytes) -> int:
 
 def translate_error(status: int, body: bytes) -> ApiError:
     # On a 413 the client would compact, which cures no rate limit.
-    status = meant_status(status, body) if status == 413 else _ALIASES.get(status, status)
+    is_misleading = status == 413 or _plan_code(_document(body))
+    status = meant_status(status, body) if is_misleading else _ALIASES.get(status, status)
     if status not in _NEVER_OVERFLOW and (too_long := overflow(body)):
         return too_long
     message = error_message(body) or f"the upstream answered with status {status}"
@@ -138,6 +155,10 @@ def error_message(body: bytes) -> str:
 def hidden_cause(body: bytes) -> str:
     """The reason for an error, where a client that shows only the message would miss it."""
     document = _document(body)
+    if plan_code := _plan_code(document):
+        params = (_text_at(document, (*path, "param")) for path in _ERROR_PATHS)
+        said = " in ".join(filter(None, (plan_code, next(filter(None, params), ""))))
+        return ". ".join(filter(None, (said, _PLAN_CODES[plan_code][1])))
     cause = next(filter(None, (member_at(document, path) for path in _CAUSE_PATHS)), "")
     inner = cause.encode() if isinstance(cause, str) else encode(cause)
     # The cause is often another provider's whole error.
@@ -160,6 +181,10 @@ def overflow(body: bytes) -> ApiError | None:
 def _codes(document: Any) -> list[str]:
     said = [member_at(document, (*path, key)) for path in _ERROR_PATHS for key in ("code", "type")]
     return [str(code) for code in said if isinstance(code, str | int)]
+
+
+def _plan_code(document: Any) -> str | None:
+    return next((code for code in _codes(document) if code in _PLAN_CODES), None)
 
 
 def _too_long(message: str) -> ApiError:

@@ -98,7 +98,8 @@ def output_limit(request: Request, backend: Backend) -> int | None:
     limit = request.get("max_tokens", int)
     is_configured = backend.upstream.max_tokens or (backend.catalog and backend.catalog.max_output)
     is_in_the_way = backend.dialect.limit_takes_window and (limit or 0) >= _CLIENTS_LIMIT
-    return None if is_in_the_way and not is_configured else limit
+    is_left_out = not backend.dialect.takes_output_limit or (is_in_the_way and not is_configured)
+    return None if is_left_out else limit
 
 
 def output_schema(request: Request) -> dict[str, Any] | None:

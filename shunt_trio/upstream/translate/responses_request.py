@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from shunt_trio.config.dialects import Dialect
 from shunt_trio.config.resolved import Backend
 from shunt_trio.upstream.translate import options
 from shunt_trio.upstream.translate.answer import Answer
@@ -20,6 +21,7 @@ from shunt_trio.wire.rawjson import encode_large
 from shunt_trio.wire.request import Request
 
 _BETA = (b"openai-beta", b"responses=experimental")
+_NAMESPACE = {"type": "namespace", "name": "agent", "description": "The tools that you can use."}
 
 
 def to_responses(request: Request, backend: Backend) -> Translation:
@@ -63,7 +65,7 @@ def responses_request(
         model=backend.model,
         instructions=joined(system) if system else None,
         input=items,
-        **_tools(toolbox, offered, extras=extras),
+        **_tools(toolbox, offered, backend.dialect),
         max_output_tokens=_output_limit(request, backend),
         reasoning=_reasoning(request, backend) if reasons else None,
         include=include or None,
@@ -88,19 +90,21 @@ def _reasoning(request: Request, backend: Backend) -> dict[str, object] | None:
     return present(effort=options.effort_for(backend, wanted), summary="auto")
 
 
-def _tools(toolbox: Toolbox, offered: list[Tool], *, extras: bool) -> dict[str, object]:
+def _tools(toolbox: Toolbox, offered: list[Tool], dialect: Dialect) -> dict[str, object]:
     if not offered:
         return {}
-    return {
-        "tools": [
-            _web_search(tool, extras=extras)
-            if tool.is_web_search
-            else {"type": "function", **toolbox.function(tool), "strict": False}
-            for tool in offered
-        ],
-        "tool_choice": _choice(toolbox, offered),
-        "parallel_tool_calls": toolbox.parallel_calls,
-    }
+    choice = _choice(toolbox, offered)
+    if dialect.tools_in_namespace and isinstance(forced := toolbox.choice(offered), Tool):
+        offered, choice = [forced], "required"  # `tool_choice` has no way to name a namespace
+    tools = [
+        _web_search(tool, extras=dialect.openai_extras)
+        if tool.is_web_search
+        else {"type": "function", **toolbox.function(tool), "strict": False}
+        for tool in offered
+    ]
+    if dialect.tools_in_namespace and (functions := [t for t in tools if t["type"] == "function"]):
+        tools = [{**_NAMESPACE, "tools": functions}, *(t for t in tools if t["type"] != "function")]
+    return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": toolbox.parallel_calls}
 
 
 def _choice(toolbox: Toolbox, offered: list[Tool]) -> object:
@@ -138,6 +142,10 @@ def input_items(request: Request, backend: Backend, toolbox: Toolbox, ids: CallI
             role = system_role if message.role == "system" else "user"
             _add_input(items, message.blocks, role, toolbox, ids)
     _drop_dangling_reasoning(items)
+    if backend.dialect.tools_in_namespace:
+        for item in items:
+            if item["type"] == "function_call":
+                item["namespace"] = _NAMESPACE["name"]
     return items
 
 

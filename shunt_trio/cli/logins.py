@@ -1,0 +1,43 @@
+"""What `shunt login` and `shunt logout` share."""
+
+import os
+from argparse import Namespace
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+
+import trio
+
+from shunt_trio.cli import Failure
+from shunt_trio.config.errors import left_out
+from shunt_trio.config.load import Location
+from shunt_trio.config.plan import PLAN
+from shunt_trio.config.secrets import read_variables
+from shunt_trio.config.upstreams import Logins
+from shunt_trio.net import Network
+from shunt_trio.net.client import HttpClient
+from shunt_trio.net.transport import open_transport
+from shunt_trio.upstream.plan.files import LoginError, LoginFile
+
+Job = Callable[[LoginFile, HttpClient, Network], Awaitable[None]]
+
+
+def run_with_login(arguments: Namespace, job: Job) -> None:
+    """The config need not load, but `shunt.env` counts, as it does for the gateway."""
+    if arguments.provider != PLAN:
+        why = left_out(arguments.provider)
+        raise Failure(f"the only login is {PLAN}" + (f". {why}" if why else ""))
+    variables = read_variables(Location.find(arguments.config, os.environ).env_path)
+    logins = Logins.find(variables | dict(os.environ))
+
+    async def run() -> None:
+        async with aclosing(HttpClient(open_transport)) as http:
+            await job(LoginFile(logins.folder, arguments.name), http, logins.network)
+
+    try:
+        trio.run(run)
+    except LoginError as error:
+        raise Failure(error.message) from None
+    except BaseExceptionGroup as group:
+        if group.subgroup(KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise

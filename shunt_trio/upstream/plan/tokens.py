@@ -1,0 +1,161 @@
+"""Giving a turn its access token, and refreshing that without ever losing the login.
+
+A refresh token can be spent once, and spending it twice ends the login. So:
+
+- In one process, a login has one refresh at a time. It is a task of its own, which no turn's
+  cancellation reaches, and which a shutdown waits for.
+- Between processes there is the file's lock. Whoever gets it reads the file again, and most often
+  finds the work done.
+- Nothing is spent until there is room to save what it buys. If saving fails all the same, the new
+  tokens stay in memory, and saving is tried again.
+
+A turn waits for a refresh only if it has no good token. The file is read for each turn, so that
+`shunt login` and `shunt logout` take effect at once. It is small and in the system's cache, and
+reading it takes less time than handing the job to a thread.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+from msgspec import Struct, field
+
+from shunt_trio import clock
+from shunt_trio.config.secrets import Secret
+from shunt_trio.net import Network
+from shunt_trio.net.client import HttpClient
+from shunt_trio.upstream.plan.files import MAX_LOGINS, Login, LoginError, LoginFile
+from shunt_trio.upstream.plan.issuer import Issuer, IssuerError
+
+EARLY_SECONDS = 300  # before a token expires
+PAUSE_SECONDS = 5  # after a refresh that failed, unless the issuer asks for longer
+MAX_PAUSE_SECONDS = 600
+
+# The issuer's codes for a refresh token that will never work again.
+_ENDED = (
+    "invalid_grant invalid_refresh_token token_expired refresh_token_expired"
+    " refresh_token_invalidated refresh_token_reused"
+).split()
+
+
+def was_refused(file: LoginFile) -> LoginError:
+    return LoginError(401, f"OpenAI does not accept {file}; {file.remedy}")
+
+
+class _Refresh(Struct):
+    """The latest of one login. Once it is done, it counts only while the file still has `saved`."""
+
+    saved: Login
+    unsaved: Login | None  # newer, but it could not be written
+    is_done: trio.Event = field(default_factory=trio.Event)
+    failure: LoginError | None = None
+    retry_at: float = 0
+
+
+class Tokens:
+    def __init__(self, http: HttpClient) -> None:
+        self._http = http
+        self._nursery: trio.Nursery | None = None
+        self._refreshes: dict[LoginFile, _Refresh] = {}
+
+    @asynccontextmanager
+    async def refreshing(self) -> AsyncIterator[None]:
+        """`get` works inside this block. Leaving it waits for the refreshes that have begun."""
+        async with trio.open_nursery() as self._nursery:
+            yield
+
+    async def get(self, file: LoginFile, network: Network, refused: str | None = None) -> Secret:
+        """A token other than the one that the API has just `refused`. Raises `LoginError`."""
+        login, refresh = self._look_up(file)
+        may_begin = not refresh or (refresh.is_done.is_set() and clock.now() >= refresh.retry_at)
+        if may_begin and (_is_due(login, refused) or (refresh and refresh.unsaved)):
+            refresh = _Refresh(refresh.saved, refresh.unsaved) if refresh else _Refresh(login, None)
+            self._keep(file, refresh)
+            assert self._nursery, "tokens are to be had only inside `refreshing`"
+            self._nursery.start_soon(self._refresh, file, network, refresh, refused, name=file)
+        if refresh and not _is_good(login, refused):
+            await refresh.is_done.wait()
+            if not refresh.failure or refresh.unsaved:
+                login, _ = self._look_up(file)
+        if _is_good(login, refused):
+            return Secret(login.access_token)
+        failure = (refresh and refresh.failure) or was_refused(file)
+        raise LoginError(failure.status, failure.message)  # one that is kept would keep the turn
+
+    def problem(self, file: LoginFile) -> str | None:
+        """What the user should know of, though turns may still work."""
+        try:
+            _, refresh = self._look_up(file)
+        except LoginError as error:
+            return error.message
+        return refresh.failure.message if refresh and refresh.failure else None
+
+    def _look_up(self, file: LoginFile) -> tuple[Login, _Refresh | None]:
+        login, refresh = file.read(), self._refreshes.get(file)
+        if refresh and refresh.is_done.is_set() and refresh.saved != login:
+            del self._refreshes[file]
+            refresh = None
+        if not login.refresh_token:
+            raise LoginError(401, f"{file} was signed out or revoked; {file.remedy}")
+        return (refresh and refresh.unsaved) or login, refresh
+
+    def _keep(self, file: LoginFile, refresh: _Refresh) -> None:
+        """There is one for each login, but logins may come and go."""
+        self._refreshes.pop(file, None)
+        self._refreshes[file] = refresh
+        if len(self._refreshes) > MAX_LOGINS:
+            del self._refreshes[next(iter(self._refreshes))]
+
+    async def _refresh(
+        self, file: LoginFile, network: Network, refresh: _Refresh, refused: str | None
+    ) -> None:
+        pause: float = PAUSE_SECONDS
+        try:
+            with trio.CancelScope(shield=True):
+                async with file.locked():
+                    await self._renew(file, network, refresh, refused)
+        except IssuerError as error:
+            pause = min(max(pause, error.retry_after or 0), MAX_PAUSE_SECONDS)
+            status, step = (401, file.remedy) if error.code else (503, "try again soon")
+            refresh.failure = LoginError(status, f"cannot refresh {file}: {error}; {step}")
+        except LoginError as error:
+            refresh.failure = error
+        except Exception as error:  # it must not end the process, and its text may hold a token
+            why = f"a fault in the gateway ({type(error).__name__}) while refreshing {file}"
+            refresh.failure = LoginError(503, why)
+        finally:
+            refresh.retry_at = clock.now() + pause if refresh.failure else 0
+            refresh.is_done.set()
+
+    async def _renew(
+        self, file: LoginFile, network: Network, refresh: _Refresh, refused: str | None
+    ) -> None:
+        async def save(login: Login) -> None:
+            refresh.unsaved = login
+            await trio.to_thread.run_sync(file.write, login)
+            refresh.saved, refresh.unsaved = login, None
+
+        found = await trio.to_thread.run_sync(file.recover)
+        if found != refresh.saved:  # another process has been here
+            refresh.saved, refresh.unsaved = found, None
+        elif refresh.unsaved:
+            await save(refresh.unsaved)
+        login = refresh.saved
+        if login.refresh_token and _is_due(login, refused):
+            await trio.to_thread.run_sync(file.reserve)
+            try:
+                await save(await Issuer(login.issuer, self._http, network).refresh(login))
+            except IssuerError as error:
+                if error.code in _ENDED:
+                    await save(login.signed_out())
+                raise
+
+
+def _is_good(login: Login, refused: str | None) -> bool:
+    return login.access_token not in ("", refused) and clock.now() < login.expires_at
+
+
+def _is_due(login: Login, refused: str | None) -> bool:
+    now = clock.now()
+    is_wanted = login.access_token == refused or now >= login.expires_at - EARLY_SECONDS
+    return is_wanted and now >= login.earliest_refresh_at

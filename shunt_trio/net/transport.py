@@ -4,10 +4,11 @@ It hands over all that one socket read brought and never waits for more. That, a
 that takes few `await`s, is why it stands in for httpx's own, which serves behind a proxy.
 """
 
+import select
 import socket
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 
 import h11
@@ -16,7 +17,6 @@ import trio
 
 from shunt_trio.net import Network
 from shunt_trio.net.sockets import TcpStream
-from shunt_trio.wire.headers import render
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 60
@@ -92,31 +92,21 @@ def _tls_context(ca_file: str | None, extra_ca_file: str | None) -> ssl.SSLConte
     return context
 
 
-def _head(request: httpx.Request) -> bytes:
-    """h11 would check each header again, and that is a tenth of a turn's delay."""
-    line = (request.method.encode(), request.url.raw_path)
-    return b"%b %b HTTP/1.1\r\n%b\r\n" % (*line, render(request.headers.raw))
-
-
-@cache
-def _stand_in(method: str) -> h11.Request:
-    return h11.Request(method=method, target="/", headers=[("host", "")])
-
-
 class _Connection:
-    def __init__(self, origin: _Origin, tcp: TcpStream, stream: trio.abc.Stream) -> None:
+    def __init__(self, origin: _Origin, stream: TcpStream) -> None:
         self.origin = origin
         self.http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEADER_BYTES)
         self.expires = 0.0
         self._has_answered = False
         self._sent_at = 0.0
-        self._tcp = tcp
         self._stream = stream
 
     @property
     def is_stale(self) -> bool:
         """An idle connection has nothing to read unless the server has closed it."""
-        return self._tcp.socket.is_readable()
+        poll = select.poll()
+        poll.register(self._stream.socket, select.POLLIN)
+        return bool(poll.poll(0))
 
     @property
     def was_already_closed(self) -> bool:
@@ -124,29 +114,34 @@ class _Connection:
         return not self._has_answered and trio.current_time() - self._sent_at < ROUND_TRIP_SECONDS
 
     def close(self) -> None:
-        self._tcp.close()
+        self._stream.close()
 
     async def exchange(self, request: httpx.Request) -> h11.Response:
-        assert isinstance(request.stream, httpx.AsyncByteStream)
         self._has_answered = False
-        head = _head(request)
-        async for piece in request.stream:
-            await self._write(head + piece if head else piece)
-            head = b""
-        if head:
-            await self._write(head)
+        # A server may refuse, say why, and close before it has read everything.
+        with suppress(*_BROKEN):
+            await self._send(request)
         self._sent_at = trio.current_time()
-        # While the server reads, tell h11 all that it needs to frame the response.
-        self.http.send(_stand_in(request.method))
-        self.http.send(h11.EndOfMessage())
         while not isinstance(event := self.next_event(), h11.Response):
             if event is h11.NEED_DATA:
                 await self.read()
         return event
 
-    async def _write(self, data: bytes) -> None:
-        with suppress(*_BROKEN):  # the read that follows reports it
-            await self._stream.send_all(data)
+    async def _send(self, request: httpx.Request) -> None:
+        assert isinstance(request.stream, httpx.AsyncByteStream)
+        method, target = request.method, request.url.raw_path
+        try:
+            head = self.http.send(
+                h11.Request(method=method, target=target, headers=request.headers.raw)
+            )
+        except h11.LocalProtocolError:  # its text may quote a key
+            raise httpx.LocalProtocolError("a header of the request is not valid HTTP") from None
+        async for piece in request.stream:
+            for data in self.http.send_with_data_passthrough(h11.Data(piece)) or ():
+                await self._stream.send_all(head + data if head else data)
+                head = b""
+        if rest := head + self.http.send(h11.EndOfMessage()):
+            await self._stream.send_all(rest)
 
     def next_event(self) -> object:
         try:
@@ -161,7 +156,7 @@ class _Connection:
         except _BROKEN:
             raise httpx.ReadError("the connection broke") from None
         self._has_answered = self._has_answered or bool(data)
-        self.http.receive_data(bytes(data))
+        self.http.receive_data(data)
 
 
 class _Body(httpx.AsyncByteStream):
@@ -248,24 +243,23 @@ class H11Transport(httpx.AsyncBaseTransport):
         try:
             with trio.fail_after(CONNECT_SECONDS):
                 port = port or (443 if is_tls else 80)
-                tcp = TcpStream(await trio.open_tcp_stream(host, port))
-                return _Connection(origin, tcp, await self._secure(tcp, host) if is_tls else tcp)
+                stream = TcpStream(await trio.open_tcp_stream(host, port))
+                if is_tls:
+                    await self._secure(stream, host)
+                return _Connection(origin, stream)
         except trio.TooSlowError:
             raise httpx.ConnectTimeout(f"no connection in {CONNECT_SECONDS} s") from None
         except OSError as error:
             raise httpx.ConnectError(_cause(error)) from None
-        except trio.BrokenResourceError as error:
-            raise httpx.ConnectError(f"TLS failed: {error.__cause__}") from None
 
-    async def _secure(self, tcp: TcpStream, host: bytes) -> trio.abc.Stream:
-        try:
-            context = self._tls_context()
-            tls = trio.SSLStream(tcp, context, server_hostname=host, https_compatible=True)
-            await tls.do_handshake()
-        except BaseException:
-            tcp.close()
-            raise
-        return tls
+    async def _secure(self, stream: TcpStream, host: bytes) -> None:
+        with ExitStack() as on_failure:
+            on_failure.callback(stream.close)
+            try:
+                await stream.start_tls(self._tls_context(), host.decode())
+            except OSError as error:
+                raise httpx.ConnectError(f"TLS failed: {error}") from None
+            on_failure.pop_all()
 
     def _take_idle(self, origin: _Origin) -> _Connection | None:
         self._trim()

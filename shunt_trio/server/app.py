@@ -17,7 +17,7 @@ from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.turn import TurnKind, serve_turn
 from shunt_trio.text import printable
 from shunt_trio.upstream.call import COUNT_TOKENS, MESSAGES
-from shunt_trio.wire.headers import find
+from shunt_trio.wire.headers import JSON
 from shunt_trio.wire.protocols import ANTHROPIC, OPENAI
 from shunt_trio.wire.response import ApiError, Response
 
@@ -79,7 +79,15 @@ class App:
             scope.cancel()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        if scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                await send({"type": f"{(await receive())['type']}.complete"})
+        elif scope["type"] == "websocket":
+            await _decline_websocket(send)
+        else:
+            await self._serve(Exchange(scope, receive, send))
+
+    async def _serve(self, exchange: Exchange) -> None:
         with suppress(ClientLeft):
             if error := await self._attempt(exchange):
                 await exchange.respond(Response.error(error))
@@ -108,8 +116,6 @@ class App:
         endpoint = _find(
             exchange, method, has_codex=bool(gateway.runtime.config.server.codex_endpoint)
         )
-        if endpoint is _RESPONSES and find(exchange.headers, b"upgrade").lower() == b"websocket":
-            raise ApiError(426, "there is no WebSocket here; use POST")
         if endpoint.method != method:
             raise ApiError(405, f"this endpoint takes {endpoint.method}")
         with gateway.slots.share(gateway.started_with.max_concurrent_requests) as take:
@@ -118,6 +124,13 @@ class App:
             if endpoint.needs_trust and not (visitor := gateway.visitor(exchange)).is_trusted:
                 raise visitor.refusal()
             await endpoint.serve(gateway, exchange)
+
+
+async def _decline_websocket(send: Send) -> None:
+    """Codex CLI tries one first, and on this status it posts."""
+    body = OPENAI.error_body(ApiError(426, "there is no WebSocket here; use POST"))
+    await send({"type": "websocket.http.response.start", "status": 426, "headers": [JSON]})
+    await send({"type": "websocket.http.response.body", "body": body})
 
 
 def _find(exchange: Exchange, method: str, *, has_codex: bool) -> Endpoint:

@@ -1,40 +1,33 @@
-"""One client connection, spoken by hypercorn's HTTP/1.1 protocol over a socket that we own.
+"""One client connection, spoken by hypercorn's protocol objects over a socket that we own.
 
-`hypercorn.trio.serve` lets a fault in one connection end them all, and cannot cancel a write.
-Driving the protocol ourselves takes hypercorn's internals; all use of them is in this file.
+`hypercorn.trio.serve` lets a fault in one connection end them all, and cannot cancel a write. So
+this file takes the place of its `TCPServer`: it feeds the protocol what the socket brings, writes
+what the protocol gives back, and runs the app in a task for each request.
 """
 
 import math
 from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-import h11
 import trio
 from hypercorn.config import Config
 from hypercorn.events import Event, RawData, Updated
-from hypercorn.protocol.events import Event as StreamEvent
-from hypercorn.protocol.events import Request, Response
-from hypercorn.protocol.h11 import STREAM_ID, H11Protocol
-from hypercorn.protocol.http_stream import HTTPStream
-from hypercorn.trio.worker_context import EventWrapper, WorkerContext
+from hypercorn.protocol import ProtocolWrapper
+from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 
 from shunt_trio.net.sockets import TcpStream
 from shunt_trio.report.log import log
-from shunt_trio.server.exchange import CORK, Scope, Send
-from shunt_trio.wire.headers import render
-from shunt_trio.wire.response import ApiError
+from shunt_trio.server.exchange import Message, Scope, Send
 
 IDLE_SECONDS = 120  # from one request's end until the next one's headers are in
-BODY_IDLE_SECONDS = 60
 STALLED_SECONDS = 60  # for a client that has stopped reading
 LAST_CALL_SECONDS = 0.2  # at shutdown, for a request that is already on its way
 MAX_HEADER_BYTES = 64 << 10
 
-_AHEAD_BYTES = 64 << 10
-_MESSAGES_BETWEEN_YIELDS = 64
-_END_OF_BODY = {"type": "http.request", "body": b"", "more_body": False}
+_MESSAGES_AHEAD = 4  # of the app
 
 
 class _Settings(Config):
@@ -42,49 +35,7 @@ class _Settings(Config):
     include_date_header = False
     include_server_header = False
     h11_max_incomplete_size = MAX_HEADER_BYTES
-
-
-class _Http1(H11Protocol):
-    """Declines HTTP/2 and WebSocket, by answering as if they had not been offered."""
-
-    async def _check_protocol(self, event: h11.Request) -> None:
-        pass
-
-    async def _create_stream(self, request: h11.Request) -> None:
-        shared = (self.app, self.config, self.context, self.task_group)
-        ends = (self.client, self.server)
-        self.stream = HTTPStream(*shared, False, *ends, self.stream_send, STREAM_ID)
-        await self.stream.handle(
-            Request(
-                stream_id=STREAM_ID,
-                headers=[(name.lower(), value) for name, value in request.headers.raw_items()],
-                http_version=request.http_version.decode(),
-                method=request.method.decode(),
-                raw_path=request.target,
-                state=self.connection_state,
-            )
-        )
-
-    async def stream_send(self, event: StreamEvent) -> None:
-        """h11 gets only the header that frames the body: it would check the rest three times."""
-        if not isinstance(event, Response):
-            await super().stream_send(event)
-            return
-        framing = [pair for pair in event.headers if pair[0] == b"content-length"]
-        others = [pair for pair in event.headers if pair[0] != b"content-length"]
-        head = self.connection.send(h11.Response(status_code=event.status_code, headers=framing))
-        await self.send(RawData(b"%b%b\r\n" % (head.removesuffix(b"\r\n"), render(others))))
-
-
-class _Paused(Exception):
-    """The next request has come before this one was answered."""
-
-
-class _Pause(EventWrapper):
-    """hypercorn would wait here for the response, which the very same task is to write."""
-
-    async def wait(self) -> None:
-        raise _Paused
+    keep_alive_max_requests = 1 << 62
 
 
 class Connections:
@@ -94,20 +45,17 @@ class Connections:
         self.context = WorkerContext(None)
         self._open: set[_Connection] = set()
 
-    async def serve(self, stream: trio.SocketStream) -> None:
-        try:
-            connection = _Connection(stream, self)
-        except OSError:  # the client has gone already
-            stream.socket.close()
-            return
+    async def serve(self, accepted: trio.SocketStream) -> None:
+        stream = TcpStream(accepted)
+        connection = _Connection(stream, self)
         self._open.add(connection)
         try:
             await connection.serve()
-        except Exception as error:  # its text may quote the request
-            log.warning("a connection failed with %s", type(error).__name__)
+        except* Exception as errors:  # their text may quote the request
+            log.warning("a connection failed with %s", type(errors.exceptions[0]).__name__)
         finally:
             self._open.remove(connection)
-            stream.socket.close()
+            stream.close()
 
     async def drain(self) -> None:
         """Close each connection as soon as it has no request."""
@@ -116,26 +64,47 @@ class Connections:
             connection.set_idle(connection.is_idle)
 
 
-class _Connection:
-    """One task, which runs the app itself. The socket is read when the app asks for a message."""
+class _Inbox:
+    """A request's messages on their way to the app.
 
-    def __init__(self, stream: trio.SocketStream, shared: Connections) -> None:
+    Unlike a memory channel, it lets other tasks run only when one end has to wait for the other.
+    """
+
+    def __init__(self) -> None:
+        self._messages: deque[Message] = deque()
+        self._waiting = trio.lowlevel.ParkingLot()
+        self._is_closed = False
+
+    async def put(self, message: Message) -> None:
+        while message.get("body") and len(self._messages) >= _MESSAGES_AHEAD:
+            await self._waiting.park()
+        if not self._is_closed:
+            self._messages.append(message)
+            self._waiting.unpark_all()
+
+    async def get(self) -> Message:
+        while not self._messages:
+            await self._waiting.park()
+        self._waiting.unpark_all()
+        return self._messages.popleft()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._messages.clear()
+        self._waiting.unpark_all()
+
+
+class _Connection:
+    """To hypercorn, it is also the task group."""
+
+    def __init__(self, stream: TcpStream, shared: Connections) -> None:
         self.is_idle = True
-        self._stream = TcpStream(stream)
+        self._stream = stream
         self._shared = shared
-        self._alive = trio.CancelScope()
-        self._request: tuple[Scope, Any] | None = None
-        self._inbox: deque[dict[str, Any]] = deque()
-        self._is_paused = False
-        self._corked: bytes | None = None
+        self._alive = trio.CancelScope()  # cancelled when the client has gone
+        self._head: bytes | None = None  # of a response, while it waits for the body's first piece
         self._backlog = trio.StrictFIFOLock()
-        tasks: Any = self  # of hypercorn's task group, HTTP/1.1 needs only `spawn_app`
-        ends = (stream.socket.getpeername()[:2], stream.socket.getsockname()[:2])
-        about = (ConnectionState({}), False, *ends)
-        self._protocol = _Http1(
-            shared.app, shared.settings, shared.context, tasks, *about, self._act
-        )
-        self._protocol.can_read = _Pause()
+        self._waiting_writes = 0
 
     def set_idle(self, is_idle: bool) -> None:
         self.is_idle = is_idle
@@ -143,93 +112,76 @@ class _Connection:
         self._alive.deadline = trio.current_time() + seconds if is_idle else math.inf
 
     async def serve(self) -> None:
+        shared, socket = self._shared, self._stream.socket
+        try:
+            ends = (socket.getpeername()[:2], socket.getsockname()[:2])
+        except OSError:  # the client has gone already
+            return
+        tasks: Any = self
+        about = (ConnectionState({}), False, *ends)
+        protocol = ProtocolWrapper(
+            shared.app, shared.settings, shared.context, tasks, *about, self._act
+        )
         self.set_idle(True)
         with self._alive:
-            while True:
-                while self._request is None:
-                    await self._read()
-                (scope, send), self._request = self._request, None
-                await self._shared.app(scope, self._receive, send)
-                await send(None)
-                self._inbox.clear()
-                if self._is_paused:
-                    self._is_paused = False
-                    await trio.lowlevel.checkpoint()
-                    await self._parse()
+            async with trio.open_nursery() as self._nursery:
+                with suppress(trio.BrokenResourceError):
+                    while data := await self._stream.receive_some():
+                        await protocol.handle(RawData(data))
+                self._alive.cancel()
 
-    async def _read(self) -> None:
-        """When the client has gone, this cancels all that is being done for it."""
-        data = b""
-        with suppress(trio.BrokenResourceError):
-            data = await self._stream.receive_some()
-        if data:
-            self._protocol.connection.receive_data(data)
-            await self._parse()
-        else:
-            self._alive.cancel()
-
-    async def _parse(self) -> None:
-        try:
-            await self._protocol._handle_events()
-        except _Paused:
-            self._is_paused = True
+    def spawn(self, function: Callable[..., Awaitable[None]], *arguments: object) -> None:
+        self._nursery.start_soon(function, *arguments)
 
     async def spawn_app(self, app: Any, config: Config, scope: Scope, send: Any) -> Send:
-        scope["extensions"][CORK] = self._cork
-        self._request = (scope, send)
-        return self._put
+        inbox = _Inbox()
+        self.spawn(self._run_app, scope, inbox, send)
+        return inbox.put
 
-    async def _put(self, message: dict[str, Any]) -> None:
-        if self._inbox and message == _END_OF_BODY:
-            self._inbox[-1]["more_body"] = False
-            return
-        self._inbox.append(message)
-        if len(self._inbox) % _MESSAGES_BETWEEN_YIELDS == 0:  # a body in very small chunks
-            await trio.lowlevel.checkpoint()
+    async def _run_app(self, scope: Scope, inbox: _Inbox, send: Any) -> None:
+        async def send_in_one_write(message: Message) -> None:
+            """ASGI lets a response's head wait for the first piece of its body."""
+            if message["type"] == "http.response.start":
+                self._head = b""
+            await send(message)
+            if self._head and message["type"] != "http.response.start":  # the piece was empty
+                await self._act(RawData(b""))
 
-    async def _receive(self) -> dict[str, Any]:
-        while not self._inbox:
-            # Only a read shows that the client has left, so a pause stops reading at a bound.
-            if self._is_paused and len(self._protocol.connection.trailing_data[0]) > _AHEAD_BYTES:
-                await trio.sleep_forever()
-            if self._protocol.connection.their_state is not h11.SEND_BODY:
-                await self._read()
-                continue
-            with trio.move_on_after(BODY_IDLE_SECONDS) as stall:
-                await self._read()
-            if stall.cancelled_caught:
-                raise ApiError(408, f"nothing more of the body came for {BODY_IDLE_SECONDS} s")
-        return self._inbox.popleft()
-
-    def _cork(self) -> None:
-        self._corked = b""
+        is_http1 = scope["http_version"] != "2"
+        await self._shared.app(scope, inbox.get, send_in_one_write if is_http1 else send)
+        inbox.close()
+        await send(None)
 
     async def _act(self, event: Event) -> None:
-        if isinstance(event, RawData):
-            if self._corked == b"":
-                self._corked = event.data
-            else:
-                held, self._corked = self._corked or b"", None
-                await self._write(held + event.data)
+        if type(event) is RawData:
+            data = event.data
+            if self._head == b"":
+                self._head = data
+                return
+            if self._head:
+                data, self._head = self._head + data, None
+            try:
+                # Nearly always the socket takes it all at once.
+                is_free = not self._waiting_writes and not self._alive.cancel_called
+                sent = self._stream.send_some(data) if is_free else 0
+                if sent < len(data):
+                    await self._write_slowly(memoryview(data)[sent:])
+            except (trio.BrokenResourceError, trio.TooSlowError):
+                self._alive.cancel()
         elif isinstance(event, Updated):
             self.set_idle(event.idle)
         else:
             self._alive.cancel()
 
-    async def _write(self, data: bytes) -> None:
-        """Nearly always the socket takes it all at once. If not, writers queue."""
-        rest = memoryview(data)
+    async def _write_slowly(self, rest: memoryview) -> None:
+        self._waiting_writes += 1
         try:
-            if not self._backlog.locked() and not self._alive.cancel_called:
-                rest = self._stream.send_some(rest)
-            if rest:
-                async with self._backlog:
-                    while rest and not self._alive.cancel_called:
-                        with trio.fail_after(STALLED_SECONDS):
-                            await self._stream.wait_send_all_might_not_block()
-                        rest = self._stream.send_some(rest)
-        except (trio.BrokenResourceError, trio.TooSlowError):
-            pass
+            async with self._backlog:
+                while rest:
+                    with trio.fail_after(STALLED_SECONDS):
+                        await self._stream.wait_send_all_might_not_block()
+                    rest = rest[self._stream.send_some(rest) :]
         finally:
+            self._waiting_writes -= 1
             if rest:  # nothing can follow half a write
                 self._alive.cancel()

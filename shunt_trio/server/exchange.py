@@ -17,11 +17,11 @@ from shunt_trio.wire.request import Buffer
 from shunt_trio.wire.response import ApiError, Response
 
 Scope = dict[str, Any]
-Receive = Callable[[], Awaitable[dict[str, Any]]]
-Send = Callable[[dict[str, Any]], Awaitable[None]]
+Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
 
-# An ASGI extension of our own: call it, and the next write waits to go out with the one after.
-CORK = "shunt.cork"
+BODY_IDLE_SECONDS = 60
 
 # A client may not read a refusal until it has sent its whole body, so some of that is drained.
 DRAIN_SECONDS = 5
@@ -45,7 +45,6 @@ class Exchange:
         self.protocol = ANTHROPIC  # unless the endpoint says otherwise
         self._receive = receive
         self._send = send
-        self._cork = scope["extensions"][CORK]
         self._has_body_to_read = True
         self._is_event_stream = False
         self._keepalive = math.inf
@@ -59,7 +58,8 @@ class Exchange:
 
     async def read_body(self, max_bytes: int, reserve: Callable[[int], None]) -> Buffer:
         """`reserve` is told of the bytes before they are kept, and may refuse them."""
-        body, room = bytearray(), 0
+        length = int(find(self.headers, b"content-length") or 0)
+        whole, body, room = b"", bytearray(), 0
 
         def make_room(size: int) -> None:
             nonlocal room
@@ -68,15 +68,19 @@ class Exchange:
             reserve(size - room)
             room = size
 
-        make_room(int(find(self.headers, b"content-length") or 0))
-        while self._has_body_to_read:
-            piece = await self._read_piece()
-            if len(body) + len(piece) > room:
-                make_room(len(body) + len(piece))
-            if not body and not self._has_body_to_read:
-                return piece
-            body += piece
-        return body
+        make_room(length)
+        with trio.move_on_after(BODY_IDLE_SECONDS) as stall:
+            while self._has_body_to_read:
+                piece = await self._read_piece()
+                if len(body) + len(piece) > room:
+                    make_room(len(body) + len(piece))
+                if len(piece) == length > 0:  # the usual case, which needs no copy
+                    whole = piece
+                elif piece:
+                    body += piece
+                    stall.relative_deadline = BODY_IDLE_SECONDS
+            return whole or body
+        raise ApiError(408, f"nothing more of the body came for {BODY_IDLE_SECONDS} s")
 
     async def _read_piece(self) -> bytes:
         message = await self._receive()
@@ -115,8 +119,6 @@ class Exchange:
 
     async def begin(self, status: int, headers: Headers, first: bytes = b"") -> None:
         self.status, self._ping_at = status, math.inf
-        if first:
-            self._cork()
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self.write(first)
 

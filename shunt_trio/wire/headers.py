@@ -36,14 +36,6 @@ def legal(pairs: Iterable[tuple[bytes, str]]) -> Headers:
     return [(name, value.encode()) for name, value in pairs if is_value(value)]
 
 
-def render(headers: Headers) -> bytes:
-    """As lines of a head. Each header was checked where it came in, so this is a last guard."""
-    lines = b"".join([b"%b: %b\r\n" % pair for pair in headers])
-    if not lines.count(b"\r") == lines.count(b"\n") == len(headers):
-        raise ValueError("a header holds a line break")
-    return lines
-
-
 def bare_credential(value: bytes) -> bytes:
     return value[7:].strip() if value[:7].lower() == b"bearer " else value
 

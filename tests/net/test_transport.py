@@ -245,10 +245,11 @@ async def test_long_response_headers_are_taken_up_to_a_limit(line, size):
     assert status == (200 if size < 100_000 else None)
 
 
-async def test_a_header_cannot_smuggle_another(nursery):
-    request = httpx.Request("POST", await scripted(nursery, [OK]), headers={"a": "b\nc: d"})
+@pytest.mark.parametrize("header", [{"a": "b\nc: d"}, {"a": "b\0"}, {"a b": "c"}, {"a:": "b"}])
+async def test_a_header_that_is_not_legal_is_never_sent(nursery, header):
+    request = httpx.Request("POST", await scripted(nursery, [OK]), headers=header)
     async with open_transport(Network()) as transport:
-        with pytest.raises(ValueError, match="line break"):
+        with pytest.raises(httpx.LocalProtocolError, match="not valid HTTP"):
             await transport.handle_async_request(request)
 
 

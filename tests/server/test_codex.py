@@ -152,7 +152,6 @@ async def test_a_client_that_leaves_ends_the_upstream_call(autojump_clock):
         ("POST", BODY, {"origin": "http://page"}, None, 403),
         ("POST", BODY, {}, CUT, 502),
         ("GET", b"", {}, None, 405),
-        ("GET", b"", {"connection": "upgrade", "upgrade": "websocket"}, None, 426),
     ],
 )
 async def test_the_gateways_own_errors_have_openais_shape(method, body, headers, play, expected):

@@ -5,18 +5,22 @@ import socket
 from contextlib import suppress
 from functools import partial
 
+import httpx
+import hypercorn.trio
 import pytest
 import trio
 import trio.testing
 
 from shunt_trio.server.connection import (
-    BODY_IDLE_SECONDS,
     IDLE_SECONDS,
     STALLED_SECONDS,
     Connections,
 )
+from shunt_trio.server.exchange import BODY_IDLE_SECONDS
 from tests.support import configs
 from tests.support.anthropic_streams import frames, message
+from tests.support.conversation import headers, request
+from tests.support.gateway import gateway_with
 from tests.support.inprocess import InProcess
 from tests.support.process import PATIENCE
 from tests.support.upstream import HANG, Upstream, sse_answer
@@ -101,10 +105,13 @@ ODD = {
         b"msg_noop_",
     ),
     "an offer of HTTP/2": (head(b"upgrade: h2c", start=b"GET /health HTTP/1.1"), b'"ok"'),
-    "HTTP/2 outright": (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"HTTP/1.1 4"),
     "a WebSocket": (
-        head(*UPGRADE, b"sec-websocket-key: dGhlIHNhbXBsZSBub25jZQ==", start=b"GET / HTTP/1.1"),
-        b" 200 ",
+        head(
+            *UPGRADE,
+            b"sec-websocket-key: dGhlIHNhbXBsZSBub25jZQ==",
+            start=b"GET /v1/responses HTTP/1.1",
+        ),
+        b" 426 ",
     ),
     "a wait for 100 Continue": (post(NOOP, b"expect: 100-continue")[: -len(NOOP)], b" 100 "),
     "HTTP/1.0": (post(NOOP).replace(b"HTTP/1.1", b"HTTP/1.0"), b"msg_noop_"),
@@ -195,8 +202,12 @@ async def test_a_client_that_stops_reading_is_dropped_with_its_upstream_call(sit
 
 
 @pytest.mark.parametrize("linger", [b"\1\0\0\0\0\0\0\0", bytes(8)], ids=["reset", "closed"])
-@pytest.mark.parametrize("model", [b"m", b"endless"])
-@pytest.mark.parametrize("after", [b"", b"\r\n", post(NOOP)], ids=["alone", "stray", "pipelined"])
+@pytest.mark.parametrize(
+    ("model", "after"),
+    # Behind bytes that wait for their turn, only a write can show that the client has gone.
+    [(b"m", b""), (b"endless", b""), (b"endless", b"\r\n"), (b"endless", post(NOOP))],
+    ids=["silent", "alone", "stray", "pipelined"],
+)
 async def test_a_client_that_leaves_closes_its_upstream_call(site, linger, model, after):
     stream = await site.send(post(b'{"model":"%b","stream":true}' % model) + after)
     seen = await site.upstream.request(1)
@@ -205,3 +216,20 @@ async def test_a_client_that_leaves_closes_its_upstream_call(site, linger, model
     await stream.aclose()
     with trio.fail_after(PATIENCE):
         await seen.closed.wait()
+
+
+async def test_a_client_that_insists_on_http2_gets_its_turn(site):
+    url = f"http://localhost:{site.listener.socket.getsockname()[1]}/v1/messages"
+    async with httpx.AsyncClient(http1=False, http2=True, trust_env=False, verify=False) as client:
+        answer = await client.post(url, content=NOOP + b" " * 200_000)
+    assert (answer.http_version, answer.json()["type"]) == ("HTTP/2", "message")
+
+
+async def test_the_app_serves_a_turn_under_stock_hypercorn(nursery):
+    shunt, _ = gateway_with(configs.tiers())
+    settings = hypercorn.Config.from_mapping(bind="127.0.0.1:0")
+    [url] = await nursery.start(hypercorn.trio.serve, shunt.app, settings)
+    async with httpx.AsyncClient(trust_env=False, verify=False) as client:
+        answer = await client.post(f"{url}/v1/messages", json=request(), headers=headers())
+    assert answer.headers["x-gateway-routed-model"] == configs.EFFICIENT
+    assert "message_stop" in answer.text

@@ -8,7 +8,6 @@ import trio
 
 from shunt_trio.config.load import parse
 from shunt_trio.server.app import App
-from shunt_trio.server.exchange import CORK
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.wire import sse
 
@@ -57,7 +56,6 @@ class InProcess:
         path, _, query = target.partition("?")
         scope = {
             "type": "http",
-            "extensions": {CORK: lambda: None},
             "method": method,
             "path": path,
             "query_string": query.encode(),

@@ -12,7 +12,6 @@ import msgspec
 
 from shunt_trio.cli.access import Access
 from shunt_trio.ledger.rows import Entry, Totals
-from shunt_trio.ledger.sessions import DAYS
 from shunt_trio.report import words
 from shunt_trio.report.status import BUDGET_SHOWN_FROM, Overview, PinStatus
 from shunt_trio.routing.base import Tier
@@ -112,7 +111,7 @@ def _overview(overview: Overview, report: _Report, access: Access) -> Iterator[_
     ):
         yield _row("warning", _Span(warning, _Style.WARNING))
     if report.turns:
-        yield _row(f"{DAYS} days", *_spend(report))
+        yield _row(f"{overview.days_counted} days", *_spend(report))
     for window in overview.allowances:
         of = (
             f" of {dollars(window.dollars)}"
@@ -129,7 +128,7 @@ def _overview(overview: Overview, report: _Report, access: Access) -> Iterator[_
         names = ", ".join(report.unpriced_models)
         yield _row("no price", _Span(names), _Span(" · add them to [catalog]", _Style.DIM))
     if report.judge_outcomes:
-        outcomes = (f"{count} {outcome}" for outcome, count in report.judge_outcomes.items())
+        outcomes = (f"{n} {words.OUTCOMES[each]}" for each, n in report.judge_outcomes.items())
         yield _row("judge", _Span(" · ".join(outcomes)))
     for key in overview.cooling_keys:
         cooling = f"key {key.account} of {key.upstream}, for {duration(key.seconds)} more"

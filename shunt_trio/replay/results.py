@@ -125,15 +125,29 @@ class Timelines:
             "first_at": recorded.first_at,
             "last_at": recorded.last_at,
             "skipped_lines": skipped_lines,
+            "heading": _heading(tallies[0], recorded),
+            "options": _options(tallies, recorded),
+            "notes": list(_notes(tallies)),
+            "caveat": CAVEAT,
         }
 
 
 def summary_table(tallies: list[Tally], recorded: Recorded) -> Iterator[str]:
-    """Each option, as more or less than what the sessions cost as they were recorded."""
-    first, costs = tallies[0], recorded.as_json()
-    paid = costs["recorded_cost"]
+    yield f"{_heading(tallies[0], recorded)}\n"
+    yield from aligned(_options(tallies, recorded), "<>>>>>>")
+    yield ""
+    yield from _notes(tallies)
+
+
+def _heading(tally: Tally, recorded: Recorded) -> str:
     period = " to ".join(_day(at) for at in (recorded.first_at, recorded.last_at))
-    yield f"{counted(first.sessions, 'session')}, {counted(first.totals.turns, 'turn')}, {period}\n"
+    return f"{counted(tally.sessions, 'session')}, {counted(tally.totals.turns, 'turn')}, {period}"
+
+
+def _options(tallies: list[Tally], recorded: Recorded) -> list[list[str]]:
+    """Each option, as more or less than what the sessions cost as they were recorded."""
+    costs = recorded.as_json()
+    paid = costs["recorded_cost"]
     rows = [
         ["option", "cost", "vs recorded", "capable", "flips", "vs all capable", "dearer"],
         ["as recorded", spent(recorded.cost, recorded.unpriced_turns), "", "", "", "", ""],
@@ -151,8 +165,11 @@ def summary_table(tallies: list[Tally], recorded: Recorded) -> Iterator[str]:
                 "unknown" if dearer is None else f"{dearer:,}",
             ]
         )
-    yield from aligned(rows, "<>>>>>>")
-    yield "\ncapable: that tier's share of the turns. dearer: sessions above all capable."
+    return rows
+
+
+def _notes(tallies: list[Tally]) -> Iterator[str]:
+    yield "capable: that tier's share of the turns. dearer: sessions above all capable."
     for backend in sorted({backend for tally in tallies for backend in tally.unpriced}):
         name = printable(backend)
         yield f'{name} has no price: set input_price and output_price under [catalog."{name}"].'

@@ -7,21 +7,37 @@ from functools import cache
 from importlib.resources import files
 from string import Template
 
+from shunt_trio.ledger.rows import CLIENT_LEFT
+from shunt_trio.ledger.sessions import DAYS, MAX_TURNS
+from shunt_trio.report import words
+from shunt_trio.report.status import BUDGET_SHOWN_FROM
 from shunt_trio.wire.rawjson import encode
 
-_SCRIPTS = ("text.js", "words.js", "timeline.js", "board.js")
+# A page's scripts are joined in this order into one module, so each may use those before it.
+_SHARED = ("text.js", "turns.js", "timeline.js", "sessions.js")
+_LIVE = (*_SHARED, "summary.js", "history.js", "token.js", "live.js")
+_REPLAY = (*_SHARED, "replay.js")
+# These come before them all.
+_CONSTANTS = {
+    "ARROWS": {tier: arrow for tier, arrow in words.ARROWS.items() if tier},
+    "OUTCOMES": words.OUTCOMES,
+    "CLIENT_LEFT": CLIENT_LEFT,
+    "DAYS_SHOWN": DAYS,
+    "KEPT_TURNS": MAX_TURNS,
+    "NEARLY_USED": BUDGET_SHOWN_FROM,
+}
 
 
 @cache
 def live_page() -> str:
     """It holds no data: it polls `/status`."""
-    return _assemble("live.js", may_connect_to="'self'")
+    return _assemble(_LIVE, may_connect_to="'self'")
 
 
 def standalone_page(report: Mapping[str, object]) -> str:
-    """Each of the report's `routers` has a `model`, and the totals and `sessions` of `/status`."""
+    """`replay/results.py` makes the report."""
     data = encode(report).decode().replace("<", "\\u003c")  # or a name could end the element
-    return _assemble("replay.js", may_connect_to="'none'", data=data)
+    return _assemble(_REPLAY, may_connect_to="'none'", data=data)
 
 
 def is_page(opening: bytes) -> bool:
@@ -29,8 +45,9 @@ def is_page(opening: bytes) -> bool:
     return opening.startswith(b"<!doctype html>") and b"<title>shunt</title>" in opening
 
 
-def _assemble(main: str, may_connect_to: str, data: str = "") -> str:
-    style, script = _asset("page.css"), "\n".join(map(_asset, (*_SCRIPTS, main)))
+def _assemble(scripts: tuple[str, ...], may_connect_to: str, data: str = "") -> str:
+    constants = [f"const {name} = {encode(value).decode()};" for name, value in _CONSTANTS.items()]
+    style, script = _asset("page.css"), "\n".join([*constants, *map(_asset, scripts)])
     policy = (
         f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:;"
         f" connect-src {may_connect_to}; base-uri 'none'; form-action 'none';"

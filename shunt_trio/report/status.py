@@ -9,7 +9,8 @@ from msgspec.structs import asdict
 
 from shunt_trio import __version__
 from shunt_trio.cost.prices import Payer
-from shunt_trio.ledger.sessions import Ledger, Session
+from shunt_trio.ledger.rows import Totals
+from shunt_trio.ledger.sessions import DAYS, Ledger, Session
 from shunt_trio.report import words
 from shunt_trio.routing.base import Tier
 from shunt_trio.text import printable
@@ -66,7 +67,9 @@ class Overview(Struct, kw_only=True):
 
     version: str = __version__
     started_at: float
+    days_counted: int = DAYS  # by the totals
     config: ConfigStatus
+    claude_command: str = ""  # starts Claude Code through this very gateway
     cooling_keys: list[RestingAccount] = []
     allowances: list[Window] = []
     running: list[Running] = []
@@ -86,7 +89,7 @@ def status_json(
     """
     head = {
         **asdict(overview),
-        **asdict(ledger.totals),
+        **_totals_json(ledger.totals),
         "numbered_at": ledger.built_at,
         "unpriced_models": sorted(ledger.unpriced),
         "history": [
@@ -115,13 +118,17 @@ def session_json(session: Session, since: int, until: int) -> dict[str, object]:
         "project": session.names.project,
         "title": session.title,
         "model": session.model,
-        **asdict(session.totals),
+        **_totals_json(session.totals),
         "latest": session.latest,
         "latest_reason": session.latest and words.reason(session.latest),
         "timeline": timeline,
         "reasons": list(reasons),
         "reason_of": reason_of,
     }
+
+
+def _totals_json(totals: Totals) -> dict[str, object]:
+    return asdict(totals) | {"estimated_saving": words.estimated_saving(totals)}
 
 
 def status_line(session: Session | None, overview: Overview, pin: PinStatus | None) -> str:

@@ -8,12 +8,22 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shunt_trio.ledger.rows import Entry, Failure, Stay, Totals
-from shunt_trio.routing.base import Release, Source, Tier
+from shunt_trio.routing.base import Outcome, Release, Source, Tier
 from shunt_trio.routing.signals import CRITICAL
 from shunt_trio.text import counted, dollars, saving
 from shunt_trio.wire.monitor import Ending
 
 ARROWS = {Tier.CAPABLE: "↑", Tier.EFFICIENT: "↓", None: "→"}
+OUTCOMES = {
+    Outcome.DECIDED: "decided",
+    Outcome.RETAINED: "reused",
+    Outcome.TIMEOUT: "timed out",
+    Outcome.OVERSIZED: "too long",
+    Outcome.UPSTREAM_ERROR: "failed upstream",
+    Outcome.INVALID_REPLY: "unreadable",
+    Outcome.TRANSLATION_FAILED: "untranslatable",
+    Outcome.BUDGET_EXHAUSTED: "over budget",
+}
 
 
 class Reason(NamedTuple):
@@ -143,15 +153,21 @@ def spent(amount: float, unpriced_turns: int) -> str:
     return dollars(amount) + more
 
 
+def estimated_saving(totals: Totals) -> float | None:
+    """The share of the baseline that routing saved, with keep-warm's refreshes left out of both.
+
+    There is none for a sum that is partly priced, or that a subscription had a part in.
+    """
+    spend, baseline = totals.spend, totals.baseline
+    if spend is None or baseline is None or totals.subscription or not totals.tiered_turns:
+        return None
+    return saving(spend - totals.refresh_cost, baseline - totals.refresh_cost)
+
+
 def savings(totals: Totals) -> Iterator[str]:
-    """Routing's is an estimate, of cost alone. A subscription saves no dollars."""
     if totals.tiered_turns:
         capable = f"{totals.capable_turns / totals.tiered_turns:.0%} on capable"
-        share = None
-        if totals.spend is not None and totals.baseline is not None and not totals.subscription:
-            share = saving(
-                totals.spend - totals.refresh_cost, totals.baseline - totals.refresh_cost
-            )
+        share = estimated_saving(totals)
         if share is None or not round(share * 100):
             yield capable
         else:

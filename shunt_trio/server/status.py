@@ -1,6 +1,10 @@
 """The endpoints that tell how the gateway is doing."""
 
 import math
+import shlex
+import sys
+import time
+from pathlib import Path
 from urllib.parse import parse_qs
 
 import trio
@@ -8,6 +12,7 @@ from msgspec.structs import replace
 
 from shunt_trio import __version__, clock
 from shunt_trio.cost.allowances import Allowance
+from shunt_trio.ledger.sessions import DAYS
 from shunt_trio.report import metrics
 from shunt_trio.report.page import live_page
 from shunt_trio.report.status import (
@@ -63,8 +68,9 @@ async def status(gateway: Gateway, exchange: Exchange) -> None:
     except ValueError:
         raise ApiError(400, "since: an integer is required") from None
     pins = {key: pin for key in gateway.ledger.sessions if (pin := _pin(gateway, key))}
+    overview = replace(_overview(gateway), claude_command=_claude_command(gateway))
     await exchange.begin(200, [JSON, *_GUARDS])
-    for piece in status_json(gateway.ledger, _overview(gateway), pins, since):
+    for piece in status_json(gateway.ledger, overview, pins, since):
         await exchange.write(piece)
         await trio.lowlevel.checkpoint()
 
@@ -88,6 +94,17 @@ def _pin(gateway: Gateway, session: bytes) -> PinStatus | None:
     return PinStatus(pin.tier, pin.until) if pin else None
 
 
+def _claude_command(gateway: Gateway) -> str:
+    """It works from any folder and with any PATH, whichever config and port are the default."""
+    script, config = Path(sys.argv[0]).absolute(), gateway.config_status
+    words = [sys.executable]
+    if not getattr(sys, "frozen", False):
+        words = [*words, "-m", "shunt_trio"] if script.suffix == ".py" else [str(script)]
+    options = [] if config.built_in else ["--config", config.path]
+    command = shlex.join([*words, "claude", *options, "--bind", str(gateway.listening)])
+    return printable(command, 5000)
+
+
 def _overview(gateway: Gateway) -> Overview:
     now, state, dispatcher = clock.now(), gateway.state, gateway.runtime.dispatcher
     windows: list[tuple[str | None, Allowance]] = [
@@ -99,6 +116,8 @@ def _overview(gateway: Gateway) -> Overview:
     notice, config = gateway.saving.notice, gateway.config_status
     return Overview(
         started_at=gateway.started_at,
+        # The totals were loaded at the start, and have only been added to since.
+        days_counted=DAYS + int(max(time.time() - gateway.started_at, 0) // 86_400),
         config=replace(config, warnings=[*config.warnings, notice]) if notice else config,
         cooling_keys=[
             RestingAccount(upstream, account, math.ceil(seconds))

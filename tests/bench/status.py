@@ -1,8 +1,9 @@
-"""With a full ledger: how fast `/statusline` answers, and how long an open page holds up a stream.
+"""With a full ledger: the page's first view, `/statusline`, and how a page holds up a stream.
 
     python -m tests.bench.status
 
-A real gateway is filled by real turns, which takes a minute or two. The page is open in Chromium.
+A real gateway starts on a store of a year's turns. Its timelines are then filled by real turns, as
+if it had run for weeks, which takes a minute or two. The page is open in Chromium.
 """
 
 import gc
@@ -23,6 +24,7 @@ import trio
 
 from shunt_trio.ledger.sessions import MAX_SESSIONS, MAX_TURNS
 from tests.e2e.test_page import Browser
+from tests.report import made_up
 from tests.support import configs
 from tests.support.anthropic_streams import frame, frames, message
 from tests.support.conversation import headers, request
@@ -32,6 +34,13 @@ from tests.support.upstream import Upstream, json_answer, sse_answer
 PHASE_SECONDS = 10
 EVENT_SECONDS = 0.005
 STATUS_LINES = 2000
+STORED_SESSIONS, STORED_TURNS = 5000, 100  # in a year; in each
+VIEWS = 20
+# It notes the end of the first frame that has a timeline drawn, counted from the navigation.
+STOPWATCH = """(function look() {
+    if (document.querySelector('.timeline path')) setTimeout(() => viewedAt = performance.now());
+    else requestAnimationFrame(look);
+})()"""
 WHOLE_ANSWER = json_answer(message())
 
 
@@ -89,6 +98,20 @@ def load(browser, url):
     browser.wait_for(f"{MAX_SESSIONS} sessions")
 
 
+def first_views(browser, url):
+    seconds = []
+    browser.call("Page.enable")
+    script = browser.call("Page.addScriptToEvaluateOnNewDocument", source=STOPWATCH)
+    for _ in range(VIEWS):
+        browser.open(f"{url}/ui")
+        browser.wait("window.viewedAt")
+        seconds.append(browser.value("viewedAt") / 1000)
+        time.sleep(1)
+    browser.call("Page.removeScriptToEvaluateOnNewDocument", **script)
+    browser.call("Page.navigate", url="about:blank")
+    return seconds
+
+
 def fetch_status(url):
     """What loading the page asks of the gateway, without a browser to compete for the cores."""
     with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
@@ -112,12 +135,18 @@ async def event_delays_during(shunt, work, pause):
 
 
 def report(what, seconds):
-    figures = statistics.median(seconds), statistics.quantiles(seconds, n=100)[-1], max(seconds)
+    p99 = statistics.quantiles(seconds, n=100, method="inclusive")[-1]
+    figures = statistics.median(seconds), p99, max(seconds)
     print(f"{what:<36}", *(f"{figure * 1000:7.2f}" for figure in figures), flush=True)
 
 
-async def measure(shunt, browser):
+async def measure(shunt, upstream, browser):
     print(f"{'milliseconds':<36}", " median", "    p99", "    max")
+    views = partial(trio.to_thread.run_sync, first_views, browser, shunt.url)
+    report("first view, after a start", await views())
+    await fill(shunt, upstream)
+    gc.freeze()  # a collection in this process would count as the gateway's delay
+    report("first view, every timeline full", await views())
     sessions = itertools.islice(itertools.cycle(range(MAX_SESSIONS)), STATUS_LINES)
     posts = [(json.dumps({"session_id": f"s{session}"}).encode(), {}) for session in sessions]
     seconds = await trio.to_thread.run_sync(post_all, shunt.url, "/statusline", posts)
@@ -132,15 +161,14 @@ async def measure(shunt, browser):
 
 
 async def main(chromium, home):
+    made_up.write(home, made_up.sessions(STORED_SESSIONS, lambda rng: STORED_TURNS, days=365))
     async with trio.open_nursery() as nursery:
         upstream = await nursery.start(Upstream(model).serve)
         config = configs.upstream(upstream.url) + configs.tiers("adaptive")
         async with run_shunt(home, config) as shunt:
-            await fill(shunt, upstream)
             with closing(Browser(chromium, home / "chromium")) as browser:
                 await trio.sleep(2)  # for it to finish starting
-                gc.freeze()  # a collection in this process would count as the gateway's delay
-                await measure(shunt, browser)
+                await measure(shunt, upstream, browser)
         nursery.cancel_scope.cancel()
 
 

@@ -1,67 +1,119 @@
 // `/ui`: polls `/status` for what is new, and says so when it cannot.
 
 const POLL_MS = 1500;
+const REFUSED_POLL_MS = 5000; // each refusal is a line in the gateway's log
 const PATIENCE_MS = 10_000;
-const KEPT_TURNS = 500;
+const ANSWER_SHOWN_MS = 20_000;
 
 const main = document.querySelector("main");
-let board;
-let known = null; // the last report, with whole timelines
-let hasRestarted = false;
+const emptyCard = element(".empty.card");
+const summaryCard = element(".summary.card");
+const useOverTime = new UseOverTime();
+const sessionList = new SessionList({ pin });
+const dismissed = new Set(); // the texts of banners
 
-function startAfresh() {
-  Timeline.inspected?.dismiss();
-  known = null;
-  board = new Board([
-    element("h2", "No turns yet"),
-    element("p.quiet", "Start Claude Code through the gateway, and its turns will appear here."),
-    element("pre", "shunt claude"),
-  ]);
-  fill(main);
+let known = null; // the last report, with whole timelines
+let restartedAt = null;
+let answerTimer;
+let pollNow;
+
+async function call(path, typed, options) {
+  const signal = AbortSignal.timeout(PATIENCE_MS);
+  const response = await fetch(path, { headers: tokenHeaders(typed), signal, ...options });
+  return { status: response.status, body: await response.json() };
 }
 
-/** A same-origin GET carries no Origin header, which the gateway would refuse. */
-function ask() {
-  const token = sessionStorage.getItem("token");
-  const bytes = token && String.fromCharCode(...new TextEncoder().encode(token));
-  return fetch(`status?since=${known?.turns ?? 0}`, {
-    headers: token ? { authorization: `Bearer ${bytes}` } : {},
-    signal: AbortSignal.timeout(PATIENCE_MS),
-  });
+function banner(kind, title, ...rest) {
+  const words = element("", element("b", title), rest);
+  if (kind === "severe") return element(".banner.severe", words);
+  if (dismissed.has(words.textContent)) return null;
+  return closable(`.banner.${kind}`, words, () => dismissed.add(words.textContent));
+}
+
+function closable(selector, words, whenClosed) {
+  const button = withAttributes(element("button.close", "×"), { "aria-label": "Dismiss" });
+  const node = element(selector, words, button);
+  button.onclick = () => {
+    node.remove();
+    whenClosed?.();
+  };
+  return node;
+}
+
+async function pin(session, tier) {
+  const request = { method: "POST", body: JSON.stringify({ tier, session }) };
+  const { body } = await call("pin", typedToken(), request).catch(() => ({ body: {} }));
+  const problem = `✕ ${body.error?.message ?? "The gateway is not answering."}`;
+  fill(byId("answer"), closable(body.message ? ".banner" : ".banner.severe", element("", body.message ?? problem)));
+  clearTimeout(answerTimer);
+  answerTimer = setTimeout(() => fill(byId("answer")), ANSWER_SHOWN_MS);
+  pollNow();
 }
 
 function merge(report) {
   const before = new Map(known?.sessions.map(({ id, timeline }) => [id, timeline]));
   for (const session of report.sessions) {
+    attachReasons(session);
+    const earlier = before.get(session.id) ?? [];
     const kept = Math.min(KEPT_TURNS, session.turns);
-    session.timeline = (before.get(session.id) ?? []).concat(session.timeline).slice(-kept);
+    session.timeline = session.timeline.length ? earlier.concat(session.timeline).slice(-kept) : earlier;
   }
   known = report;
 }
 
-const banner = (kind, title, ...rest) => element(`.banner.${kind}`, element("b", title), rest);
+/** The ledger may first hear of a session when its first turn is over, so one is made up till then. */
+function sessionsToShow({ sessions, running, pinnable_models: pinnable }) {
+  const ids = new Set(running.map(({ session }) => session).filter(Boolean));
+  for (const { id } of sessions) ids.delete(id);
+  const newcomers = [...ids].map((id) => ({ id, name: id, turns: 0, timeline: [], isMadeUp: true }));
+  return [...newcomers, ...sessions].map((session) => {
+    const hasTiers = session.latest ? pinnable.includes(session.model) : pinnable.length > 0;
+    return {
+      ...session,
+      running: running.filter((turn) => turn.session === session.id),
+      canBePinned: !session.isMadeUp && (hasTiers || session.pin),
+    };
+  });
+}
 
-function configBanners({ error, warnings }) {
+function banners({ config, refused_turns: refused, store_problem: store, keep_warm_problem: keepWarm }) {
+  const stillInUse = " The last good one is still in use.";
+  const whyRefused = " for want of a token, or as another user's.";
+  const warnings = [...config.warnings, keepWarm].filter(Boolean);
   return [
-    error && banner("severe", "✕ Config refused.", " The last good one is still in use.", element("pre", error)),
+    config.error && banner("severe", "✕ Config refused.", stillInUse, element("pre", config.error)),
+    store && banner("mild", "The ledger is not being saved:", ` ${store}`),
+    refused > 0 && banner("mild", `${plural(refused, "turn")} refused`, whyRefused),
+    restartedAt && banner("mild", "The gateway restarted", ` at ${clock(restartedAt)}.`),
     ...warnings.map((warning) => banner("mild", "Warning:", ` ${warning}`)),
   ];
 }
 
-function setState(state, words, ...banners) {
+function setState(state, words, ...shown) {
   document.body.dataset.state = state;
   refill(byId("state"), words);
-  refill(byId("alerts"), ...banners);
+  refill(byId("alerts"), ...shown);
+  if (state !== "locked") hideTokenForm();
 }
 
 function showReport() {
-  const { version, started_at: startedAt, config } = known;
-  const restart = ` Totals are kept in memory, so they count from ${clock(startedAt)}.`;
-  refill(byId("about"), `${version} · since ${moment(startedAt)}`);
+  const { version, started_at: startedAt, config, turns, running } = known;
+  const sessions = sessionsToShow(known);
+  refill(byId("about"), `${version} · up since ${moment(startedAt)}`);
   byId("about").title = config.built_in ? "Built-in config" : `Config: ${config.path}`;
-  setState("live", "live", configBanners(config), hasRestarted && banner("mild", "The gateway restarted.", restart));
-  if (!board.node.isConnected) fill(main, board.node);
-  board.show(known);
+  setState("live", running.length ? `${plural(running.length, "turn")} in progress` : "live", banners(known));
+
+  emptyCard.hidden = turns > 0 || sessions.length > 0 || running.length > 0;
+  refill(
+    emptyCard,
+    element("h2", known.refused_turns ? "Every turn so far was refused" : "No turns yet"),
+    element("p.quiet", "Run this in your project, and its turns will appear here."),
+    element("pre", known.claude_command),
+  );
+  refill(summaryCard, summary(known));
+  useOverTime.show(known.history);
+  sessionList.show(sessions);
+  if (!emptyCard.isConnected) fill(main, emptyCard, summaryCard, useOverTime.node, sessionList.node);
 }
 
 function showTrouble(title) {
@@ -69,49 +121,37 @@ function showTrouble(title) {
   setState("down", "offline", banner("severe", `✕ ${title}`, `${stale} This page keeps trying.`));
 }
 
-function askForToken() {
-  fill(byId("refusal"), sessionStorage.getItem("token") && "✕ That token was not accepted.");
-  sessionStorage.removeItem("token");
-  startAfresh();
+function lock(typed) {
+  Timeline.inspected?.dismiss();
+  known = null;
+  fill(main);
   setState("locked", "locked");
-  const [form, input] = [byId("login"), byId("token")];
-  form.hidden = false;
-  input.focus();
-  return new Promise((resolve) => {
-    form.onsubmit = (event) => {
-      event.preventDefault();
-      sessionStorage.setItem("token", printable(input.value).trim());
-      form.reset();
-      form.hidden = true;
-      resolve();
-    };
-  });
+  showTokenForm({ wasRefused: typed && typed === typedToken() });
 }
 
+/** Gives the milliseconds until the next poll. */
 async function poll() {
-  let response, report;
-  try {
-    response = await ask();
-    report = await response.json();
-  } catch {
-    return showTrouble("The gateway is not answering.");
-  }
-  if (response.status === 401) return askForToken().then(poll);
-  if (!response.ok) return showTrouble(`The gateway answered ${response.status}: ${report.error?.message}.`);
-  if (known && known.started_at !== report.started_at) {
-    hasRestarted = true;
-    setTimeout(() => (hasRestarted = false), 60_000);
-    startAfresh();
+  const typed = typedToken();
+  const { status, body } = await call(`status?since=${known?.turns ?? 0}`, typed).catch(() => ({}));
+  if (status === 200 && known && known.numbered_at !== body.numbered_at) {
+    // The turns were numbered anew, after a restart or a new price, so all of them are fetched again.
+    if (known.started_at !== body.started_at) restartedAt = body.started_at;
+    known = null;
     return poll();
   }
-  merge(report);
-  showReport();
+  if (status === 200) {
+    merge(body);
+    showReport();
+  } else if (status === 401) lock(typed);
+  else if (status) showTrouble(`The gateway answered ${status}: ${body.error?.message}.`);
+  else showTrouble("The gateway is not answering.");
+  return status === 401 || status === 403 ? REFUSED_POLL_MS : POLL_MS;
 }
 
-startAfresh();
-await poll();
+whenTokenIsGiven(() => pollNow());
 for (;;) {
-  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  const isWanted = new Promise((resolve) => (pollNow = resolve));
+  setTimeout(pollNow, await poll());
+  await isWanted;
   await new Promise(requestAnimationFrame); // which waits while the tab is hidden
-  await poll();
 }

@@ -8,7 +8,7 @@ const WIDEST_STEP = 9;
 /** The class and the path of one turn's mark. */
 function mark(turn, x, width) {
   const middle = x + width / 2;
-  if (failure(turn)) return ["error", `M${middle - 3} ${turn.agent ? LINE + 9 : LINE - 19}l6 6m0 -6l-6 6`];
+  if (hasFailed(turn)) return ["error", `M${middle - 3} ${turn.agent ? LINE + 9 : LINE - 19}l6 6m0 -6l-6 6`];
   if (turn.side) return ["side", `M${middle} ${LINE - 13}h0`];
   const tier = turn.tier ?? "untiered";
   const [y, height] = turn.agent ? [LINE + 2, Math.round(HEIGHTS[tier] * 0.6)] : [LINE, -HEIGHTS[tier]];
@@ -31,8 +31,8 @@ function marks(turns, step) {
 function legend() {
   const key = (label, top, turn) => {
     const icon = svg("svg", { viewBox: `-3 ${top} 14 24`, "aria-hidden": true });
-    const line = turn.agent && svg("path", { class: "line", d: `M-3 ${LINE - 1}h14` });
-    return element("li", fill(icon, line, marks([turn], WIDEST_STEP)), label);
+    const ground = turn.agent && svg("path", { class: "ground", d: `M-3 ${LINE - 1}h14` });
+    return element("li", fill(icon, ground, marks([turn], WIDEST_STEP)), label);
   };
   return element(
     "ul.legend",
@@ -48,26 +48,26 @@ function legend() {
 function describe(turn, number) {
   const fact = (name, ...value) => [element("dt", name), element("dd", value)];
   const who = turn.agent ? `sub-agent ${turn.agent}` : turn.side && "side request";
+  const [brief, sentence] = turn.reason;
+  const isPaid = turn.payer !== "subscription";
   return [
     element("p.quiet", [`Turn ${count(number)}`, clock(turn.at), who].filter(Boolean).join(" · ")),
     element("p.model", tierArrow(turn), answerer(turn)),
-    failure(turn) && element("p.bad", `✕ ${failure(turn)}`),
+    hasFailed(turn) && element("p.bad", `✕ ${brief}`),
     turn.status === CLIENT_LEFT && element("p", "The client left before the answer."),
-    element("p", reason(turn).sentence),
+    element("p", sentence),
     element(
       "dl",
       turn.backend && fact("Target", turn.target),
       turn.source && fact("Source", element("code", turn.source), turn.tier && `, ${turn.tier} tier`),
       turn.signals && fact("Signals", signalWords(turn.signals)),
-      turn.judge && fact("Judge", OUTCOMES[turn.judge] ?? turn.judge),
+      turn.judge && fact("Judge", OUTCOMES[turn.judge]),
       fact("Tokens", `${count(turn.prompt)} in, ${count(turn.output)} out`),
-      fact("Cost", dollars(turn.cost, fineCents)),
-      fact("Baseline", dollars(turn.baseline, fineCents)),
+      fact("Cost", isPaid ? dollars(turn.cost, fineCents) : "on your subscription"),
+      isPaid && turn.tier && fact("All capable", dollars(turn.baseline, fineCents), turn.baseline && " (est.)"),
     ),
   ];
 }
-
-const tierArrow = (turn) => turn.tier && element(`span.arrow.${turn.tier}`, `${ARROWS[turn.tier]} `);
 
 class Timeline {
   /** The one whose tip is showing. */
@@ -101,6 +101,7 @@ class Timeline {
   }
 
   show(turns, total) {
+    if (turns === this.#turns) return;
     const earlier = total - turns.length;
     this.#index -= earlier - this.#earlier;
     this.#turns = turns;

@@ -1,0 +1,112 @@
+// The totals of `/status`, as panels. One that has nothing to say is left out.
+
+const MODELS_SHOWN = 4;
+const WINDOWS = { "5h": "5 hours", "7d": "7 days" };
+
+const panel = (name, heading, ...content) => element(`.panel.${name}`, element("h3", heading), ...content);
+
+function meter(label, share, kind, figure) {
+  return element(".meter", line("span", label), element(".gauge", bar(kind, "width", share)), element("span", figure));
+}
+
+function paidPanel(report) {
+  if (!report.turns || isSubscriptionOnly(report)) return null;
+  const net = report.refresh_spared - report.refresh_cost;
+  return panel(
+    "paid",
+    `Paid in the last ${report.days_counted} days`,
+    element("p.figure", cents(report.paid)),
+    element("p.quiet", unpricedWords(report)),
+    element("p.quiet", report.subscription > 0 && "Subscription use is not in this."),
+    element("p.quiet", report.refreshes > 0 && `Keep-warm ${net > 0 ? "saved" : "cost"} ${cents(Math.abs(net))} net.`),
+  );
+}
+
+function limitsPanel({ allowances }) {
+  const logins = new Set(allowances.map(({ upstream }) => upstream).filter(Boolean));
+  const limit = ({ name, used, resets_at: resetsAt, has_room: hasRoom, upstream, dollars: budget }) => {
+    const where = logins.size > 1 && upstream && `at ${upstream}`;
+    const amount = !upstream && `${cents(used * budget)} of ${cents(budget)}`;
+    const pace = upstream && (hasRoom ? "room for capable" : "no room for capable");
+    const label = upstream ? (WINDOWS[name] ?? name) : `${name} budget`;
+    return [
+      meter(label, used, used >= NEARLY_USED ? "nearly-used" : "plain", percent(used)),
+      element("p.quiet", [where, amount, pace, `resets ${upcoming(resetsAt)}`].filter(Boolean).join(" · ")),
+    ];
+  };
+  return allowances.length > 0 && panel("limits", "Limits used", element(".meters", allowances.flatMap(limit)));
+}
+
+function routingPanel(report) {
+  const { estimated_saving: saving, tiered_turns: tiered } = report;
+  if (!tiered) return null;
+  if (saving === null) {
+    const share = element("p.figure", capableShare(report));
+    return panel("routing", "Routing", share, element("p.quiet", "of routed turns on capable"));
+  }
+  const { words, against, isLoss } = change(saving);
+  return panel(
+    "routing",
+    "Routing, as an estimate",
+    element(isLoss ? "p.figure.bad" : "p.figure", words),
+    element("p.quiet", `${against}, with ${capableShare(report)} of routed turns on capable`),
+  );
+}
+
+function modelsPanel({ sessions }) {
+  const models = new Map();
+  let answered = 0;
+  for (const { timeline } of sessions) {
+    for (const turn of timeline) {
+      if (turn.status >= 300) continue;
+      const name = answerer(turn);
+      const model = models.get(name) ?? models.set(name, { name, turns: 0 }).get(name);
+      model.tier ??= turn.tier;
+      model.turns += 1;
+      answered += 1;
+    }
+  }
+  const ranked = [...models.values()].sort((a, b) => b.turns - a.turns);
+  if (ranked.length > MODELS_SHOWN) {
+    const rest = ranked.splice(MODELS_SHOWN - 1);
+    ranked.push({ name: `${rest.length} others`, turns: rest.reduce((sum, m) => sum + m.turns, 0) });
+  }
+  const meters = ranked.map(({ name, tier, turns }) =>
+    meter(shortName(name), turns / answered, tier ?? "untiered", percent(turns / answered)),
+  );
+  return answered > 0 && panel("models", "Who answered the turns below", element(".meters", meters));
+}
+
+function notes(report) {
+  const note = (name, ...words) => element("li", element("b", `${name} `), words);
+  const { bookmark_hits: hits, bookmark_misses: misses, unpriced_models: unpriced } = report;
+  const judged = outcomeWords(report.judge_outcomes);
+  const cooling = report.cooling_keys.map((k) => `${k.upstream}/${k.account} for ${k.seconds} s`);
+  const sessionless = report.turns > 0 && !report.sessions.some(({ turns }) => turns);
+  return [
+    sessionless && note("No sessions", "These turns came without a session id, so they have no timeline."),
+    judged && note("Judge", judged),
+    hits + misses > 0 && note("Cache bookmarks", `${count(hits)} hit, ${count(misses)} missed`),
+    cooling.length > 0 && note("Cooling keys", cooling.join(", ")),
+    unpriced.length > 0 &&
+      note(
+        "No price",
+        `for ${unpriced.join(", ")}. Set `,
+        element("code", "input_price"),
+        " and ",
+        element("code", "output_price"),
+        " under ",
+        element("code", `[catalog.${JSON.stringify(unpriced[0])}]`),
+        " in the config, and past turns are priced too.",
+      ),
+  ];
+}
+
+function summary(report) {
+  const panels = [paidPanel, limitsPanel, routingPanel, modelsPanel].map((each) => each(report));
+  const remarks = notes(report);
+  return [
+    panels.some(Boolean) && element(".panels", panels),
+    remarks.some(Boolean) && element("ul.notes", remarks),
+  ];
+}

@@ -1,0 +1,38 @@
+// The token of a gateway that wants one. It is kept as it was typed, until the tab is closed.
+
+const typedToken = () => sessionStorage.getItem("token");
+
+/** A line of `shunt env` has `header: TOKEN`, and one of shunt.env has `name:TOKEN,name:TOKEN`. */
+const tokenWithin = (text) => (text.match(/\w: (\S+?)['"]?[;,]?(?:\s|$)/) ?? text.match(/:([^,]+?)['"]?(?:,|$)/))?.[1];
+
+/** A bare token may have a colon in it too, so both readings are sent. The gateway tries each. */
+function tokenHeaders(typed) {
+  if (!typed) return {};
+  const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
+  return { authorization: `Bearer ${asBytes(typed)}`, "x-api-key": asBytes(tokenWithin(typed) ?? "") };
+}
+
+function showTokenForm({ wasRefused }) {
+  if (wasRefused) {
+    sessionStorage.removeItem("token");
+    fill(byId("refusal"), "✕ That token was not accepted.");
+  }
+  if (!byId("login").hidden) return;
+  byId("login").hidden = false;
+  byId("token").focus();
+}
+
+function hideTokenForm() {
+  byId("login").hidden = true;
+  fill(byId("refusal"));
+}
+
+function whenTokenIsGiven(then) {
+  byId("login").onsubmit = (event) => {
+    event.preventDefault();
+    sessionStorage.setItem("token", printable(byId("token").value).trim());
+    byId("login").reset();
+    fill(byId("refusal"));
+    then();
+  };
+}

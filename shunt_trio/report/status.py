@@ -80,12 +80,12 @@ class Overview(Struct, kw_only=True):
 
 
 def status_json(
-    ledger: Ledger, overview: Overview, pins: Mapping[bytes, PinStatus], since: int = 0
+    ledger: Ledger, overview: Overview, pins: Mapping[bytes, PinStatus], since: int, most: int
 ) -> Iterator[bytes]:
     """In pieces, a session each, so that the server can attend to streams in between.
 
-    Timelines have only the turns whose `n` is above `since`. To get what is new, a poller passes
-    the `turns` of its last answer.
+    It has the `most` newest sessions, and their timelines have only the turns whose `n` is above
+    `since`. To get what is new, a poller passes the `turns` of its last answer.
     """
     head = {
         **asdict(overview),
@@ -98,7 +98,7 @@ def status_json(
             for project, t in day.projects.items()
         ],
     }
-    until, sessions = ledger.totals.turns, list(reversed(ledger.sessions.items()))
+    until, sessions = ledger.totals.turns, list(reversed(ledger.sessions.items()))[:most]
     yield encode(head)[:-1] + b',"sessions":['
     for index, (key, session) in enumerate(sessions):
         fields = session_json(session, since, until) | {"pin": pins.get(key)}

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from shunt_trio import __version__, clock
 from shunt_trio.cost.allowances import Allowance
-from shunt_trio.ledger.sessions import DAYS
+from shunt_trio.ledger.sessions import DAYS, MAX_SESSIONS
 from shunt_trio.report import metrics
 from shunt_trio.report.page import live_page
 from shunt_trio.report.status import (
@@ -63,14 +63,11 @@ async def to_page(gateway: Gateway, exchange: Exchange) -> None:
 
 
 async def status(gateway: Gateway, exchange: Exchange) -> None:
-    try:
-        since = int(parse_qs(exchange.query).get("since", ["0"])[0])
-    except ValueError:
-        raise ApiError(400, "since: an integer is required") from None
+    since, most = _integer(exchange, "since", 0), _integer(exchange, "sessions", MAX_SESSIONS)
     pins = {key: pin for key in gateway.ledger.sessions if (pin := _pin(gateway, key))}
     overview = replace(_overview(gateway), claude_command=_claude_command(gateway))
     await exchange.begin(200, [JSON, *_GUARDS])
-    for piece in status_json(gateway.ledger, overview, pins, since):
+    for piece in status_json(gateway.ledger, overview, pins, since, max(most, 0)):
         await exchange.write(piece)
         await trio.lowlevel.checkpoint()
 
@@ -87,6 +84,13 @@ async def statusline(gateway: Gateway, exchange: Exchange) -> None:
     except ApiError as error:
         code, line = error.status, f"shunt · {error.message}"
     await exchange.respond(Response(code, _TEXT, f"{line}\n".encode()))
+
+
+def _integer(exchange: Exchange, name: str, default: int) -> int:
+    try:
+        return int(parse_qs(exchange.query).get(name, [default])[0])
+    except ValueError:
+        raise ApiError(400, f"{name}: an integer is required") from None
 
 
 def _pin(gateway: Gateway, session: bytes) -> PinStatus | None:

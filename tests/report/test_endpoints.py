@@ -153,6 +153,21 @@ async def test_status_gives_a_poller_each_turn_once_and_the_newest_session_first
     assert (await shunt.get("/status?since=soon")).status == 400
 
 
+async def test_status_can_be_asked_for_the_newest_sessions_only():
+    shunt = gateway()
+    for session in "abb":
+        await shunt.turn(request(), headers(session))
+    status = (await shunt.get("/status?sessions=1")).json()
+    assert (status["turns"], [each["turns"] for each in status["sessions"]]) == (3, [2])
+    assert (await shunt.get("/status?sessions=few")).status == 400
+
+
+async def test_status_says_how_many_days_its_totals_have_grown_to(suspend):
+    shunt = gateway()
+    suspend(3.5 * 86_400)
+    assert (await shunt.get("/status")).json()["days_counted"] == 32 + 3
+
+
 async def test_status_holds_no_prompt_credential_or_session_id():
     shunt = gateway()
     await shunt.turn(request("Read"), headers(agent="agent-1"))

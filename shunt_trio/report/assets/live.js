@@ -4,6 +4,7 @@ const POLL_MS = 1500;
 const REFUSED_POLL_MS = 5000; // each refusal is a line in the gateway's log
 const PATIENCE_MS = 10_000;
 const ANSWER_SHOWN_MS = 20_000;
+const FIRST_SESSIONS = 12; // enough to fill a window while the others load
 
 const main = document.querySelector("main");
 const emptyCard = element(".empty.card");
@@ -12,7 +13,8 @@ const useOverTime = new UseOverTime();
 const sessionList = new SessionList({ pin });
 const dismissed = new Set(); // the texts of banners
 
-let known = null; // the last report, with whole timelines
+let known = null; // the last report, with the earlier turns of its timelines
+let hasAllTurns = false;
 let restartedAt = null;
 let answerTimer;
 let pollNow;
@@ -50,8 +52,8 @@ async function pin(session, tier) {
   pollNow();
 }
 
-function merge(report) {
-  const before = new Map(known?.sessions.map(({ id, timeline }) => [id, timeline]));
+function merge(report, earlierSessions) {
+  const before = new Map(earlierSessions.map(({ id, timeline }) => [id, timeline]));
   for (const session of report.sessions) {
     attachReasons(session);
     const earlier = before.get(session.id) ?? [];
@@ -123,7 +125,7 @@ function showTrouble(title) {
 
 function lock(typed) {
   Timeline.inspected?.dismiss();
-  known = null;
+  [known, hasAllTurns] = [null, false];
   fill(main);
   setState("locked", "locked");
   showTokenForm({ wasRefused: typed && typed === typedToken() });
@@ -132,17 +134,21 @@ function lock(typed) {
 /** Gives the milliseconds until the next poll. */
 async function poll() {
   const typed = typedToken();
-  const { status, body } = await call(`status?since=${known?.turns ?? 0}`, typed).catch(() => ({}));
-  if (status === 200 && known && known.numbered_at !== body.numbered_at) {
-    // The turns were numbered anew, after a restart or a new price, so all of them are fetched again.
-    if (known.started_at !== body.started_at) restartedAt = body.started_at;
-    known = null;
-    return poll();
-  }
+  const since = hasAllTurns ? known.turns : 0;
+  const query = known ? `since=${since}` : `sessions=${FIRST_SESSIONS}`;
+  const { status, body } = await call(`status?${query}`, typed).catch(() => ({}));
   if (status === 200) {
-    merge(body);
-    showReport();
-  } else if (status === 401) lock(typed);
+    if (known && known.started_at !== body.started_at) restartedAt = body.started_at;
+    // Turns are numbered anew after a restart or a new price, and must then all be fetched again.
+    const isRenumbered = since > 0 && known.numbered_at !== body.numbered_at;
+    hasAllTurns = !isRenumbered && Boolean(known || body.sessions.length < FIRST_SESSIONS);
+    if (!isRenumbered) {
+      merge(body, since > 0 ? known.sessions : []);
+      showReport();
+    }
+    return hasAllTurns ? POLL_MS : 0;
+  }
+  if (status === 401) lock(typed);
   else if (status) showTrouble(`The gateway answered ${status}: ${body.error?.message}.`);
   else showTrouble("The gateway is not answering.");
   return status === 401 || status === 403 ? REFUSED_POLL_MS : POLL_MS;

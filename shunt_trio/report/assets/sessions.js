@@ -35,11 +35,12 @@ function sessionCost(session) {
 }
 
 function sessionName(session) {
-  const { project, name, title, turns, timeline, running = [] } = session;
+  const { id, project, name, title, turns, timeline, running = [] } = session;
   const lastAt = timeline.at(-1)?.at;
   const when = running.length ? element("span.running", `answering, ${age(running[0].since)}`) : lastAt && ago(lastAt);
+  const code = withAttributes(element("code", name), { title: `In the log: session=${id}` });
   return [
-    line("p", project && element("b", project), project && " ", element("code", name)),
+    line("p", project && element("b", project), project && " ", code),
     title && line("p.title", title),
     line("p.quiet", turns > 0 && plural(turns, "turn"), turns > 0 && when && " · ", when),
   ];

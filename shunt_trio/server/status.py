@@ -1,6 +1,10 @@
 """The endpoints that tell how the gateway is doing."""
 
 import math
+import shlex
+import sys
+import time
+from pathlib import Path
 from urllib.parse import parse_qs
 
 import trio
@@ -8,6 +12,7 @@ from msgspec.structs import replace
 
 from shunt_trio import __version__, clock
 from shunt_trio.cost.allowances import Allowance
+from shunt_trio.ledger.sessions import DAYS, MAX_SESSIONS
 from shunt_trio.report import metrics
 from shunt_trio.report.page import live_page
 from shunt_trio.report.status import (
@@ -58,13 +63,11 @@ async def to_page(gateway: Gateway, exchange: Exchange) -> None:
 
 
 async def status(gateway: Gateway, exchange: Exchange) -> None:
-    try:
-        since = int(parse_qs(exchange.query).get("since", ["0"])[0])
-    except ValueError:
-        raise ApiError(400, "since: an integer is required") from None
+    since, most = _integer(exchange, "since", 0), _integer(exchange, "sessions", MAX_SESSIONS)
     pins = {key: pin for key in gateway.ledger.sessions if (pin := _pin(gateway, key))}
+    overview = replace(_overview(gateway), claude_command=_claude_command(gateway))
     await exchange.begin(200, [JSON, *_GUARDS])
-    for piece in status_json(gateway.ledger, _overview(gateway), pins, since):
+    for piece in status_json(gateway.ledger, overview, pins, since, max(most, 0)):
         await exchange.write(piece)
         await trio.lowlevel.checkpoint()
 
@@ -83,9 +86,27 @@ async def statusline(gateway: Gateway, exchange: Exchange) -> None:
     await exchange.respond(Response(code, _TEXT, f"{line}\n".encode()))
 
 
+def _integer(exchange: Exchange, name: str, default: int) -> int:
+    try:
+        return int(parse_qs(exchange.query).get(name, [default])[0])
+    except ValueError:
+        raise ApiError(400, f"{name}: an integer is required") from None
+
+
 def _pin(gateway: Gateway, session: bytes) -> PinStatus | None:
     pin = gateway.state.hand_pin(session, clock.now())
     return PinStatus(pin.tier, pin.until) if pin else None
+
+
+def _claude_command(gateway: Gateway) -> str:
+    """It works from any folder and with any PATH, whichever config and port are the default."""
+    script, config = Path(sys.argv[0]).absolute(), gateway.config_status
+    words = [sys.executable]
+    if not getattr(sys, "frozen", False):
+        words = [*words, "-m", "shunt_trio"] if script.suffix == ".py" else [str(script)]
+    options = [] if config.built_in else ["--config", config.path]
+    command = shlex.join([*words, "claude", *options, "--bind", str(gateway.listening)])
+    return printable(command, 5000)
 
 
 def _overview(gateway: Gateway) -> Overview:
@@ -99,6 +120,8 @@ def _overview(gateway: Gateway) -> Overview:
     notice, config = gateway.saving.notice, gateway.config_status
     return Overview(
         started_at=gateway.started_at,
+        # The totals were loaded at the start, and have only been added to since.
+        days_counted=DAYS + int(max(time.time() - gateway.started_at, 0) // 86_400),
         config=replace(config, warnings=[*config.warnings, notice]) if notice else config,
         cooling_keys=[
             RestingAccount(upstream, account, math.ceil(seconds))

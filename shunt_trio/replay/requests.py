@@ -31,8 +31,8 @@ class _LongHistory(History):
         self._batches: list[Message] = []
         super().__init__()
 
-    def extend(self, messages: Sequence[Message]) -> None:
-        super().extend(messages)
+    def extend(self, messages: Sequence[Message], ids: list[str] | None = None) -> None:
+        super().extend(messages, ids)
         self.tools_called |= tools_called_in(messages)
         self._batches += [message for message in messages if message.results]
 

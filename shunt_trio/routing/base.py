@@ -19,7 +19,7 @@ from shunt_trio.cost.prompt_cache import Prompt
 from shunt_trio.wire.facts import Facts
 from shunt_trio.wire.hints import Hints, account_of
 from shunt_trio.wire.markers import cache_life
-from shunt_trio.wire.message import History, Message
+from shunt_trio.wire.message import History, Message, result_ids
 from shunt_trio.wire.request import Request
 from shunt_trio.wire.response import Response
 
@@ -150,7 +150,7 @@ class Turn:
 
     @cached_property
     def history(self) -> History:
-        return History(self.request.messages)
+        return History(self.request.messages, self.request.found(result_ids))
 
     @cached_property
     def tools_called(self) -> set[str]:

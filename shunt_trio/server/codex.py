@@ -11,6 +11,7 @@ from shunt_trio.server.turn import TurnKind
 from shunt_trio.upstream.call import RESPONSES
 from shunt_trio.wire.headers import Headers, find
 from shunt_trio.wire.hints import Hints, digest
+from shunt_trio.wire.request import Request
 from shunt_trio.wire.response import ApiError, Response
 
 # Requests that name no session count as one. They then keep to one key of a pool, which is the
@@ -40,7 +41,7 @@ def _plan(runtime: Runtime, turn: Turn) -> tuple[Plan, Chain]:
     return Plan.fixed(Decision(turn.model, None)), (backend,)
 
 
-KIND = TurnKind(hints=_hints, plan=_plan, upstream_path=RESPONSES)
+KIND = TurnKind(Request.parse, _hints, _plan, upstream_path=RESPONSES)
 
 
 async def no_models(gateway: Gateway, exchange: Exchange) -> None:

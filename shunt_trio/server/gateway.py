@@ -29,6 +29,7 @@ from shunt_trio.server.keep_warm import KeepWarm, Paused
 from shunt_trio.server.saving import Saving
 from shunt_trio.text import printable
 from shunt_trio.upstream.chain import Responded, Upstreams
+from shunt_trio.wire.parse_cache import ParseCache
 
 
 class Runtime(Struct, frozen=True):
@@ -57,6 +58,7 @@ class Gateway:
         self.started_with = config.server  # for the keys that need a restart
         self.listening = listening or Address.parse(config.server.bind)
         self.upstreams = Upstreams(open_transport)
+        self.parse_cache = ParseCache()
         self.ledger = Ledger()
         self.metrics = Metrics()
         self.saving = Saving(self)

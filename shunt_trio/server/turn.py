@@ -5,6 +5,7 @@ differs between Anthropic's Messages, its other paths and OpenAI's Responses is 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import trio
@@ -36,7 +37,7 @@ def _by_router(runtime: Runtime, turn: Turn) -> tuple[Plan, Chain | None]:
 class TurnKind(NamedTuple):
     """The defaults are those of Messages."""
 
-    parse: Callable[[Buffer], Request] = Request.parse
+    parse: Callable[[Buffer], Request] | None = None  # if not with the help of earlier turns
     hints: Callable[[Headers], Hints] = Hints.read
     # With a chain, that serves whatever the plan's target is.
     plan: Callable[[Runtime, Turn], tuple[Plan, Chain | None]] = _by_router
@@ -51,7 +52,9 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, kind: TurnKind) -> No
         # Read.
         hints = kind.hints(exchange.headers)
         body = await exchange.read_body(limits.max_request_bytes, reserve)
-        request = await by_size(len(body), lambda: kind.parse(body))
+        conversation = (hints.session, hints.agent)
+        parse = kind.parse or partial(gateway.parse_cache.parse, conversation)
+        request = await by_size(len(body), lambda: parse(body))
         model = public_id(request.model)
         turn = Turn(model, hints, request, clock.now(), is_probe=exchange.path == COUNT_TOKENS)
 
@@ -93,6 +96,8 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, kind: TurnKind) -> No
             if kind.is_for_ledger(record):
                 record.seconds = trio.current_time() - exchange.arrived
                 gateway.record(record, pause)
+                if record.served and not turn.is_side:
+                    gateway.parse_cache.keep(conversation, request)
 
 
 def _note_own_error(record: Record, error: ApiError) -> None:

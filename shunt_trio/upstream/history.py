@@ -5,6 +5,7 @@ gets the same past on every turn, which its prompt cache and Claude's bound thin
 """
 
 import re
+from collections.abc import Sequence
 
 from msgspec import Raw
 
@@ -39,16 +40,9 @@ _NO_THOUGHT = raw({"type": "thinking", "thinking": " ", "signature": ""})
 def for_claude(request: Request) -> Request:
     """Without what Claude refuses of other models' answers. Most histories have none of it."""
     messages = request.messages
-    said = [
-        block
-        for message in messages
-        if message.role == "assistant" and isinstance(message.content, list)
-        for block in message.content
-    ]
-    ids = [block.id or "?" for block in said if block.type == "tool_use"]
-    has_odd_ids = bool(ids) and (len(set(ids)) < len(ids) or not is_legal("".join(ids)))
-    others = [block for block in said if block.type != "tool_use"]
-    if not has_odd_ids and not any(map(_is_foreign, others)):
+    ids = request.found(_call_ids)
+    has_odd_ids = len(set(ids)) < len(ids) or bool(request.found(_illegal_ids))
+    if not has_odd_ids and not request.found(_foreign_blocks):
         return request
     taken: set[str] = set()
     latest: dict[str | None, str] = {}  # a result is for the last call that had its id
@@ -81,6 +75,28 @@ def for_claude(request: Request) -> Request:
         if has_odd_ids or (message.role == "assistant" and any(map(_is_foreign, message.blocks)))
     ]
     return rewrite_blocks(request, places, rewrite)
+
+
+def _said(messages: Sequence[Message]) -> list[Block]:
+    return [
+        block
+        for message in messages
+        if message.role == "assistant" and isinstance(message.content, list)
+        for block in message.content
+    ]
+
+
+def _call_ids(messages: Sequence[Message]) -> list[str]:
+    return [block.id or "?" for block in _said(messages) if block.type == "tool_use"]
+
+
+def _illegal_ids(messages: Sequence[Message]) -> list[str]:
+    ids = _call_ids(messages)
+    return [] if is_legal("".join(ids)) else [id for id in ids if not is_legal(id)]
+
+
+def _foreign_blocks(messages: Sequence[Message]) -> list[Block]:
+    return [block for block in _said(messages) if block.type != "tool_use" and _is_foreign(block)]
 
 
 def _is_foreign(block: Block) -> bool:

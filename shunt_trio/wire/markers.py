@@ -4,11 +4,20 @@ Claude Code marks its system prompt and its last message. A *bookmark* is one mo
 the gateway puts on an earlier message.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec import Raw, Struct
 
-from shunt_trio.wire.message import THINKING, blocks_in, content_of, is_marker, string, with_blocks
+from shunt_trio.wire.message import (
+    THINKING,
+    Block,
+    Message,
+    blocks_in,
+    content_of,
+    is_marker,
+    string,
+    with_blocks,
+)
 from shunt_trio.wire.rawjson import ABSENT, edit, is_array, view
 from shunt_trio.wire.request import Request
 
@@ -27,14 +36,19 @@ def _life(marker: Raw) -> int:
 
 def markers(request: Request) -> list[Raw]:
     """Every marker, in the order of the prompt."""
-    blocks = blocks_in(request.raw("tools")) + request.system
-    for message in request.messages:
+    opening = blocks_in(request.raw("tools")) + request.system
+    found = [*(block.cache_control for block in opening), *request.found(_in_messages)]
+    return [marker for marker in (*found, request.raw("cache_control")) if is_marker(marker)]
+
+
+def _in_messages(messages: Sequence[Message]) -> list[Raw]:
+    blocks: list[Block] = []
+    for message in messages:
         for block in message.blocks:
             if block.type == "tool_result" and is_array(block.content):
                 blocks += blocks_in(block.content)
             blocks.append(block)
-    found = [*(block.cache_control for block in blocks), request.raw("cache_control")]
-    return [marker for marker in found if is_marker(marker)]
+    return [block.cache_control for block in blocks if block.cache_control]
 
 
 def cache_life(request: Request) -> int:

@@ -176,29 +176,32 @@ def read_messages(data: Json) -> list[Message]:
     return messages
 
 
+def result_ids(messages: Sequence[Message]) -> list[str]:
+    """`Message.results`, unrolled, since this runs over every block of a history that is new."""
+    return [
+        block.tool_use_id
+        for message in messages
+        if message.role == "user" and isinstance(message.content, list)
+        for block in message.content
+        if block.type == "tool_result" and block.tool_use_id is not None
+    ]
+
+
 class History:
     """The server builds one for each request; replay extends one turn by turn."""
 
-    def __init__(self, messages: Sequence[Message] = ()) -> None:
+    def __init__(self, messages: Sequence[Message] = (), ids: list[str] | None = None) -> None:
         self.messages: list[Message] = []
         self.depth = 0
         self.result_counts: Counter[str | None] = Counter()
-        self.extend(messages)
+        self.extend(messages, ids)
 
-    def extend(self, messages: Sequence[Message]) -> None:
+    def extend(self, messages: Sequence[Message], ids: list[str] | None = None) -> None:
+        """`ids` are their `result_ids`, if those are at hand."""
         self.messages += messages
         roles = [message.role for message in messages]
         self.depth += roles.count("user") + roles.count("assistant")
-        # `Message.results`, unrolled: this is the one loop over every block of every turn.
-        self.result_counts.update(
-            [
-                block.tool_use_id
-                for message in messages
-                if message.role == "user" and isinstance(message.content, list)
-                for block in message.content
-                if block.type == "tool_result" and block.tool_use_id is not None
-            ]
-        )
+        self.result_counts.update(result_ids(messages) if ids is None else ids)
 
     def latest(self, role: str) -> Iterator[Message]:
         return (message for message in reversed(self.messages) if message.role == role)

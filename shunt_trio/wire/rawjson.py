@@ -22,7 +22,11 @@ encode = _ENCODER.encode
 
 _STEP_BYTES = 4 << 20
 
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+# A value is counted by the comma or opening bracket before it.
+_NO_MARKS = bytes(set(range(256)) - set(b",[{"))
+_STEP_VALUES = 5000
+_STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_STEP = re.compile(rb'(?:(?:[^",\[{]++|%b)*+[,\[{]){%d}+' % (_STRING, _STEP_VALUES))
 _SURROGATE = re.compile(rb"(?i)\\ud[89ab][0-9a-f]{2}(\\ud[c-f][0-9a-f]{2})?|\\ud[c-f][0-9a-f]{2}")
 
 
@@ -92,20 +96,21 @@ def edit(data: Json, /, **changes: object) -> Raw:
     return raw(updated(members(data), changes))
 
 
-def has_more_values(data: bytes | bytearray, limit: int) -> bool:
-    """Goes by commas and opening brackets, and looks where they stand only if there are many."""
+def most_values(data: bytes | bytearray) -> int:
+    """A quick upper bound, which takes punctuation in strings for values too."""
+    return len(data.translate(None, _NO_MARKS))
 
-    def count(start: int, end: int) -> int:
-        return sum([data.count(mark, start, end) for mark in b",[{"])
 
-    if len(data) <= 2 * limit or count(0, len(data)) <= limit:
+def has_values(data: bytes | bytearray, count: int) -> bool:
+    """Whether it has that many, to the nearest `_STEP_VALUES`. Other threads run between steps."""
+    if len(data) < count or most_values(data) < count:
         return False
-    found = at = 0
-    for string in _STRING.finditer(data):
-        found, at = found + count(at, string.start()), string.end()
-        if found > limit:
-            return True
-    return found + count(at, len(data)) > limit
+    at = 0
+    for _ in range(count // _STEP_VALUES):
+        if not (step := _STEP.match(data, at)):
+            return False
+        at = step.end()
+    return True
 
 
 def mend_surrogates(data: bytes | bytearray) -> bytes:

@@ -1,5 +1,6 @@
 """A Messages request: its bytes, views of them on demand, and edits that spare the rest."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Self, TypeVar
 
@@ -11,19 +12,19 @@ from shunt_trio.wire.message import (
     Message,
     blocks_in,
     raw_blocks,
-    read_messages,
     text_block,
 )
 from shunt_trio.wire.response import ApiError
+from shunt_trio.wire.segments import Finder, Segment, joined
 
 T = TypeVar("T")
 Buffer = bytes | bytearray
 
 COPIED_BYTES = 256 << 10  # to copy this much is cheaper than one more write
 
-# Decoded, a value takes fifty times the two bytes that it can be written in. No context window
-# has room for this many.
-MAX_VALUES = 2 << 20
+# Decoded, a value can take a hundred times the bytes that it is written in. A session that fills
+# a window of a million tokens has about a tenth of this many.
+MAX_VALUES = 500_000
 
 
 class _OutputConfig(Struct):
@@ -34,29 +35,41 @@ def effort_in(output_config: Raw) -> str:
     return (rawjson.view(output_config, _OutputConfig) or _OutputConfig()).effort or ""
 
 
+def _output_configs(messages: Sequence[Message]) -> list[Raw]:
+    return [message.output_config for message in messages if message.output_config]
+
+
 class Request:
     """Immutable. An edit gives a new request, and `body` is the client's own until then."""
 
-    def __init__(self, fields: dict[str, Raw], body: Buffer | None = None) -> None:
+    def __init__(
+        self,
+        fields: dict[str, Raw],
+        body: Buffer | None = None,
+        segments: list[Segment] | None = None,
+    ) -> None:
         self.fields = fields
+        self.segments = segments or [Segment(self.raw("messages"))]  # together, the messages
         self._body = body
         self.model = self.get("model", str) or ""
 
     @classmethod
     def parse(cls, body: Buffer) -> Self:
         """Raises `ApiError` for anything but a JSON object with a string `model`."""
-        if rawjson.has_more_values(body, MAX_VALUES):
-            raise ApiError(413, f"the request body has too many values: more than {MAX_VALUES}")
+        if rawjson.has_values(body, MAX_VALUES):
+            raise ApiError(413, f"the request body has too many values: {MAX_VALUES} or more")
         try:
             fields = rawjson.members(body)
         except ApiError:
             body = rawjson.mend_surrogates(body)
             fields = rawjson.members(body)
-        request = cls(fields, body)
-        if not request.model and request.get("model", str) is None:
+        return cls(fields, body).checked()
+
+    def checked(self) -> Self:
+        if not self.model and self.get("model", str) is None:
             raise ApiError(400, "model: a string is required")
-        request.messages = read_messages(request.raw("messages"))  # every path looks at them
-        return request
+        self.messages  # noqa: B018 - every path needs them, and a large body is in a thread now
+        return self
 
     @classmethod
     def of(cls, **fields: object) -> Self:
@@ -93,13 +106,17 @@ class Request:
     @property
     def effort(self) -> str:
         """The effort for this turn. One on a system message replaces the top-level one."""
-        configs = [m.output_config for m in self.messages if m.output_config]
+        configs = self.found(_output_configs)
         efforts = map(effort_in, reversed([self.raw("output_config"), *configs]))
         return next(filter(None, efforts), "")
 
     @cached_property
     def messages(self) -> list[Message]:
-        return read_messages(self.raw("messages"))
+        return joined([segment.messages for segment in self.segments])
+
+    def found(self, finder: Finder[T]) -> list[T]:
+        """What `finder` gives for all messages. It must judge each message by itself."""
+        return joined([segment.found(finder) for segment in self.segments])
 
     @cached_property
     def system(self) -> list[Block]:
@@ -107,19 +124,31 @@ class Request:
 
     def raw_messages(self) -> list[Raw]:
         """The same messages as `messages`, as bytes to edit."""
-        messages = rawjson.elements(self.raw("messages"))
+        messages = joined([segment.raw_messages for segment in self.segments])
         if len(messages) != len(self.messages):  # the stack is deeper now than when they were read
             raise ApiError(400, rawjson.TOO_DEEP)
         return messages
 
     def replace(self, **changes: object) -> "Request":
         """Set fields, in place or at the end. None removes one."""
-        if messages := changes.get("messages"):
+        segments = None if "messages" in changes else self.segments
+        if (messages := changes.get("messages")) and isinstance(messages, list):
             changes["messages"] = Raw(rawjson.encode_large(messages, self.size))
-        edited = Request(rawjson.updated(self.fields, changes))
+            segments = self._segments_for(messages)
+        edited = Request(rawjson.updated(self.fields, changes), None, segments)
         if "messages" not in changes and "messages" in vars(self):
             edited.messages = self.messages
         return edited
+
+    def _segments_for(self, messages: list[Raw]) -> list[Segment] | None:
+        """Ours, as far as an edit has left them alone."""
+        kept, at = [], 0
+        for segment in self.segments[:-1]:
+            if messages[at : at + len(segment.raw_messages)] != segment.raw_messages:
+                break
+            kept.append(segment)
+            at += len(segment.raw_messages)
+        return [*kept, Segment(rawjson.encode(messages[at:]))] if kept else None
 
     def with_system_note(self, note: str) -> "Request":
         """Add a last `system` block, unless `system` is of a type that has no blocks."""

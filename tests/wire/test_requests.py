@@ -27,7 +27,7 @@ BACKENDS = ("claude-haiku-4-5", "claude-opus-5-5", "other")
         (b'{"model":"m"} x', "not a JSON object"),
         (b'{"model":"m","a":NaN}', "not a JSON object"),
         (b'{"model":"m","\xff":1}', "not a JSON object"),
-        (b'{"model":"m","a":' + b"[" * 10**6 + b"]" * 10**6 + b"}", "nested too deeply"),
+        (b'{"model":"m","a":' + b"[" * 10**5 + b"]" * 10**5 + b"}", "nested too deeply"),
         (b"{}", "model: a string"),
         (b'{"model":null}', "model: a string"),
         (b'{"model":"\xff"}', "model: a string"),

@@ -1,0 +1,119 @@
+"""Parsing only what a turn has added to its conversation.
+
+After a turn, its messages are kept as segments, all but the last few: the client will move its
+cache marker off those. If the next body holds the same bytes in the same place, a stand-in takes
+their place, and the little that is left is parsed as usual. The stand-in is a number that no client
+can know, so finding it first in `messages` proves that the place was the right one.
+
+Whatever is odd is left to `Request.parse`, so the result is always the same as its.
+"""
+
+import secrets
+from collections import OrderedDict
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec import Raw
+
+from shunt_trio.wire import rawjson
+from shunt_trio.wire.request import MAX_VALUES, Buffer, Request
+from shunt_trio.wire.response import ApiError
+from shunt_trio.wire.segments import Segment
+
+MAX_BYTES = 32 << 20  # for all conversations; the one that has waited longest goes first
+SMALLEST_BODY = 16 << 10  # a smaller one is as quickly parsed afresh
+LARGEST_BODY = 8 << 20  # to keep a larger one would hold up other streams
+
+_BYTES_A_BLOCK = 400  # decoded
+_MARKED_MESSAGES = 8  # a marker further back than this is taken to stay where it is
+_OPENING = b'"messages":['
+_STAND_IN = b"1%d," % secrets.randbits(56)
+
+
+class _Kept(NamedTuple):
+    segment: Segment
+    text: memoryview  # its messages, without the brackets
+    values: int  # at most
+    size: int  # in memory
+
+
+class ParseCache:
+    def __init__(self) -> None:
+        self._kept: OrderedDict[Hashable, list[_Kept]] = OrderedDict()
+        self._size = 0
+
+    def parse(self, key: Hashable, body: Buffer) -> Request:
+        """The same as `Request.parse`. It changes nothing here, so it may run in a thread."""
+        if kept := self._kept.get(key):
+            with suppress(ApiError):
+                if request := _parse_after(kept, body):
+                    return request
+        return Request.parse(body)
+
+    def keep(self, key: Hashable, request: Request) -> None:
+        """`request` is one that `parse` has given for `key`."""
+        earlier = self._forget(key)
+        if not SMALLEST_BODY <= request.size <= LARGEST_BODY or _OPENING not in request.body:
+            return
+        *reused, last = request.segments
+        kept = [each for each in earlier if each.segment in reused]
+        if len(kept) < len(reused):  # a turn beside this one has been kept meanwhile
+            return
+        new = last.raw_messages[: _settled(last)]
+        # Each segment is to be twice the next, so there are few, and few are ever decoded again.
+        while kept and len(kept[-1].text) < 2 * sum(map(len, new)):
+            new = kept.pop().segment.raw_messages + new
+        kept += [_copied(new)] if new else []
+        if kept:
+            self._kept[key] = kept
+            self._size += sum([each.size for each in kept])
+        while self._size > MAX_BYTES:
+            self._forget(next(iter(self._kept)))
+
+    def _forget(self, key: Hashable) -> list[_Kept]:
+        kept = self._kept.pop(key, [])
+        self._size -= sum([each.size for each in kept])
+        return kept
+
+
+def _settled(segment: Segment) -> int:
+    """How many of a history's last messages will come again as they are."""
+    messages = segment.messages
+    latest = range(max(len(messages) - _MARKED_MESSAGES, 0), len(messages))
+    marked = (at for at in latest if any(block.cache_control for block in messages[at].blocks))
+    return next(marked, len(messages) - 1)
+
+
+def _copied(messages: list[Raw]) -> _Kept:
+    """From a copy, or each segment would keep the whole body that it came in."""
+    array = rawjson.encode(messages)
+    segment = Segment(array)
+    blocks = sum([len(m.content) if isinstance(m.content, list) else 1 for m in segment.messages])
+    size = len(array) + _BYTES_A_BLOCK * (len(messages) + blocks)
+    return _Kept(segment, memoryview(array)[1:-1], rawjson.most_values(array), size)
+
+
+def _parse_after(kept: list[_Kept], body: Buffer) -> Request | None:
+    start = end = body.find(_OPENING) + len(_OPENING)
+    reused = []
+    for each in kept:
+        if not body.startswith(each.text, end) or not body.startswith(b",", end + len(each.text)):
+            break
+        reused.append(each)
+        end += len(each.text) + 1
+    if not reused:
+        return None
+    whole = memoryview(body)
+    short = b"".join((whole[:start], _STAND_IN, whole[end:]))
+    room = MAX_VALUES - sum([each.values for each in reused])
+    if len(short) >= room and rawjson.most_values(short) >= room:
+        return None
+    fields = rawjson.members(short)
+    array = memoryview(fields.get("messages", rawjson.ABSENT))
+    if array[1 : 1 + len(_STAND_IN)] != _STAND_IN:
+        return None
+    rest = array[1 + len(_STAND_IN) :]
+    fields["messages"] = Raw(whole[start - 1 : end + len(rest)])
+    segments = [*(each.segment for each in reused), Segment(b"[" + rest)]
+    return Request(fields, body, segments).checked()

@@ -1,0 +1,44 @@
+"""A history in segments, so that what an earlier turn has decoded need not be decoded again.
+
+A conversation's requests share all but their last few messages. A `Segment` holds some messages
+that follow one another, with all that has been worked out about them.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+from msgspec import Raw
+
+from shunt_trio.wire.message import Message, read_messages
+from shunt_trio.wire.rawjson import Json, elements
+
+T = TypeVar("T")
+Finder = Callable[[Sequence[Message]], list[T]]
+
+
+class Segment:
+    def __init__(self, array: Json) -> None:
+        self.array = array  # the messages, as JSON
+        self._found: dict[Finder[Any], list[Any]] = {}
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        return read_messages(self.array)
+
+    @cached_property
+    def raw_messages(self) -> list[Raw]:
+        return elements(self.array)
+
+    def found(self, finder: Finder[T]) -> list[T]:
+        """What `finder` gives for these messages. It is asked only once."""
+        if finder not in self._found:
+            self._found[finder] = finder(self.messages)
+        return self._found[finder]
+
+
+def joined(lists: list[list[T]]) -> list[T]:
+    whole: list[T] = []
+    for each in lists:
+        whole += each
+    return whole

@@ -162,6 +162,8 @@ def _of_routers(config: Config) -> Iterator[str]:
             yield f"{where}: both tiers are the same model"
         if isinstance(table, Stage) and table.deescalate_threshold < table.confidence_threshold:
             yield f"{where}: `deescalate_threshold` is below `confidence_threshold`"
+        if isinstance(table, routers.Prefill) and table.batch_size:
+            yield f"{where}: `batch_size` has no effect, as prompts are read one by one"
 
 
 def notes(config: Config) -> Iterator[str]:
@@ -182,6 +184,13 @@ def notes(config: Config) -> Iterator[str]:
             )
         if isinstance(table, routers.Bounded) and (fate := _past_the_budget(table)):
             yield f"{where}: after {table.max_judge_calls} judge calls (`max_judge_calls`), {fate}"
+        if isinstance(table, routers.Conditional) and any(
+            rule.when.days or rule.when.time_between for rule in table.rules
+        ):
+            yield (
+                f"{where}: its times are UTC{table.utc_offset_hours:+g} all year; a session that"
+                " runs across a rule's boundary changes model, and loses its prompt cache"
+            )
 
 
 def _can_descend(table: Stage) -> bool:

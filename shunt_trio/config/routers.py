@@ -6,14 +6,25 @@ was edited, and the table itself serves as its router's *fingerprint*.
 
 import math
 import re
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, get_args
 
 from msgspec import Meta
 
 from shunt_trio.config.errors import ConfigError
-from shunt_trio.config.tables import Count, Fraction, Positive, Table, Text, Word, doc, shaped
+from shunt_trio.config.tables import (
+    Count,
+    Extra,
+    Fraction,
+    Positive,
+    Table,
+    Text,
+    Word,
+    doc,
+    shaped,
+)
 from shunt_trio.config.verdict_schema import compile_schema
 from shunt_trio.config.vocabulary import ToolSemantics
+from shunt_trio.wire.headers import NAME
 
 ModelId = str
 Target = Annotated[ModelId, Meta(pattern=r"\S", title="a model id")]
@@ -443,6 +454,109 @@ class Random(Routing, kw_only=True):
         return self.targets
 
 
+Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
+DAYS: tuple[Day, ...] = get_args(Day)
+_TimeOfDay = Annotated[str, shaped("([01][0-9]|2[0-3]):[0-5][0-9]", "a time from 00:00 to 23:59")]
+
+
+class TimeBetween(Table, kw_only=True):
+    """A part of every day."""
+
+    start: Annotated[_TimeOfDay, doc("Its first minute.")]
+    end: Annotated[
+        _TimeOfDay, doc("The minute after it. One that is not after `start` is the next day's.")
+    ]
+
+
+class HeaderMatch(Table, kw_only=True):
+    """A header of the request. ASCII case is ignored."""
+
+    name: Annotated[str, shaped(NAME, "a header name"), doc("Only its first value counts.")]
+    value: Annotated[Text, doc("What to look for.")]
+    mode: Annotated[Literal["equals", "contains", "starts_with"], doc("How to look.")] = "equals"
+
+
+class When(Table, kw_only=True):
+    """One or more conditions, which must all hold."""
+
+    time_between: TimeBetween | None = None
+    days: Annotated[tuple[Day, ...] | None, doc("Today is one of these, from `mon` to `sun`.")] = (
+        None
+    )
+    header: HeaderMatch | None = None
+    model_starts_with: Annotated[Text | None, doc("How the requested id starts.")] = None
+
+    def __post_init__(self) -> None:
+        if self.days == ():
+            raise ConfigError("days", "expected one or more days")
+        if not (self.time_between or self.days or self.header or self.model_starts_with):
+            problem = "expected one or more of time_between, days, header, model_starts_with"
+            raise ConfigError("", problem)
+
+
+class Rule(Table, kw_only=True):
+    """The first rule that holds picks the target."""
+
+    name: Annotated[str, doc("What errors call it.")]
+    target: Annotated[Target, doc("Serves when the rule holds.")]
+    priority: Annotated[Count, doc("Lower goes first; ties keep the file's order.")] = 0
+    when: When
+
+
+class Conditional(Routing, kw_only=True):
+    """Rules over the clock and the headers."""
+
+    type: Literal["conditional"]
+    default_target: Annotated[Target, doc("Serves when no rule holds.")]
+    utc_offset_hours: Annotated[
+        float, doc("The rules' time zone. There is no daylight saving.", ge=-12, le=14)
+    ] = 0.0
+    rules: tuple[Rule, ...]
+
+    def __post_init__(self) -> None:
+        if not self.rules:
+            raise ConfigError("rules", "expected one or more rules")
+
+    @property
+    def answerers(self) -> tuple[ModelId, ...]:
+        return (self.default_target, *(rule.target for rule in self.rules))
+
+
+_Path = Annotated[str, shaped(r"[^\0]*[^\0\s]\s*", "a path")]
+
+
+class Prefill(Routing, kw_only=True):
+    """A local model reads each prompt, and trained heads pick the target.
+
+    It needs the extra `shunt-trio[prefill]`, and a checkpoint of your own: none is shipped.
+    """
+
+    extra = Extra("prefill", ("torch", "transformers"))
+
+    type: Literal["prefill_router"]
+    targets: Annotated[
+        tuple[Target, ...], doc("A model id for each head, in order. The first is the default.")
+    ]
+    checkpoint: Annotated[_Path, doc("Absolute, or from the config's folder.")]
+    device: Annotated[
+        Annotated[str, shaped("cpu|mps|cuda(:[0-9]+)?", "`cpu`, `mps`, `cuda` or `cuda:N`")] | None,
+        doc("By default the first that there is of CUDA, MPS and the CPU."),
+    ] = None
+    cache_dir: Annotated[_Path | None, doc("In place of Hugging Face's own cache.")] = None
+    max_length: Annotated[Positive, doc("The model reads this many tokens at most.")] = 2048
+    batch_size: Annotated[Positive | None, doc("No effect: prompts are read one by one.")] = None
+    timeout_ms: Annotated[Positive, doc("For a prediction, with its wait for others.")] = 30_000
+    load_timeout_ms: Annotated[Positive, doc("For a load, with any download.")] = 600_000
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.targets) == len(set(self.targets)):
+            raise ConfigError("targets", "expected one or more model ids, each once")
+
+    @property
+    def answerers(self) -> tuple[ModelId, ...]:
+        return self.targets
+
+
 class Noop(Routing, kw_only=True):
     """Gives an empty answer and calls nobody: a test of the wiring."""
 
@@ -472,6 +586,8 @@ RouterTable = (
     | Advisor
     | PlanExecute
     | Random
+    | Conditional
+    | Prefill
     | Noop
 )
 OverlayTable = FixedOverlay | JudgedOverlay

@@ -3,12 +3,14 @@
 import math
 from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from types import NoneType, UnionType
 from typing import (
     Annotated,
     Any,
     ClassVar,
     Literal,
+    NamedTuple,
     TypeVar,
     Union,
     dataclass_transform,
@@ -23,6 +25,22 @@ from msgspec.structs import FieldInfo
 from shunt_trio.config.errors import ConfigError, child, item, nearest, unsupported
 
 
+class Extra(NamedTuple):
+    """An optional install."""
+
+    name: str
+    modules: tuple[str, ...]
+
+    def check(self, path: str) -> None:
+        """It imports nothing, as that can take seconds."""
+        if missing := [module for module in self.modules if not find_spec(module)]:
+            problem = (
+                f"needs the extra `shunt-trio[{self.name}]`, for {' and '.join(missing)}; run"
+                f" `pip install '.[{self.name}]'` in a clone. The single binary has no extras"
+            )
+            raise ConfigError(path, problem)
+
+
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Table(Struct, frozen=True, kw_only=True):
     """A rule that spans keys goes in `__post_init__`, as a `ConfigError` with the key's name."""
@@ -31,6 +49,8 @@ class Table(Struct, frozen=True, kw_only=True):
     refused: ClassVar[frozenset[str]] = frozenset()
     # The key that a bare string stands for, where one may be written in place of the table.
     shorthand: ClassVar[str | None] = None
+    # What must be installed for this table. Its lack is reported before any fault of a key.
+    extra: ClassVar[Extra | None] = None
 
 
 T = TypeVar("T", bound=Table)
@@ -98,6 +118,8 @@ def read(value: object, table: type[T], path: str = "") -> T:
         value = {table.shorthand: value}
     if not isinstance(value, dict):
         raise ConfigError(path, "expected a table")
+    if table.extra:
+        table.extra.check(path)
     known = keys_of(table)
     for key in value:
         if key in table.refused:
@@ -150,8 +172,6 @@ def _choose(value: object, tables: list[type[Table]], path: str) -> type[Table]:
         if len(tables) == 1 or not isinstance(value, dict):
             break
         given = value.get(key)
-        if key == "type" and given in ("prefill_router", "conditional"):
-            raise ConfigError(child(path, key), unsupported(given))
         tags = list(dict.fromkeys(str(tag(table, key)) for table in tables))
         if given not in tags:
             problem = "expected" if key in value else "missing; expected"

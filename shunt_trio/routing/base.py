@@ -17,6 +17,7 @@ from shunt_trio.config.routers import ModelId, Tiers
 from shunt_trio.cost.allowances import Allowance
 from shunt_trio.cost.prompt_cache import Prompt
 from shunt_trio.wire.facts import Facts
+from shunt_trio.wire.headers import Headers
 from shunt_trio.wire.hints import Hints, account_of
 from shunt_trio.wire.markers import cache_life
 from shunt_trio.wire.message import History, Message
@@ -65,6 +66,11 @@ class Source(StrEnum):
     EXECUTING = auto()
     RANDOM = auto()
     RANDOM_SESSION = auto()
+    CONDITIONAL = auto()
+    CONDITIONAL_DEFAULT = auto()
+    PREFILL = auto()
+    PREFILL_FAIL_OPEN = auto()
+    PREFILL_DEFAULT = auto()
     SUBAGENT = auto()
     SUBAGENT_TYPE = auto()
     NOOP = auto()
@@ -140,6 +146,8 @@ class Turn:
         self.hints = hints
         self.request = request
         self.now = now
+        self.unix_time = now  # for the time of day; unlike `now`, it follows a clock that is set
+        self.headers: Headers = []
         self.is_probe = is_probe
         self.facts: Facts = []
         self.notes: list[PlacedNote] = []  # that earlier turns left in this history
@@ -147,6 +155,11 @@ class Turn:
         self.budget: list[Allowance] = []  # the windows of `[budget]`
         self.decision: Decision | None = None  # once it has been settled
         self.key = Key(model, hints.session, hints.agent) if hints.session else None
+
+    def as_probe(self) -> "Turn":
+        probe = Turn(self.model, self.hints, self.request, self.now, is_probe=True)
+        probe.unix_time, probe.headers = self.unix_time, self.headers
+        return probe
 
     @cached_property
     def history(self) -> History:
@@ -247,11 +260,17 @@ class Models(Protocol):
         """Send the client's request and keep the answer. None if it was cut."""
 
 
+class Predictor(Protocol):
+    async def predict(self, prompt: str) -> list[float] | str:
+        """Each target's chance of success by a local model, or how that model failed."""
+
+
 class Plan(Struct, frozen=True):
     target: ModelId  # the answer if nobody is asked; a probe stops here
     reaches: tuple[ModelId, ...]  # every id that settling may call; admission checks these
     settle: Callable[[Models], Awaitable[Decision]]  # asks the judge if need be
     answer: Response | None = None  # for a probe that needs no upstream
+    settles_probes: bool = False  # a probe does not stop at `target`, as asking costs no money
 
     @classmethod
     def fixed(cls, decision: Decision, on_settle: Callable[[], object] = lambda: None) -> Self:

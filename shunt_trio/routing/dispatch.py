@@ -5,7 +5,7 @@ hand around it. `carry_out` settles the plan, adds a bookmark and notes, has the
 the other tier if need be, and commits what the answer taught.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,7 +16,17 @@ from shunt_trio.config import routers as tables
 from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, Tiers
 from shunt_trio.cost.prompt_cache import Prompt
-from shunt_trio.routing.base import Decision, Key, Models, Plan, Refusal, Router, Source, Turn
+from shunt_trio.routing.base import (
+    Decision,
+    Key,
+    Models,
+    Plan,
+    Predictor,
+    Refusal,
+    Router,
+    Source,
+    Turn,
+)
 from shunt_trio.routing.bookmarks import Bookmark
 from shunt_trio.routing.facts import Baseline, Bookmarked
 from shunt_trio.routing.fallback import Fallback
@@ -24,6 +34,7 @@ from shunt_trio.routing.notes import Notes
 from shunt_trio.routing.routers.adaptive import AdaptiveRouter
 from shunt_trio.routing.routers.advisor import AdvisorRouter
 from shunt_trio.routing.routers.composite import CompositeRouter
+from shunt_trio.routing.routers.conditional import ConditionalRouter
 from shunt_trio.routing.routers.llm_classifier import (
     CapabilityClassifier,
     CustomClassifier,
@@ -31,6 +42,7 @@ from shunt_trio.routing.routers.llm_classifier import (
 )
 from shunt_trio.routing.routers.noop import NoopRouter
 from shunt_trio.routing.routers.plan_execute import PlanExecuteRouter
+from shunt_trio.routing.routers.prefill_router import PrefillRouter
 from shunt_trio.routing.routers.random import RandomRouter
 from shunt_trio.routing.routers.stage_router import StageRouter
 from shunt_trio.routing.routers.subagents import FixedOverlayRouter
@@ -50,6 +62,8 @@ ROUTERS: dict[type, Callable[[Any, Context], Router]] = {
     tables.Advisor: AdvisorRouter,
     tables.PlanExecute: PlanExecuteRouter,
     tables.Random: RandomRouter,
+    tables.Conditional: ConditionalRouter,
+    tables.Prefill: PrefillRouter,
     tables.Noop: NoopRouter,
     tables.FixedOverlay: FixedOverlayRouter,
     tables.JudgedOverlay: CustomClassifier,
@@ -95,7 +109,9 @@ class Delivery(Models, Protocol):
 class Dispatcher:
     """The routers of one config, and the state that they work on."""
 
-    def __init__(self, config: Config, state: State) -> None:
+    def __init__(
+        self, config: Config, state: State, predictors: Mapping[ModelId, Predictor] | None = None
+    ) -> None:
         self.state = state
         self.routers: dict[ModelId, Router] = {}
         self.fallback = Fallback(config, state)
@@ -103,7 +119,7 @@ class Dispatcher:
         self._notes = Notes(config, state)
         self._overlays: dict[ModelId, Router] = {}
         for model in config.models.values():
-            context = Context(model.id, config, state)
+            context = Context(model.id, config, state, (predictors or {}).get(model.id))
             for table, built in ((model.router, self.routers), (model.subagents, self._overlays)):
                 if table:
                     built[model.id] = ROUTERS[type(table)](table, context)
@@ -145,9 +161,7 @@ class Dispatcher:
             plan = Plan.fixed(Decision(pin.tier.of(tiers), Source.PINNED))
         else:
             plan = router.plan(turn)
-        if turn.is_probe:
-            return Plan.fixed(Decision(plan.target, None, answer=plan.answer))
-        return plan
+        return _for_probe(plan) if turn.is_probe else plan
 
     async def carry_out(self, turn: Turn, plan: Plan, delivery: Delivery) -> None:
         """Settle, send, relay and commit. The server and replay both run this."""
@@ -257,8 +271,18 @@ class Dispatcher:
             return Plan.fixed(Decision(last, Source.SIDE_REQUEST))
         if router is None:
             return Plan.fixed(Decision(turn.model, None))
-        probe = Turn(turn.model, turn.hints, turn.request, turn.now, is_probe=True)
-        return Plan.fixed(Decision(router.plan(probe).target, Source.SIDE_REQUEST))
+        return Plan.fixed(Decision(router.plan(turn.as_probe()).target, Source.SIDE_REQUEST))
+
+
+def _for_probe(plan: Plan) -> Plan:
+    """A probe's decision has no source, so it gets no route headers and teaches nothing."""
+    if not plan.settles_probes:
+        return Plan.fixed(Decision(plan.target, None, answer=plan.answer))
+
+    async def settle(models: Models) -> Decision:
+        return Decision((await plan.settle(models)).target, None)
+
+    return replace(plan, settle=settle)
 
 
 def _stand_in(decision: Decision, other: ModelId, reason: Source) -> Decision:

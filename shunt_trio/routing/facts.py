@@ -34,6 +34,12 @@ class Judged(Fact):
     has_failed_before: bool = False  # what was retained is no verdict, but the default
 
 
+class PredictionFailed(Fact):
+    """The local model of a `prefill_router` gave no answer."""
+
+    cause: str
+
+
 class Bookmarked(Fact):
     hit: bool
 

@@ -12,9 +12,17 @@ V = TypeVar("V")
 
 
 class VerdictCache(Generic[V]):
-    def __init__(self, kept: SessionTable[V], trigger: Trigger, *, hash_fallback: bool) -> None:
+    def __init__(
+        self,
+        kept: SessionTable[V],
+        trigger: Trigger,
+        *,
+        hash_fallback: bool,
+        hashes_probes: bool = False,
+    ) -> None:
         self._trigger = trigger
         self._hash_fallback = hash_fallback
+        self._hashes_probes = hashes_probes
         self._kept = kept
 
     def get(self, turn: Turn) -> V | None:
@@ -34,7 +42,8 @@ class VerdictCache(Generic[V]):
     def _key(self, turn: Turn) -> Key | None:
         if self._trigger == "every_request" or turn.is_nameless_child:
             return None
-        if turn.key or not self._hash_fallback or turn.is_probe or turn.hints.delegated:
+        may_hash = self._hash_fallback and (self._hashes_probes or not turn.is_probe)
+        if turn.key or not may_hash or turn.hints.delegated:
             return turn.key
         text = text_of(turn.history.first("user").blocks)
         return Key(turn.model, b"#" + digest(text.encode())) if text else None

@@ -39,7 +39,16 @@ from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import Bounded, ModelId, Random
 from shunt_trio.cost.allowances import Allowance
 from shunt_trio.cost.prompt_cache import PromptCache
-from shunt_trio.routing.base import Decision, Key, Note, PlacedNote, Tier, Turn, whole_session
+from shunt_trio.routing.base import (
+    Decision,
+    Key,
+    Note,
+    PlacedNote,
+    Predictor,
+    Tier,
+    Turn,
+    whole_session,
+)
 from shunt_trio.routing.state.pins import Pin, Pins
 from shunt_trio.routing.state.table import SessionTable
 
@@ -156,6 +165,7 @@ class RouterState:
         self.checkpoints: SessionTable[bool] = SessionTable()  # advisor
         self.redos: SessionTable[Redo] = SessionTable()  # advisor
         self.handoffs: SessionTable[bool] = SessionTable()  # plan_execute: True once answered
+        self.predicted_targets: SessionTable[ModelId] = SessionTable()  # prefill_router
 
 
 class State:
@@ -233,6 +243,7 @@ class Context(Struct, frozen=True):
     model: ModelId
     config: Config
     state: State
+    predictor: Predictor | None = None  # only a running gateway has one, for a `prefill_router`
 
     @property
     def own(self) -> RouterState:

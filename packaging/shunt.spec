@@ -26,6 +26,8 @@ unused = """
     numpy OpenSSL pydantic pygments pytest readline rich setuptools tkinter twisted uvloop yaml
     zstandard
 """.split()
+# The binary has no extras, even if the venv has.
+unused += ["torch", "transformers", "shunt_trio.prefill.checkpoint", "shunt_trio.prefill.encoder"]
 
 analysis = Analysis(
     [str(root / "packaging" / "launch.py")],

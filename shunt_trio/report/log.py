@@ -11,7 +11,7 @@ from typing import TextIO
 
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Entry
-from shunt_trio.routing.facts import Bookmarked, Judged
+from shunt_trio.routing.facts import Bookmarked, Judged, PredictionFailed
 from shunt_trio.text import dollars, printable, short_id
 from shunt_trio.upstream.call import Attempted
 
@@ -27,6 +27,8 @@ def log_turn(record: Record, entry: Entry) -> None:
             )
     if any(fact.is_first_refusal for fact in record.facts(Judged)):
         log.warning("%s: session %s has spent `max_judge_calls`", model, short_id(hints.session))
+    for failure in record.facts(PredictionFailed):
+        log.warning("%s: the local model failed: %s", model, failure.cause)
     usage = served.usage if served else None
     fields = {
         "model": model,

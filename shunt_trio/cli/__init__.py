@@ -3,10 +3,13 @@
 import os
 import signal
 import sys
+import threading
+from argparse import Namespace
 from importlib import import_module
 
 from shunt_trio.cli.parser import parse
 from shunt_trio.config.errors import ConfigError
+from shunt_trio.prefill import THREAD_NAME
 from shunt_trio.text import printable
 
 
@@ -20,7 +23,13 @@ def complain(text: str) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = parse(sys.argv[1:] if argv is None else argv)
+    status = _run(parse(sys.argv[1:] if argv is None else argv))
+    if any(thread.name == THREAD_NAME for thread in threading.enumerate()):
+        os._exit(status)  # torch aborts the process if Python shuts down while it works
+    return status
+
+
+def _run(arguments: Namespace) -> int:
     try:
         import_module(f"shunt_trio.cli.{arguments.verb}").main(arguments)
         print(end="", flush=True)

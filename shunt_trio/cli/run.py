@@ -18,6 +18,7 @@ from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location
 from shunt_trio.ledger.store import default_path
 from shunt_trio.net import peer
+from shunt_trio.prefill.predictors import load_predictors
 from shunt_trio.report.log import log, log_to_stderr
 from shunt_trio.server import process
 from shunt_trio.server.gateway import Gateway
@@ -46,7 +47,12 @@ def _run(arguments: Namespace, supervisor: Supervisor) -> None:
     location = Location.find(arguments.config, os.environ, bind)
     config = location.load()
     sockets = sockets or [_listen(Address.parse(config.server.bind))]
-    gateway = Gateway(config, _most_exposed(sockets), knows_users=peer.is_possible())
+    gateway = Gateway(
+        config,
+        _most_exposed(sockets),
+        knows_users=peer.is_possible(),
+        predictors=load_predictors(config, location.path, say=log.info),
+    )
     reloader = Reloader(gateway, location, supervisor)
     process.tune()
     store = default_path(os.environ) if config.server.ledger else None

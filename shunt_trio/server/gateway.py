@@ -17,6 +17,7 @@ from shunt_trio.ledger.rows import Row
 from shunt_trio.ledger.sessions import Ledger
 from shunt_trio.net.client import OpenTransport
 from shunt_trio.net.transport import open_transport
+from shunt_trio.prefill.predictors import Predictors
 from shunt_trio.report.log import log, log_turn
 from shunt_trio.report.metrics import Metrics
 from shunt_trio.report.status import ConfigStatus
@@ -37,10 +38,12 @@ class Runtime(Struct, frozen=True):
     config: Config
     dispatcher: Dispatcher
     warnings: list[str]
+    predictors: Predictors
 
     @classmethod
-    def build(cls, config: Config, state: State) -> Self:
-        return cls(config, Dispatcher(config, state), checks.warnings(config))
+    def build(cls, config: Config, state: State, predictors: Predictors | None) -> Self:
+        dispatcher = Dispatcher(config, state, predictors)
+        return cls(config, dispatcher, checks.warnings(config), predictors or {})
 
 
 class Gateway:
@@ -51,6 +54,7 @@ class Gateway:
         open_transport: OpenTransport = open_transport,
         *,
         knows_users: bool = False,
+        predictors: Predictors | None = None,
     ) -> None:
         """It `knows_users` if the system can say who is connecting."""
         self.started_at = time.time()
@@ -67,15 +71,16 @@ class Gateway:
         self.refused_turns = 0  # for want of trust
         self.config_status = ConfigStatus("", built_in=False, loaded_at=0)
         self._knows_users = knows_users
-        self._swap(Runtime.build(config, State()))
+        self._swap(Runtime.build(config, State(), predictors))
 
     @property
     def state(self) -> State:
         return self.runtime.dispatcher.state
 
-    def adopt(self, config: Config) -> None:
+    def adopt(self, config: Config, predictors: Predictors | None = None) -> None:
         """Build the whole runtime, and only then swap. If building fails, nothing has changed."""
-        self._swap(Runtime.build(config, self.state.reloaded(self.runtime.config, config)))
+        state = self.state.reloaded(self.runtime.config, config)
+        self._swap(Runtime.build(config, state, predictors))
         self.keep_warm.reloaded()
         self.saving.reloaded()
 

@@ -3,6 +3,8 @@
 The four steps in the middle are `Dispatcher.carry_out`, since replay runs them too.
 """
 
+import time
+
 import trio
 from msgspec.structs import replace
 
@@ -33,6 +35,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange) -> None:
         request = await by_size(len(body), lambda: parse(body))
         model, hints = public_id(request.model), Hints.read(headers)
         turn = Turn(model, hints, request, clock.now(), is_probe=exchange.path == COUNT_TOKENS)
+        turn.unix_time, turn.headers = time.time(), headers
 
         # Plan, and admit. Nothing has been called or written before this check.
         turn.budget, chain = gateway.budget(), None

@@ -3,9 +3,11 @@
 import os
 from argparse import Namespace
 
+from shunt_trio.cli import complain
 from shunt_trio.config import checks
 from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
+from shunt_trio.prefill.predictors import load_predictors
 from shunt_trio.routing.base import Source
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.state import State
@@ -15,6 +17,7 @@ from shunt_trio.text import printable
 def main(arguments: Namespace) -> None:
     location = Location.find(arguments.config, os.environ)
     config = location.load()
+    load_predictors(config, location.path, say=complain)  # as a start would; it runs no model
     routers = Dispatcher(config, State()).routers
     lines = [f"config ok: {'built in, as there is no ' * location.is_built_in}{location.path}"]
     for model in config.models | config.routes:

@@ -7,7 +7,16 @@ from msgspec.structs import asdict
 
 from shunt_trio.config.catalog import undated
 from shunt_trio.config.resolved import Config
-from shunt_trio.config.routers import Auto, Noop, Pinned, RouterTable, Stage, public_id
+from shunt_trio.config.routers import (
+    Auto,
+    Conditional,
+    Noop,
+    Pinned,
+    Prefill,
+    RouterTable,
+    Stage,
+    public_id,
+)
 from shunt_trio.config.schema import Model
 from shunt_trio.routing.base import Tier
 from shunt_trio.server.exchange import Exchange
@@ -126,7 +135,9 @@ def _background_model(config: Config, model: str) -> str | None:
     Titles and prompt hooks hold the conversation's text, so they must reach no further provider.
     """
     entry = config.models.get(model)
-    if entry and entry.router:
+    if entry and isinstance(entry.router, Conditional | Prefill):
+        targets, cheapest = entry.router.answerers, model  # their order says nothing of price
+    elif entry and entry.router:
         targets, cheapest = entry.router.answerers, (model, *entry.router.answerers)[-1]
     elif model in _CLIENT_ALIASES:
         targets, cheapest = (f"claude-{model}",), None  # the client then uses the session's model

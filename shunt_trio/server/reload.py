@@ -18,6 +18,7 @@ from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.schema import File, Server
+from shunt_trio.prefill.predictors import Predictors, load_predictors
 from shunt_trio.report.log import log
 from shunt_trio.server import faults
 from shunt_trio.server.gateway import Gateway
@@ -63,10 +64,12 @@ class Reloader:
     async def _reload(self, *, is_demanded: bool) -> None:
         gateway, status = self._gateway, self._gateway.config_status
         try:
-            config, is_built_in = await trio.to_thread.run_sync(self._load, abandon_on_cancel=True)
-            is_new = is_demanded or config != gateway.runtime.config
+            loaded = await trio.to_thread.run_sync(self._load, abandon_on_cancel=True)
+            config, predictors, is_built_in = loaded
+            runtime = gateway.runtime
+            is_new = is_demanded or config != runtime.config or predictors != runtime.predictors
             if is_new:
-                gateway.adopt(config)
+                gateway.adopt(config, predictors)
         except Exception as error:  # running turns must outlive it, whatever it is
             self._supervisor.reloading()
             status.error = self._explain(error)
@@ -91,7 +94,7 @@ class Reloader:
             error = ConfigError(str(self._location.path), problem)
         return "\n".join(printable(line, 2000) for line in str(error).split("\n"))
 
-    def _load(self) -> tuple[Config, bool]:
+    def _load(self) -> tuple[Config, Predictors, bool]:
         """A file that is gone or empty is most likely being saved, unless it was so before."""
         gateway, location = self._gateway, self._location
         if not gateway.config_status.built_in:
@@ -100,7 +103,8 @@ class Reloader:
         blank = File(server=Server(bind=str(location.bind))) if location.bind else File()
         config = location.load(may_be_empty=gateway.runtime.config.file == blank)
         check_exposure(config, gateway.listening)
-        return config, is_built_in
+        predictors = load_predictors(config, location.path, gateway.runtime.predictors, log.info)
+        return config, predictors, is_built_in
 
 
 _POLL_MS = 40

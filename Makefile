@@ -39,6 +39,26 @@ test-local: .venv/.has-dev $(LLAMA_SERVER) $(LOCAL_MODEL)
 	.tools/gguf/bin/python -P tests/support/openai_local_model.py $@.part
 	mv $@.part $@
 
+# `prefill_router` with a real model, in a venv of its own. pip takes the CPU build of this torch if
+# PIP_FIND_LINKS or PIP_EXTRA_INDEX_URL offers one, and otherwise a CUDA build of several GB.
+.PHONY: test-prefill
+TORCH ?= torch==2.13.0
+PREFILL := .venv/prefill
+test-prefill: client $(PREFILL)/.has-packages $(PREFILL)/.has-model
+	$(PREFILL)/bin/pytest tests/prefill $(ARGS)
+
+$(PREFILL)/.has-packages: pyproject.toml
+	$(PYTHON) -m venv $(PREFILL)
+	$(PREFILL)/bin/pip install --quiet '$(TORCH)' --editable '.[prefill]' \
+		hypothesis pytest pytest-timeout pytest-trio
+	@touch $@
+
+$(PREFILL)/.has-model: | $(PREFILL)/.has-packages
+	$(PREFILL)/bin/hf download --quiet --cache-dir $(PREFILL)/models \
+		HuggingFaceTB/SmolLM2-135M-Instruct config.json model.safetensors \
+		tokenizer.json tokenizer_config.json special_tokens_map.json
+	@touch $@
+
 bench: .venv/.has-dev .venv/.has-bench
 	$(BIN)/python -m tests.bench $(ARGS)
 

@@ -12,6 +12,7 @@ from tests.support.anthropic_api import Anthropic
 from tests.support.anthropic_streams import error
 from tests.support.conversation import headers, request
 from tests.support.inprocess import InProcess
+from tests.support.prefill import StandIn, pretend_installed
 from tests.support.upstream import Upstream
 
 ROOT = Path(__file__).parents[1]
@@ -36,9 +37,16 @@ TURNS = {
     "advisor": ("Read Edit Bash", "APPROVE", (SONNET, "advisor_approve")),
     "plan_execute": ("Edit", "ok", (SONNET, "handoff")),
     "random": ("", "ok", ("claude-sonnet-5-5", "random_session")),
+    "conditional": ("", "ok", (OPUS, "conditional")),
+    "prefill_router": ("", "ok", (SONNET, "prefill")),
     "subagents": (FAILING, "ok", (SONNET, "subagent")),
     "judged_subagents": (FAILING, '{"kind": "search"}', ("claude-haiku-5-5", "llm-classifier")),
 }
+
+
+@pytest.fixture(autouse=True)
+def _without_torch(monkeypatch):
+    pretend_installed(monkeypatch)
 
 
 def serving(name, script):
@@ -52,8 +60,11 @@ def serving(name, script):
 async def test_an_example_routes_a_turn(name):
     messages, said, route = TURNS[name]
     shunt, _ = serving(name, lambda seen: said)
-    [model] = shunt.gateway.runtime.config.models
-    received = await shunt.turn(request(messages, model), headers("session-b", "child"))
+    config = shunt.gateway.runtime.config
+    [model] = config.models
+    shunt.gateway.adopt(config, {model: StandIn([0.2, 0.8])})
+    sent = headers("session-b", "child") | {"x-task": "design"}
+    received = await shunt.turn(request(messages, model), sent)
     assert (received.route, received.events[-1][0]) == (route, "message_stop")
 
 
@@ -73,6 +84,6 @@ def test_every_example_is_tested_and_every_router_has_one():
 
 
 def test_the_manual_names_every_example_source_and_outcome():
-    manual = (ROOT / "docs" / "routing.md").read_text()
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*rout*.md"))
     assert set(re.findall(r"\.\./etc/(\w+)\.toml", manual)) == {*TURNS, "failover"}
     assert [name for name in (*Source, *Outcome) if f"`{name}`" not in manual] == []

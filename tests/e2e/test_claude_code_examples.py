@@ -15,14 +15,16 @@ from tests.support.configs import OPUS, SONNET
 from tests.test_examples import KEYS
 
 ETC = Path(__file__).parents[2] / "etc"
-# `noop` calls no model.
-EXAMPLES = sorted(path.stem for path in ETC.glob("*.toml") if path.stem != "noop")
+# `noop` calls no model, and `make test-prefill` runs the client under `prefill_router`.
+EXAMPLES = sorted({path.stem for path in ETC.glob("*.toml")} - {"noop", "prefill_router"})
 ONE_MODEL = {"advisor", "failover", "random"}
 PICKER = {"modelPicker": {"options": [{"model": "claude-auto", "behavesAs": OPUS}]}}
 
 
 def on_loopback(name, url):
     text = (ETC / f"{name}.toml").read_text().replace("https://api.anthropic.com", url)
+    if name == "conditional":  # the same models at any hour
+        text = text.replace("claude-haiku-5-5", SONNET)
     if "[[upstreams]]" in text:
         return text.replace("\nprovider = ", f'\nbase_url = "{url}"\nprovider = ')
     return text + configs.table("[providers.anthropic]", base_url=url)
@@ -71,7 +73,8 @@ async def test_an_example_costs_no_400_no_thinking_and_no_cache(claude, serve, l
     shunt = await launch(config, env=KEYS)
     id = tomllib.loads(config)["models"][0]["id"]
     settings = ("--settings", json.dumps(PICKER).replace("claude-auto", id))
-    first = await claude.run(shunt.url, "Fix it.", *settings, model=id)
+    tagged = {"ANTHROPIC_CUSTOM_HEADERS": "x-task: design"}  # for `conditional`
+    first = await claude.run(shunt.url, "Fix it.", *settings, model=id, env=tagged)
     second = await claude.run(shunt.url, "Now tidy up.", "--continue", *settings, model=id)
 
     assert (first["result"], second["result"], api.refusals) == ("Fixed.", "Tidy.", [])

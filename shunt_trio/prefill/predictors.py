@@ -11,8 +11,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import trio
-
 from shunt_trio.config.errors import ConfigError, child, entry
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import ModelId, Prefill
@@ -39,6 +37,8 @@ class LocalPredictor(NamedTuple):
 
     async def predict(self, prompt: str) -> list[float] | str:
         """A turn that is out of time goes on at once. Its thread ends at the model's next step."""
+        import trio  # here, as `shunt check` needs this file and no event loop
+
         with trio.move_on_after(self.table.timeout_ms / 1000):
             try:
                 chances = await trio.to_thread.run_sync(

@@ -12,16 +12,25 @@ from collections.abc import Iterator
 
 from shunt_trio.config import routers
 from shunt_trio.config.address import Address, is_loopback
+from shunt_trio.config.catalog import BUDGETED_AS
 from shunt_trio.config.errors import ConfigError, entry, nearest, unsupported
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import Routing, Stage, public_id
-from shunt_trio.config.schema import File, Model, UpstreamKeys
+from shunt_trio.config.schema import Budget, File, Model, UpstreamKeys
 from shunt_trio.config.upstreams import REFUSED_PRESETS
 
 
 def check(config: Config) -> None:
     for where, name in upstream_references(config.file):
         _check_upstream(config, where, name)
+    for where, name in _codex_upstreams(config.file):
+        if config.upstreams[name].kind != "responses":
+            raise ConfigError(where, 'expected an upstream with kind = "responses"')
+    auth = config.server.auth
+    # A misspelt name would leave the token that was meant free to ask for anything.
+    for name in auth.models.keys() - config.tokens.keys() if auth else ():
+        problem = f"no token has this name{nearest(name, config.tokens)}"
+        raise ConfigError(f"server.auth.models.{name}", problem)
     ids = Counter(model.id for model in config.file.models)
     for model in config.file.models:
         _check_model(config, model, is_repeated=ids[model.id] > 1)
@@ -44,6 +53,14 @@ def upstream_references(file: File) -> Iterator[tuple[str, str]]:
         yield f"{entry('routes', route.model)}.provider", route.provider
     for rule in file.route_prefixes:
         yield f"{entry('route_prefixes', rule.prefix)}.provider", rule.provider
+    yield from _codex_upstreams(file)
+
+
+def _codex_upstreams(file: File) -> Iterator[tuple[str, str]]:
+    if table := file.server.codex_endpoint:
+        yield "server.codex_endpoint.provider", table.provider
+        for route in table.routes:
+            yield f"{entry('server.codex_endpoint.routes', route.model)}.provider", route.provider
 
 
 def routing_tables(file: File) -> Iterator[tuple[str, Routing]]:
@@ -129,6 +146,7 @@ def warnings(config: Config) -> list[str]:
 def _of_upstreams(config: Config) -> Iterator[str]:
     for name, why in config.unsupported.items():
         yield f"upstream {name!r} is ignored: {why}"
+    yield from config.unused_variables
     tables: dict[str, UpstreamKeys] = {table.name: table for table in config.file.upstreams}
     for name, table in (tables or config.file.providers).items():
         for key in UpstreamKeys.tuning:
@@ -168,6 +186,7 @@ def _of_routers(config: Config) -> Iterator[str]:
 
 def notes(config: Config) -> Iterator[str]:
     """Consequences of the config that could surprise. `shunt check` prints them."""
+    has_budget = config.file.budget != Budget()
     for where, table in routing_tables(config.file):
         for target in dict.fromkeys((*table.answerers, *table.judges)):
             for backend in config.chain(target):
@@ -175,7 +194,11 @@ def notes(config: Config) -> Iterator[str]:
                     yield (
                         f"{where}: {backend.model!r} has no price, so its cost is unknown; set"
                         f" input_price and output_price under [catalog.{json.dumps(backend.model)}]"
+                        + f". Until then a budget counts it as {BUDGETED_AS}"
+                        * has_budget
                     )
+                if backend.loses_reasoning:
+                    yield f'{where}: {backend} cannot reason with tools; use kind = "responses"'
         stage = table.stage if isinstance(table, routers.Auto) else table
         if isinstance(stage, Stage) and not _can_descend(stage):
             yield (

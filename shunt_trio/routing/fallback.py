@@ -8,18 +8,17 @@
 | A refusal of an image or a document | At once; and first, while the history holds such media |
 | Anything else | Never |
 
+A turn that needs what the chosen tier is known to lack, such as a web search, starts on the other.
+
 No pin changes, so a session is back on its own tier as soon as that can serve it.
 """  # noqa: E501
-
-import re
 
 from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, Tiers
 from shunt_trio.routing.base import Key, Refusal, Source, Turn
 from shunt_trio.routing.state import Failures, Overflow, RefusedMedia, State
 from shunt_trio.wire.headers import UNIFIED, back_in, find
-from shunt_trio.wire.message import blocks_in
-from shunt_trio.wire.rawjson import is_array
+from shunt_trio.wire.needs import TOOLS, Need, media_in, media_refused, tools_in
 
 FAILURES_IN_A_ROW = 3
 SHORT_LIMIT_SECONDS = 60  # the client waits out a rate limit that is no longer than this
@@ -27,10 +26,6 @@ REST_SECONDS = 600  # where the refusal names no time
 MAX_REST_SECONDS = 3600  # a limit may be lifted early, and to find that out costs one refused call
 
 _LIMITS_OF_ALL_MODELS = (b"five_hour", b"seven_day", b"overage")
-_MEDIA_WORDS = {
-    "image": re.compile(r"image|vision|multi-?modal", re.IGNORECASE),
-    "document": re.compile(r"\bdocuments?\b|pdf|\bfiles?\b|file_|multi-?modal", re.IGNORECASE),
-}
 
 
 class Fallback:
@@ -39,14 +34,19 @@ class Fallback:
         self._state = state
 
     def avoids(self, turn: Turn, tiers: Tiers, target: ModelId) -> Source | None:
-        """Why not even to try `target`, if an earlier refusal still holds."""
+        """Why not even to try `target`: it lacks something, or an earlier refusal still holds."""
+        lacking, lacking_there = self._lacking(turn, target, tiers.other(target))
+        if (lacking ^ lacking_there) & TOOLS:  # only one of them can serve the turn at all
+            return Source.FALLBACK if lacking & TOOLS else None
+        if lacking > lacking_there:
+            return Source.FALLBACK
         if self._state.too_small_for(turn) == target and self.has_roomier(tiers, target):
             return Source.CONTEXT_WINDOW
         rests = self._state.tier_rests
         if len(rests) and turn.now < (rests.get(self._rest_key(turn, target)) or turn.now):
             return Source.FALLBACK
         refused = self._state.refused_media.get(turn.conversation_key)
-        if refused and refused.target == target and refused.types & _media_in(turn):
+        if refused and refused.target == target and refused.types & media_in(turn.history.messages):
             return Source.FALLBACK
         return None
 
@@ -54,16 +54,18 @@ class Fallback:
         """Take note of a refusal, and give the reason to try the other tier, if there is one."""
         state, status = self._state, refusal.status
         key = None if turn.is_side else turn.conversation_key  # a side request changes nothing
+        if self._lacking(turn, target, tiers.other(target))[1] & TOOLS:
+            return None
         if refusal.is_overflow:
             if not self.has_roomier(tiers, target):
                 return None
             state.overflows.put(key, Overflow(target, turn.size))
             return Source.CONTEXT_WINDOW
-        if status in (400, 404, 415, 422, 500) and (types := _media_refused(turn, refusal)):
-            state.refused_media.put(key, RefusedMedia(target, types))
+        if types := media_refused(status, refusal.message, turn.history.messages):
+            state.refused_media.put(key, RefusedMedia(target, types))  # unless `both_refused`
             return Source.FALLBACK
         wait = back_in(refusal.response.headers)
-        if self._binds_both(tiers.other(target), refusal):
+        if self._holds_for_both(tiers.other(target), refusal):
             return None
         if _will_last(refusal, wait):
             seconds = min(wait, MAX_REST_SECONDS) if wait and wait > 0 else REST_SECONDS
@@ -74,11 +76,23 @@ class Fallback:
             return None
         earlier = state.failures.get(turn.conversation_key)
         count = earlier.count + 1 if earlier and earlier.target == target else 1
-        state.failures.put(key, Failures(target, count))
+        # A compaction's failures count too: the work cannot go on without it.
+        is_waited_for = not turn.is_side or turn.hints.request_class == b"compaction"
+        state.failures.put(
+            turn.conversation_key if is_waited_for else None, Failures(target, count)
+        )
         return Source.FALLBACK if count >= FAILURES_IN_A_ROW else None
+
+    def both_refused(self, turn: Turn) -> None:
+        """Then the fault is the file's, as with an image that is too large, and not a tier's."""
+        if not turn.is_side:
+            self._state.refused_media.drop(turn.conversation_key)
 
     def answered(self, turn: Turn, target: ModelId) -> None:
         state, key = self._state, turn.conversation_key
+        refused = state.refused_media.get(key)
+        if refused and not refused.types & media_in(turn.history.messages):
+            state.refused_media.drop(key)
         if not state.too_small_for(turn):
             state.overflows.drop(key)
         if (failures := state.failures.get(key)) and failures.target == target:
@@ -90,10 +104,26 @@ class Fallback:
         larger, smaller = (entry and entry.context_window for entry in entries)
         return target != tiers.capable and not (larger and smaller and larger <= smaller)
 
-    def _binds_both(self, other: ModelId, refusal: Refusal) -> bool:
+    def _lacking(self, turn: Turn, *targets: ModelId) -> list[frozenset[Need]]:
+        """For each target, what the turn needs and none of its backends has.
+
+        Where they lack the same there is nothing to choose by, and the request is not read.
+        """
+        chains = map(self._config.chain, targets)
+        lacks = [frozenset.intersection(*(backend.lacks for backend in chain)) for chain in chains]
+        if len(set(lacks)) == 1:
+            return [frozenset() for _ in targets]
+        needs = tools_in(turn.request) | media_in(turn.history.messages)
+        return [each & needs for each in lacks]
+
+    def _holds_for_both(self, other: ModelId, refusal: Refusal) -> bool:
         """Whether it is the credential that was refused, and the other tier has only the same."""
-        claim = find(refusal.response.headers, UNIFIED + b"representative-claim")
-        is_limit = refusal.status == 429 and claim in _LIMITS_OF_ALL_MODELS
+        headers = refusal.response.headers
+        is_limit = (
+            refusal.status == 429
+            and find(headers, UNIFIED + b"representative-claim") in _LIMITS_OF_ALL_MODELS
+            and not find(headers, UNIFIED + b"status").startswith(b"allowed")
+        )
         if not (is_limit or refusal.status in (402, 403)) or _is_over_retention(refusal):
             return False
         refused = _credential(refusal.backend)
@@ -119,14 +149,3 @@ def _will_last(refusal: Refusal, wait: float | None) -> bool:
 
 def _is_over_retention(refusal: Refusal) -> bool:
     return refusal.status in (400, 403) and "data retention" in refusal.message.lower()
-
-
-def _media_refused(turn: Turn, refusal: Refusal) -> frozenset[str]:
-    named = {type for type, words in _MEDIA_WORDS.items() if words.search(refusal.message)}
-    return frozenset(named and named & _media_in(turn))
-
-
-def _media_in(turn: Turn) -> set[str]:
-    blocks = [block for message in turn.history.messages for block in message.blocks]
-    inner = [each for b in blocks if is_array(b.content) for each in blocks_in(b.content)]
-    return {block.type for block in (*blocks, *inner)} & _MEDIA_WORDS.keys()

@@ -55,6 +55,8 @@ async def list_models(gateway: Gateway, exchange: Exchange) -> None:
         ):
             if isinstance(model := found.get("id"), str) and model not in entries:
                 entries[model] = _known((name, found.get(name)) for name in _LISTED_FIELDS)
+    visitor = gateway.visitor(exchange, runtime.config)
+    entries = {id: entry for id, entry in entries.items() if visitor.may_ask_for(public_id(id))}
     page = {
         "data": [{"type": "model", **entry} for entry in entries.values()],
         "has_more": False,
@@ -120,7 +122,9 @@ def offer_to_claude_code(config: Config, model: str | None) -> _Object:
         for name, table in routers.items()
     ]
     model = public_id(model or next(iter(routers), "default"))
-    return {"routers": rows, "background_model": _background_model(config, model)}
+    windows = {id: size for id in (*config.models, *config.routes) if (size := config.window(id))}
+    background = _background_model(config, model)
+    return {"routers": rows, "background_model": background, "model": model, "windows": windows}
 
 
 def _capable_claude_model(config: Config, table: RouterTable) -> str | None:

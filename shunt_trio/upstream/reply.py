@@ -1,4 +1,4 @@
-"""An upstream's response as a Messages answer: whole, or as events that are still arriving."""
+"""An upstream's response as the client's answer: whole, or as events that are still arriving."""
 
 import math
 from typing import Self
@@ -6,11 +6,14 @@ from typing import Self
 import trio
 from msgspec import Raw, Struct
 
-from shunt_trio.config.resolved import Backend
+from shunt_trio.config.resolved import Backend, Chain
 from shunt_trio.net.client import Cut, Incoming, Oversized
-from shunt_trio.upstream.call import Answered, Call, Caller
+from shunt_trio.upstream.call import Answered, Attempted, Call, Caller
+from shunt_trio.upstream.responses_monitor import ResponsesMonitor, usage_of_response
+from shunt_trio.upstream.stamps import Stamper
 from shunt_trio.upstream.translate.errors import (
     error_message,
+    hidden_cause,
     meant_status,
     overflow,
     translate_error,
@@ -20,6 +23,7 @@ from shunt_trio.wire import sse
 from shunt_trio.wire.assemble import Assembler
 from shunt_trio.wire.headers import EVENT_STREAM, JSON, Headers, find
 from shunt_trio.wire.monitor import Ending, Monitor, renamed, usage_of
+from shunt_trio.wire.needs import Need, media_refused
 from shunt_trio.wire.rawjson import mend_surrogates, view
 from shunt_trio.wire.response import TOO_LONG, ApiError, Response
 from shunt_trio.wire.usage import Usage
@@ -34,24 +38,26 @@ MAX_OPENING_SECONDS = 5
 
 class _Failed(Struct):
     error: dict[str, Raw] | None = None
+    success: bool | None = None
 
 
 class Events:
-    """Whole frames of Anthropic events. The last is `message_stop` or `error`, come what may."""
+    """Whole frames of events. The last is the protocol's ending or an `error`, come what may."""
 
     def __init__(
         self,
         incoming: Incoming,
-        translator: Translator | None,
+        filter: Translator | Stamper | None,
         monitor: Monitor,
-        idle: float,
+        call: Call,
         backend: Backend,
     ):
         self.monitor = monitor
         self.has_begun = incoming.has_begun
         self._incoming = incoming
-        self._translator = translator
-        self._idle = idle
+        self._filter = filter
+        self._call = call
+        self._idle = call.idle_seconds
         self._backend = backend
         self._leave_at = math.inf
         self._is_over = False
@@ -59,7 +65,7 @@ class Events:
 
     @property
     def pending(self) -> int:
-        return self.monitor.pending + (self._translator.pending if self._translator else 0)
+        return self.monitor.pending + (self._filter.pending if self._filter else 0)
 
     async def read(self) -> bytes | None:
         """What one read of the socket completes, which may be nothing. None at the end."""
@@ -68,9 +74,24 @@ class Events:
             return opening
         return await self._read()
 
-    async def hidden_error(self, nursery: trio.Nursery) -> "Reply | None":
+    async def hidden_error(self) -> "Reply | None":
         """Read on to the first block. If an error comes before it, give that as a refusal."""
-        monitor, translator = self.monitor, self._translator
+        call, monitor, is_dropped = self._call, self.monitor, True
+        try:
+            await self._read_opening()
+            refusal = self._opening_error()
+            is_dropped = refusal is not None
+            return refusal
+        finally:
+            # Also if the client has left: the provider has said what it read, and may bill that.
+            if is_dropped and monitor.usage != Usage():
+                ending = monitor.ending or Ending.CLIENT_DISCONNECT
+                call.facts.append(
+                    Answered(self._backend, call.model, call.caller, monitor.usage, ending)
+                )
+
+    async def _read_opening(self) -> None:
+        monitor, nursery = self.monitor, self._call.nursery
         deadline = trio.current_time() + MAX_OPENING_SECONDS
         while not (monitor.has_content or monitor.ending):
             seconds = deadline - trio.current_time()
@@ -80,6 +101,10 @@ class Events:
                 break
             self._opening += await self._read() or b""
         self.has_begun = bool(self._opening)
+
+    def _opening_error(self) -> "Reply | None":
+        monitor = self.monitor
+        translator = self._filter if isinstance(self._filter, Translator) else None
         if monitor.has_content or monitor.ending in (None, Ending.COMPLETED):
             return None
         if translator and translator.reported:
@@ -91,7 +116,7 @@ class Events:
     async def _read(self) -> bytes | None:
         if self._is_over:
             return None
-        monitor, translator, idle = self.monitor, self._translator, self._idle
+        monitor, filter, idle = self.monitor, self._filter, self._idle
         if monitor.ending:
             now = trio.current_time()
             self._leave_at = min(self._leave_at, now + LINGER_SECONDS)
@@ -99,15 +124,17 @@ class Events:
         try:
             chunk = await self._incoming.read(idle)
             if chunk is not None:
-                frames = monitor.feed(translator.feed(chunk) if translator else chunk)
-                self._is_over = bool(translator and translator.hung_up)
+                frames = monitor.feed(filter.feed(chunk) if filter else chunk)
+                self._is_over = bool(filter and filter.hung_up)
                 return frames
-            last = monitor.feed(translator.end()) if translator and not monitor.ending else b""
+            last = monitor.feed(filter.end()) if filter and not monitor.ending else b""
             why = "the upstream ended its stream before the answer was complete"
+            # On a path that we do not know, a stream need not be a message's.
+            is_cut = self._call.is_turn or monitor.has_content or monitor.usage != Usage()
         except (Cut, sse.FrameTooLarge) as error:
-            last, why = b"", str(error)
+            last, why, is_cut = b"", str(error), True
         self._is_over = True
-        return last + monitor.end(f"{self._backend}: {why}")
+        return last + monitor.end(f"{self._backend}: {why}", is_cut=is_cut)
 
     async def aclose(self) -> None:
         await self._incoming.aclose()
@@ -125,13 +152,13 @@ class Reply(Struct):
 
     @classmethod
     def error(cls, error: ApiError) -> Self:
-        return cls(Response(error.status, [JSON], error.body()), error.status)
+        return cls(Response(error.status, [JSON], error.body(), error), error.status)
 
     @classmethod
     def hidden(cls, body: bytes, *, is_translated: bool) -> Self:
         """An error that came inside a 200, with the status that it stands for."""
         status = meant_status(None, body)
-        if is_translated or "error" not in (view(body, dict[str, Raw]) or {}):
+        if is_translated or hidden_cause(body) or "error" not in (view(body, dict[str, Raw]) or {}):
             return cls(Response.error(translate_error(status, body)), status)
         return cls(Response(status, [JSON], body), status)
 
@@ -142,6 +169,18 @@ class Reply(Struct):
     @property
     def is_overflow(self) -> bool:
         return self.response.status in (400, 413) and overflow(self.response.body) is not None
+
+    def refused_media(self, call: Call, chain: Chain, backend: Backend) -> frozenset[Need]:
+        """What to leave out and try again without, there being no other tier to take it."""
+        if self.is_success or call.is_responses or backend.is_claude or self.is_overflow:
+            return frozenset()
+        tried = (
+            f.backend for f in call.facts if isinstance(f, Attempted) and f.caller is call.caller
+        )
+        if call.has_other_tier and all(each in chain for each in tried):  # its turn is yet to come
+            return frozenset()
+        error = error_message(self.response.body)
+        return media_refused(self.raw_status, error, call.request.messages) - backend.lacks
 
     @property
     def usage(self) -> Usage:
@@ -163,9 +202,11 @@ async def receive(
     reply = None
     try:
         if not 200 <= incoming.status < 300:
-            reply = await _refusal(incoming, call, is_translated=translator is not None)
+            reply = await _refusal(incoming, call, backend)
         elif translator:
             reply = await _translated(incoming, call, backend, translator, can_move_on)
+        elif call.is_responses:
+            reply = await _responses(incoming, call, backend, can_move_on)
         else:
             reply = await _relayed(incoming, call, backend, can_move_on)
     except Cut as cut:
@@ -177,48 +218,69 @@ async def receive(
     return reply
 
 
-async def _refusal(incoming: Incoming, call: Call, *, is_translated: bool) -> Reply:
+async def _refusal(incoming: Incoming, call: Call, backend: Backend) -> Reply:
     status = incoming.status
     try:
         body = await incoming.read_all(call.idle_seconds, MAX_ERROR_BYTES)
     except Cut as cut:
         error = ApiError(status if status >= 400 else 502, f"status {status}, and then {cut}")
     else:
-        if not is_translated:
+        if call.is_responses:
+            return Reply(Response(status, incoming.headers, body), meant_status(status, body))
+        is_obscure = hidden_cause(body) or (not backend.is_claude and overflow(body))
+        if backend.kind == "anthropic" and not is_obscure:
             meant = meant_status(status, body)
             return Reply(Response(429 if meant == 429 else status, incoming.headers, body), meant)
         error, status = translate_error(status, body), meant_status(status, body)
     retry_after = [pair for pair in incoming.headers if pair[0] == b"retry-after"]
-    return Reply(Response(error.status, [JSON, *retry_after], error.body()), status)
+    return Reply(Response(error.status, [JSON, *retry_after], error.body(), error), status)
 
 
 async def _relayed(incoming: Incoming, call: Call, backend: Backend, can_move_on: bool) -> Reply:
     status, headers = incoming.status, incoming.headers
     asked = call.request.model
+    stamper = Stamper(call.request, backend) if call.is_turn and not backend.is_claude else None
     if _is_plain(headers, EVENT_STREAM):
         monitor = Monitor(None if asked == backend.model else asked)
-        events = Events(incoming, None, monitor, call.idle_seconds, backend)
-        if can_move_on and (refusal := await events.hidden_error(call.nursery)):
-            # The provider has said what it read, and may bill that.
-            call.facts.append(
-                Answered(backend, call.model, call.caller, monitor.usage, monitor.ending)
-            )
-            return refusal
-        return Reply(Response(status, headers, b""), status, events)
+        return await _streamed(
+            incoming, Events(incoming, stamper, monitor, call, backend), can_move_on
+        )
     body = await incoming.read_all(call.idle_seconds, call.max_bytes)
     if call.caller is Caller.CLIENT and _is_plain(headers, JSON) and (body or call.is_turn):
         body = _whole_json(body)
-    if can_move_on and (view(body, _Failed) or _Failed()).error:
-        return Reply.hidden(body, is_translated=False)
+    failed = (view(body, _Failed) if can_move_on or stamper else None) or _Failed()
+    if failed.error or failed.success is False:
+        return Reply.hidden(body, is_translated=bool(stamper and overflow(body)))
+    try:
+        body = stamper.whole(body) if stamper else body
+    except ApiError as error:
+        return Reply.error(error)
     response = Response(status, headers, body if asked == backend.model else renamed(body, asked))
     return Reply(response, status, whole_usage=usage_of(body, Usage()))
+
+
+async def _responses(incoming: Incoming, call: Call, backend: Backend, can_move_on: bool) -> Reply:
+    status, headers = incoming.status, incoming.headers
+    if _is_plain(headers, EVENT_STREAM):
+        events = Events(incoming, None, ResponsesMonitor(None), call, backend)
+        return await _streamed(incoming, events, can_move_on)
+    body = await incoming.read_all(call.idle_seconds, call.max_bytes)
+    body = _whole_json(body) if _is_plain(headers, JSON) else body
+    return Reply(Response(status, headers, body), status, whole_usage=usage_of_response(body))
+
+
+async def _streamed(incoming: Incoming, events: Events, can_move_on: bool) -> Reply:
+    refusal = await events.hidden_error() if can_move_on else None
+    return refusal or Reply(
+        Response(incoming.status, incoming.headers, b""), incoming.status, events
+    )
 
 
 def _is_plain(headers: Headers, content_type: tuple[bytes, bytes]) -> bool:
     """A body that is compressed, though we asked for none, can only be passed on whole."""
     name, wanted = content_type
     is_encoded = find(headers, b"content-encoding").lower() not in (b"", b"identity")
-    return not is_encoded and find(headers, name).lower().startswith(wanted)
+    return not is_encoded and find(headers, name).partition(b";")[0].strip().lower() == wanted
 
 
 def _whole_json(body: bytes) -> bytes:
@@ -231,8 +293,8 @@ def _whole_json(body: bytes) -> bytes:
 async def _translated(
     incoming: Incoming, call: Call, backend: Backend, translator: Translator, can_move_on: bool
 ) -> Reply:
-    events = Events(incoming, translator, Monitor(None), call.idle_seconds, backend)
-    if can_move_on and (refusal := await events.hidden_error(call.nursery)):
+    events = Events(incoming, translator, Monitor(None), call, backend)
+    if can_move_on and (refusal := await events.hidden_error()):
         refusal.is_garbled = translator.is_garbled
         return refusal
     if call.request.stream:

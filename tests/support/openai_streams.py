@@ -52,8 +52,11 @@ def reasoning_of(block):
 
 
 def _item_events(index, block):
+    if block["type"] == "web_search_call":
+        return [item("done", index, **block)]
     if block["type"] == "text":
         begun = {"type": "message", "id": f"msg_{index}", "role": "assistant", "content": []}
+        begun |= {"phase": block["phase"]} if "phase" in block else {}
         kind, text = "output_text", block["text"]
         whole, done = {"text": text}, {"content": [{"type": "output_text", "text": text}]}
     elif block["type"] == "thinking":
@@ -78,7 +81,7 @@ def _item_events(index, block):
 
 def responses_stream(blocks):
     response = {"id": f"resp_{uuid.uuid4().hex}", "status": "in_progress", "error": None}
-    usage = {"input_tokens": 1000, "output_tokens": 20}
+    usage = {"input_tokens": 1000, "output_tokens": 20, "total_tokens": 1020}
     return [
         event("created", response=response),
         *(frame for index, block in enumerate(blocks) for frame in _item_events(index, block)),

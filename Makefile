@@ -2,7 +2,7 @@ PYTHON ?= python3
 PREFIX ?= $(HOME)/.local
 BIN := .venv/bin
 
-.PHONY: run test lint client bench soak clean
+.PHONY: run test lint client bench soak clean man
 
 run: .venv/.has-base
 	$(BIN)/shunt run $(ARGS)

@@ -50,7 +50,7 @@ test-prefill: client $(PREFILL)/.has-packages $(PREFILL)/.has-model
 $(PREFILL)/.has-packages: pyproject.toml
 	$(PYTHON) -m venv $(PREFILL)
 	$(PREFILL)/bin/pip install --quiet '$(TORCH)' --editable '.[prefill]' \
-		hypothesis pytest pytest-timeout pytest-trio
+		hypothesis openai pytest pytest-timeout pytest-trio
 	@touch $@
 
 $(PREFILL)/.has-model: | $(PREFILL)/.has-packages

@@ -4,6 +4,7 @@ The four steps in the middle are `Dispatcher.carry_out`, since replay runs them 
 differs between Anthropic's Messages, its other paths and OpenAI's Responses is in a `TurnKind`.
 """
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -57,6 +58,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, kind: TurnKind) -> No
         request = await by_size(len(body), lambda: parse(body))
         model = public_id(request.model)
         turn = Turn(model, hints, request, clock.now(), is_probe=exchange.path == COUNT_TOKENS)
+        turn.unix_time, turn.headers = time.time(), exchange.headers
 
         # Plan, and admit. Nothing has been called or written before these checks.
         visitor = gateway.visitor(exchange, config)

@@ -7,6 +7,7 @@ from shunt_trio.cli import complain
 from shunt_trio.config import checks
 from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
+from shunt_trio.config.upstreams import Upstream
 from shunt_trio.prefill.predictors import load_predictors
 from shunt_trio.routing.base import Source
 from shunt_trio.routing.dispatch import Dispatcher
@@ -34,10 +35,31 @@ def main(arguments: Namespace) -> None:
                     lines.append(f"  {'or':>{len(model)}} -> {other} -> {_chain(config, other)}")
     lines += [f"  {rule.prefix}* -> {rule.provider}" for rule in config.file.route_prefixes]
     lines.append(f"  any other id -> {config.server.default_provider}")
-    lines += [f"warning: {text}" for text in checks.warnings(config)]
+    warnings = checks.warnings(config)
+    for upstream in config.upstreams.values():
+        if upstream.is_pool:
+            names, problems = _pool(upstream)
+            lines.append(f"  {upstream.name} pools {', '.join(names) or 'nothing yet'}")
+            warnings += [f"upstream {upstream.name!r}: {problem}" for problem in problems]
+    lines += [f"warning: {text}" for text in warnings]
     lines += [f"note: {text}" for text in checks.notes(config)]
     print("\n".join(printable(line, 1000) for line in lines))
 
 
 def _chain(config: Config, model: str) -> str:
     return ", then ".join(map(str, config.chain(model)))
+
+
+def _pool(upstream: Upstream) -> tuple[list[str], list[str]]:
+    """The accounts that would be used, and what is wrong with any login that would be tried."""
+    # Imported here because these bring trio, which most configs can be checked without.
+    from shunt_trio.upstream.accounts import accounts_of
+    from shunt_trio.upstream.plan.files import LoginFile
+
+    names, problems = [], []
+    for name in (account.name for account in accounts_of(upstream) if not account.disabled):
+        if upstream.logins and (problem := LoginFile(upstream.logins.folder, name).problem()):
+            problems.append(problem)
+        else:
+            names.append(name)
+    return names, problems

@@ -41,8 +41,8 @@ If the browser is on another machine, it will end on a page that does not load.
 Paste that page's address here. Waiting for five minutes."""
 _WELCOME = """\
 Signed in as {who}. The login is in {path}.
-Turns that go to {plan} now use your ChatGPT plan. Manage usage: https://chatgpt.com/settings/usage
-If the config has no such upstream yet, `shunt init --upstream {plan}` writes one that has."""
+An upstream with provider = "{plan}" now uses your ChatGPT plan; `shunt check` shows which.
+Manage usage: https://chatgpt.com/settings/usage"""
 _NOT_OURS = "That is not the address that ends this sign-in."
 
 _Offer = Callable[[str], bool]  # takes an address, and says whether it was the one

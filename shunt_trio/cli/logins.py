@@ -11,7 +11,6 @@ from shunt_trio.cli import Failure
 from shunt_trio.config.errors import left_out
 from shunt_trio.config.load import Location
 from shunt_trio.config.plan import PLAN
-from shunt_trio.config.secrets import read_variables
 from shunt_trio.config.upstreams import Logins
 from shunt_trio.net import Network
 from shunt_trio.net.client import HttpClient
@@ -26,8 +25,7 @@ def run_with_login(arguments: Namespace, job: Job) -> None:
     if arguments.provider != PLAN:
         why = left_out(arguments.provider)
         raise Failure(f"the only login is {PLAN}" + (f". {why}" if why else ""))
-    variables = read_variables(Location.find(arguments.config, os.environ).env_path)
-    logins = Logins.find(variables | dict(os.environ))
+    logins = Logins.find(Location.find(arguments.config, os.environ).variables())
 
     async def run() -> None:
         async with aclosing(HttpClient(open_transport)) as http:

@@ -13,7 +13,7 @@ import msgspec
 from shunt_trio.cli.access import Access
 from shunt_trio.ledger.rows import Entry, Totals
 from shunt_trio.report import words
-from shunt_trio.report.status import BUDGET_SHOWN_FROM, Overview, PinStatus
+from shunt_trio.report.status import BUDGET_SHOWN_FROM, AccountState, Overview, PinStatus
 from shunt_trio.routing.base import Tier
 from shunt_trio.text import counted, dollars, duration, printable
 
@@ -130,9 +130,15 @@ def _overview(overview: Overview, report: _Report, access: Access) -> Iterator[_
     if report.judge_outcomes:
         outcomes = (f"{n} {words.OUTCOMES[each]}" for each, n in report.judge_outcomes.items())
         yield _row("judge", _Span(" · ".join(outcomes)))
-    for key in overview.cooling_keys:
-        cooling = f"key {key.account} of {key.upstream}, for {duration(key.seconds)} more"
-        yield _row("cooling", _Span(cooling, _Style.WARNING))
+    for each in overview.accounts:
+        is_well = each.state in (AccountState.READY, AccountState.DISABLED)
+        used = "".join(f" · {limit.name} {limit.used:.0%}" for limit in each.limits)
+        yield _row(
+            "login" if each.is_login else "key",
+            _Span(f"{each.account} of {each.upstream}: "),
+            _Span(each.detail, _Style.PLAIN if is_well else _Style.WARNING),
+            _Span(used, _Style.DIM),
+        )
 
 
 def _spend(report: _Report) -> Iterator[_Span]:

@@ -195,7 +195,7 @@ def notes(config: Config) -> Iterator[str]:
                         f"{where}: {backend.model!r} has no price, so its cost is unknown; set"
                         f" input_price and output_price under [catalog.{json.dumps(backend.model)}]"
                         + f". Until then a budget counts it as {BUDGETED_AS}"
-                        * has_budget
+                        * (has_budget and not backend.upstream.logins)
                     )
                 if backend.loses_reasoning:
                     yield f'{where}: {backend} cannot reason with tools; use kind = "responses"'

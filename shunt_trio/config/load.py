@@ -55,11 +55,14 @@ class Location(Struct, frozen=True):
     def is_built_in(self) -> bool:
         return not self.required and not self.path.is_symlink() and not self.path.exists()
 
+    def variables(self) -> dict[str, str]:
+        return read_variables(self.env_path) | dict(self.environ)
+
     def load(self, *, may_be_empty: bool = True) -> Config:
         try:
             if self.is_yaml:
                 raise ConfigError("", "YAML is not read; write the config in TOML")
-            environ = read_variables(self.env_path) | dict(self.environ)
+            environ = self.variables()
             text = read_text(BUILT_IN if self.is_built_in else self.path)
             return parse(text, environ, self.bind, may_be_empty=may_be_empty)
         except ConfigError as error:

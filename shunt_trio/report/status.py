@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from datetime import date
+from enum import StrEnum, auto
 from itertools import takewhile
 
 from msgspec import Struct
@@ -33,6 +34,33 @@ class RestingAccount(Struct):
     upstream: str
     account: str
     seconds: int
+
+
+class AccountState(StrEnum):
+    READY = auto()
+    NEAR_LIMIT = auto()
+    RESTING = auto()
+    TROUBLED = auto()  # its key is not set, or its login needs attention
+    DISABLED = auto()
+
+
+class Limit(Struct):
+    """A rate limit of an account, with its reset in Unix time."""
+
+    name: str
+    used: float
+    resets_at: float
+
+
+class AccountStatus(Struct):
+    """A key or a login of a pool."""
+
+    upstream: str
+    account: str
+    is_login: bool
+    state: AccountState
+    detail: str  # the state in plain words
+    limits: list[Limit]  # the fullest first
 
 
 class Window(Struct):
@@ -71,6 +99,7 @@ class Overview(Struct, kw_only=True):
     config: ConfigStatus
     claude_command: str = ""  # starts Claude Code through this very gateway
     cooling_keys: list[RestingAccount] = []
+    accounts: list[AccountStatus] = []
     allowances: list[Window] = []
     running: list[Running] = []
     refused_turns: int = 0  # for want of a token

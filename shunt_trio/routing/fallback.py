@@ -136,7 +136,8 @@ class Fallback:
 
 def _credential(backend: Backend) -> object:
     upstream = backend.upstream
-    return upstream.origin, upstream.auth, {account.key for account in upstream.accounts}
+    keys = {account.key for account in upstream.accounts}
+    return upstream.origin, upstream.auth, upstream.logins, keys
 
 
 def _will_last(refusal: Refusal, wait: float | None) -> bool:

@@ -16,6 +16,9 @@ from shunt_trio.ledger.sessions import DAYS, MAX_SESSIONS
 from shunt_trio.report import metrics
 from shunt_trio.report.page import live_page
 from shunt_trio.report.status import (
+    AccountState,
+    AccountStatus,
+    Limit,
     Overview,
     PinStatus,
     RestingAccount,
@@ -27,7 +30,8 @@ from shunt_trio.report.status import (
 from shunt_trio.server import control
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
-from shunt_trio.text import printable, short_id
+from shunt_trio.text import duration, printable, short_id
+from shunt_trio.upstream.accounts import Standing
 from shunt_trio.wire.headers import JSON
 from shunt_trio.wire.rawjson import is_string
 from shunt_trio.wire.response import ApiError, Response
@@ -65,7 +69,10 @@ async def to_page(gateway: Gateway, exchange: Exchange) -> None:
 async def status(gateway: Gateway, exchange: Exchange) -> None:
     since, most = _integer(exchange, "since", 0), _integer(exchange, "sessions", MAX_SESSIONS)
     pins = {key: pin for key in gateway.ledger.sessions if (pin := _pin(gateway, key))}
-    overview = replace(_overview(gateway), claude_command=_claude_command(gateway))
+    upstreams = gateway.upstreams
+    accounts = [*map(_account, upstreams.pools.standings(gateway.runtime.config, upstreams.tokens))]
+    command = _claude_command(gateway)
+    overview = replace(_overview(gateway), claude_command=command, accounts=accounts)
     await exchange.begin(200, [JSON, *_GUARDS])
     for piece in status_json(gateway.ledger, overview, pins, since, max(most, 0)):
         await exchange.write(piece)
@@ -96,6 +103,22 @@ def _integer(exchange: Exchange, name: str, default: int) -> int:
 def _pin(gateway: Gateway, session: bytes) -> PinStatus | None:
     pin = gateway.state.hand_pin(session, clock.now())
     return PinStatus(pin.tier, pin.until) if pin else None
+
+
+def _account(standing: Standing) -> AccountStatus:
+    if standing.problem:
+        state, detail = AccountState.TROUBLED, printable(standing.problem, 500)
+    elif standing.is_disabled:
+        state, detail = AccountState.DISABLED, "disabled"
+    elif standing.rest_seconds:
+        state, detail = AccountState.RESTING, f"resting for {duration(standing.rest_seconds)} more"
+    elif standing.is_near_limit:
+        state, detail = AccountState.NEAR_LIMIT, "near a limit, so new sessions avoid it"
+    else:
+        state, detail = AccountState.READY, "ready"
+    limits = [Limit(each.name, each.used, round(each.resets_at)) for each in standing.allowances]
+    limits.sort(key=lambda limit: -limit.used)
+    return AccountStatus(standing.upstream, standing.name, standing.is_login, state, detail, limits)
 
 
 def _claude_command(gateway: Gateway) -> str:

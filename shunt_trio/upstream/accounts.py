@@ -74,7 +74,9 @@ def accounts_of(upstream: Upstream) -> tuple[Account, ...]:
         return upstream.logins.listed
     folder = upstream.logins.folder
     found = tuple(map(Account, names_in(folder) or [DEFAULT_LOGIN]))
-    out = [each for each in found if not LoginFile(folder, each.name).is_signed_in()]
+    if len(found) == 1:
+        return found
+    out = [each for each in found if LoginFile(folder, each.name).problem()]
     if len(out) == len(found):  # to try one gives the error that says how to sign in
         return found
     return tuple(replace(account, disabled=account in out) for account in found)

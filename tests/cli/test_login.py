@@ -216,6 +216,20 @@ async def test_shunt_env_says_where_logins_are_kept_as_it_does_for_the_gateway(u
     assert (user.home / "state/shunt/chatgpt-plan/default.json").exists()
 
 
+async def test_check_shows_a_pools_logins_and_how_to_make_one(user, chatgpt):
+    budget = configs.table("[budget]", day=1) + configs.tiers(efficient_target="plan")
+    user.write(user.config, configs.upstream("http://127.0.0.1:1") + plan_config() + budget)
+    said = await user.shunt("check")
+    assert re.search(
+        "(?s)chatgpt pools nothing yet\n.*warning: .*run `shunt login chatgpt-plan`", said
+    )
+    assert "a budget counts it" not in said
+    for name in ("home", "work"):
+        chatgpt.sign_in(user.home, name)
+    said = await user.shunt("check")
+    assert ("chatgpt pools home, work\n" in said, "shunt login" in said) == (True, False)
+
+
 async def test_init_says_to_log_in(user):
     assert "shunt login chatgpt-plan" in await user.shunt("init", "--upstream", "chatgpt-plan")
 

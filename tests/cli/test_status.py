@@ -39,7 +39,9 @@ async def test_failed_turns_judge_outcomes_and_cooling_keys_are_shown(user, laun
     shunt = await user.start(launch, upstream, pool + route + judged)
     await shunt.turn(request("Read"), headers())
     shown = await user.shunt("status")
-    assert re.search(r"judge +1 unreadable\ncooling +key [ab] of pool, for \d+\w more", shown)
+    assert re.search(
+        r"judge +1 unreadable\n(key .*\n)?key +[ab] of pool: resting for \d+\w more", shown
+    )
     assert re.search(r" x +failed: request refused\n", shown)
 
 

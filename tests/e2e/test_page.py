@@ -24,6 +24,7 @@ from tests.report import made_up
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic, in_order
 from tests.support.anthropic_streams import error, limit_headers
+from tests.support.chatgpt import SECRET, ChatGPT, plan_config
 from tests.support.conversation import headers, login, request
 from tests.support.process import PATIENCE, SHUNT, scratch_env
 
@@ -514,6 +515,25 @@ async def test_keep_warm_is_shown_net_and_is_no_part_of_routings_estimate(page, 
     await show_stored((session, project, [refresh, turn]))
     assert page.texts(".figure") == ["$1.25", "50% less"]
     assert "Keep-warm saved $0.75 net" in page.text(".paid")
+
+
+async def test_each_account_of_a_pool_shows_and_no_secret_does(page, serve, launch, tmp_path):
+    api = Anthropic()
+    said = {"limit": "100", "remaining": "1", "reset": "1h"}
+    api.headers = {f"x-ratelimit-{key}-tokens": value for key, value in said.items()}
+    keys = configs.upstream((await serve(api)).url, auth={"mode": "api_key"})
+    keys += configs.table("[[upstreams.auth.accounts]]", name="office", key=SECRET)
+    chatgpt = ChatGPT()
+    chatgpt.sign_in(tmp_path, "home")
+    chatgpt.sign_in(tmp_path, "work").write_text(SECRET)
+    shunt = await launch(keys + plan_config("http://127.0.0.1:1"), env={"HOME": str(tmp_path)})
+    await shunt.turn(request(model=configs.EFFICIENT), headers())
+    page.open(f"{shunt.url}/ui")
+    page.wait_for("office key of anthropic")
+    shown = " ".join(page.text(".accounts").split())
+    assert "new sessions avoid it tokens 99%" in shown and "home login of chatgpt ready" in shown
+    assert "is damaged; run `shunt login chatgpt-plan --name work`" in shown
+    assert SECRET not in f"{shown}{await shunt.status()}"
 
 
 async def test_a_subscriber_sees_windows_and_no_dollars(page, start):

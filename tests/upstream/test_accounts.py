@@ -247,6 +247,22 @@ async def test_a_key_near_its_limit_still_comes_before_one_that_rests(autojump_c
     assert [await pool.tried("b"), await pool.tried("c")] == ["bca", "a"]
 
 
+async def test_status_shows_each_account_and_its_limits_while_they_hold(autojump_clock):
+    async def shown():
+        accounts = (await pool.gateway.get("/status")).json()["accounts"]
+        return [(a["state"], *(limit["used"] for limit in a["limits"])) for a in accounts]
+
+    pool = reporting(openai("0"))
+    await pool.tried("a")
+    pool.mock.handler = playing(lambda seen: 500 if seen.headers["x-api-key"] == "b" else 200)
+    await pool.tried("b")
+    assert await shown() == [("near_limit", 1), ("resting",), ("ready",)]
+    await trio.sleep(30)
+    assert await shown() == [("ready",)] * 3
+    pool = Pool(unset="a", b={"disabled": True})
+    assert await shown() == [("troubled",), ("disabled",), ("ready",)]
+
+
 async def test_the_limits_of_a_translated_upstream_are_read_too():
     auth = {"mode": "api_key"}
     config = upstream("http://up", kind="responses", auth=auth)

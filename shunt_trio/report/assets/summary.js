@@ -37,6 +37,18 @@ function limitsPanel({ allowances }) {
   return allowances.length > 0 && panel("limits", "Limits used", element(".meters", allowances.flatMap(limit)));
 }
 
+function accountsPanel({ accounts }) {
+  const gauge = ({ name, used }) => meter(name, used, used >= NEARLY_USED ? "nearly-used" : "plain", percent(used));
+  const entry = ({ upstream, account, is_login: isLogin, state, detail, limits: [fullest] }) =>
+    element(
+      "li",
+      element("p", element("b", account), ` ${isLogin ? "login" : "key"} of ${upstream}`),
+      element(state === "troubled" ? "p.bad" : "p.quiet", detail),
+      fullest && element(".meters", gauge(fullest)),
+    );
+  return accounts.length > 0 && panel("accounts", "Accounts", element("ul", accounts.map(entry)));
+}
+
 function routingPanel(report) {
   const { estimated_saving: saving, tiered_turns: tiered } = report;
   if (!tiered) return null;
@@ -81,13 +93,11 @@ function notes(report) {
   const note = (name, ...words) => element("li", element("b", `${name} `), words);
   const { bookmark_hits: hits, bookmark_misses: misses, unpriced_models: unpriced } = report;
   const judged = outcomeWords(report.judge_outcomes);
-  const cooling = report.cooling_keys.map((k) => `${k.upstream}/${k.account} for ${k.seconds} s`);
   const sessionless = report.turns > 0 && !report.sessions.some(({ turns }) => turns);
   return [
     sessionless && note("No sessions", "These turns came without a session id, so they have no timeline."),
     judged && note("Judge", judged),
     hits + misses > 0 && note("Cache bookmarks", `${count(hits)} hit, ${count(misses)} missed`),
-    cooling.length > 0 && note("Cooling keys", cooling.join(", ")),
     unpriced.length > 0 &&
       note(
         "No price",
@@ -103,7 +113,7 @@ function notes(report) {
 }
 
 function summary(report) {
-  const panels = [paidPanel, limitsPanel, routingPanel, modelsPanel].map((each) => each(report));
+  const panels = [paidPanel, limitsPanel, routingPanel, modelsPanel, accountsPanel].map((each) => each(report));
   const remarks = notes(report);
   return [
     panels.some(Boolean) && element(".panels", panels),

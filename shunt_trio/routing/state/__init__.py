@@ -22,7 +22,8 @@ What a turn teaches is written only once its answer has come whole, so the retry
 failed finds things as they were. Pins and counts of judge calls are the exception, because turns
 that run at the same time must see them.
 
-`saved` has the form in which tables outlive a restart.
+`saved` has the form in which tables outlive a restart. Which account of a pool a session is on is no
+matter of routing, and is kept by `upstream/accounts.py`.
 
 A reload makes a new `State`, which shares the tables that are kept. Turns that are still running
 write to the old one, so nothing that an old router decided reaches a new one.

@@ -121,11 +121,18 @@ class LoginFile(Struct, frozen=True):
             return login
         raise NoLogin(401, f"{self.path} is damaged; {self.remedy}")
 
-    def is_signed_in(self) -> bool:
+    def read_signed_in(self) -> Login:
+        if not (login := self.read()).refresh_token:
+            raise LoginError(401, f"{self} was signed out or revoked; {self.remedy}")
+        return login
+
+    def problem(self) -> str | None:
+        """Why it cannot serve a turn."""
         try:
-            return bool(self.read().refresh_token)
-        except LoginError:
-            return False
+            self.read_signed_in()
+        except LoginError as error:
+            return error.message
+        return None
 
     @asynccontextmanager
     async def locked(self) -> AsyncIterator[None]:

@@ -91,12 +91,10 @@ class Tokens:
         return refresh.failure.message if refresh and refresh.failure else None
 
     def _look_up(self, file: LoginFile) -> tuple[Login, _Refresh | None]:
-        login, refresh = file.read(), self._refreshes.get(file)
+        login, refresh = file.read_signed_in(), self._refreshes.get(file)
         if refresh and refresh.is_done.is_set() and refresh.saved != login:
             del self._refreshes[file]
             refresh = None
-        if not login.refresh_token:
-            raise LoginError(401, f"{file} was signed out or revoked; {file.remedy}")
         return (refresh and refresh.unsaved) or login, refresh
 
     def _keep(self, file: LoginFile, refresh: _Refresh) -> None:

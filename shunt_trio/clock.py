@@ -5,7 +5,8 @@ connections go on closing. So this one adds the time asleep, which shows as the 
 ahead of the monotonic one. That holds in a virtual machine too, where no kernel clock counts the
 host's sleep. A wall clock that is set back is ignored, so the time never runs backwards.
 
-Timeouts stay on trio's clock: setting the date must not cut a running turn.
+Timeouts stay on trio's clock: setting the date must not cut a running turn. That clock is
+`RunningTime`, to which a process that was stopped is one that slept.
 """
 
 import time
@@ -17,6 +18,36 @@ _SHORTEST_SLEEP = 1  # seconds; less is the two clocks being read one after the 
 _lead = time.time() - time.monotonic()
 _slept = 0.0
 _start: trio.lowlevel.RunVar[int | None] = trio.lowlevel.RunVar("start", None)
+
+
+class RunningTime(trio.abc.Clock):
+    """A monotonic clock that leaves out the time for which the process was stopped or frozen.
+
+    Otherwise every deadline would pass at once when it goes on, before any socket had been read,
+    and answers that arrived long ago would be taken for silence.
+    """
+
+    def __init__(self) -> None:
+        self._last = self._awake_by = time.monotonic()
+        self._stopped = 0.0
+
+    def start_clock(self) -> None:
+        self._last = self._awake_by = time.monotonic()
+
+    def current_time(self) -> float:
+        global _slept
+        now = time.monotonic() - self._stopped
+        if now - self._last > _SHORTEST_SLEEP and now - self._awake_by > _SHORTEST_SLEEP:
+            self._stopped += now - self._last
+            _slept += now - self._last
+        else:
+            self._last = now
+        return self._last
+
+    def deadline_to_sleep_time(self, deadline: float) -> float:
+        seconds = deadline - self.current_time()
+        self._awake_by = deadline
+        return seconds
 
 
 def slept() -> float:

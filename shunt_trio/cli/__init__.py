@@ -23,10 +23,21 @@ def complain(text: str) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
+    _open_standard_streams()
     status = _run(parse(sys.argv[1:] if argv is None else argv))
     if any(thread.name == THREAD_NAME for thread in threading.enumerate()):
+        import_module("logging").shutdown()
         os._exit(status)  # torch aborts the process if Python shuts down while it works
     return status
+
+
+def _open_standard_streams() -> None:
+    """If one is closed, as after `2>&-`, a client's socket would get its number and its text."""
+    for name in ("stdin", "stdout", "stderr"):  # in order, since each takes the lowest free number
+        if getattr(sys, name) is None:
+            fd = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(fd, True)
+            setattr(sys, name, os.fdopen(fd, "r+"))
 
 
 def _run(arguments: Namespace) -> int:

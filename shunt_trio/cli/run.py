@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from shunt_trio import __version__
 from shunt_trio.cli import Failure
 from shunt_trio.cli.access import claude_command
+from shunt_trio.clock import RunningTime
 from shunt_trio.config.address import Address, is_loopback
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location
@@ -45,7 +46,7 @@ def _run(arguments: Namespace, supervisor: Supervisor) -> None:
     sockets = supervisor.inherited_sockets()
     bind = _most_exposed(sockets) if sockets else arguments.bind
     location = Location.find(arguments.config, os.environ, bind)
-    config = location.load()
+    stamp, config = location.stamp(), location.load()
     sockets = sockets or [_listen(Address.parse(config.server.bind))]
     gateway = Gateway(
         config,
@@ -53,12 +54,12 @@ def _run(arguments: Namespace, supervisor: Supervisor) -> None:
         knows_users=peer.is_possible(),
         predictors=load_predictors(config, location.path, say=log.info),
     )
-    reloader = Reloader(gateway, location, supervisor)
+    reloader = Reloader(gateway, location, supervisor, stamp)
     process.tune()
     store = default_path(os.environ) if config.server.ledger else None
-    trio.run(
-        process.serve, gateway, sockets, reloader, supervisor, _greeting(gateway, location), store
-    )
+    gateway.claude_command = _claude_command(gateway, location)
+    serving = (gateway, sockets, reloader, supervisor, _greeting(gateway, location), store)
+    trio.run(process.serve, *serving, clock=RunningTime())
 
 
 def _listen(address: Address) -> socket.socket:
@@ -75,15 +76,19 @@ def _most_exposed(sockets: list[socket.socket]) -> Address:
     return min(addresses, key=lambda address: is_loopback(address.host))
 
 
-def _greeting(gateway: Gateway, location: Location) -> list[str]:
-    url, path = gateway.listening.url, location.path
+def _claude_command(gateway: Gateway, location: Location) -> str:
     asked = Address.parse(gateway.runtime.config.server.bind)  # its port may be 0, for any
     is_as_in_file = not location.bind and gateway.listening == asked
     command = claude_command(replace(location, bind=None if is_as_in_file else gateway.listening))
+    return printable(shlex.join(command), 5000)
+
+
+def _greeting(gateway: Gateway, location: Location) -> list[str]:
+    url, path = gateway.listening.url, location.path
     lines = [
         f"config: built in, until {path} exists" if location.is_built_in else f"config: {path}",
         f"shunt {__version__} is listening on {url}",
-        f"to use it, run this in your project: {shlex.join(command)}",
+        f"to use it, run this in your project: {gateway.claude_command}",
     ]
     nearby = Path("shunt.toml")
     if os.access(nearby, os.F_OK) and nearby.resolve() != path.resolve():

@@ -223,7 +223,7 @@ def status_line(access: Access, theirs: Object) -> Object:
         '[ -z "$shunt_shown" ] || printf "%s\\n" "$shunt_shown"\n'
         f'printf %s "$shunt_input" | {ours}'
     )
-    return theirs | {"type": "command", "command": joined}
+    return {"refreshInterval": REFRESH_SECONDS} | theirs | {"type": "command", "command": joined}
 
 
 def _their_command(command: str) -> str:

@@ -1,6 +1,7 @@
 """Finding the file, and reading it into a `Config`."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,7 +25,7 @@ from shunt_trio.wire.headers import is_value
 BUILT_IN = Path(__file__).with_name("builtin.toml")
 
 
-class Location(Struct, frozen=True):
+class Location(Struct, frozen=True, dict=True):
     """Where a config comes from."""
 
     path: Path
@@ -43,9 +44,13 @@ class Location(Struct, frozen=True):
             config_home(environ) / "shunt" / "shunt.toml", environ, required=False, bind=bind
         )
 
-    @property
+    @cached_property
     def env_path(self) -> Path:
         return self.path.parent / "shunt.env"
+
+    def stamp(self) -> object:
+        """It changes whenever one of the two files does."""
+        return _stamp(self.path), _stamp(self.env_path)
 
     @property
     def is_yaml(self) -> bool:
@@ -66,6 +71,14 @@ class Location(Struct, frozen=True):
             raise ConfigError(str(self.path), str(error)) from None
         except OSError as error:
             raise ConfigError(str(self.path), f"cannot be reached: {error.strerror}") from None
+
+
+def _stamp(path: Path) -> object:
+    try:
+        found = path.stat()
+    except OSError as error:
+        return error.errno
+    return found.st_ino, found.st_size, found.st_ctime_ns
 
 
 def config_home(environ: Mapping[str, str]) -> Path:

@@ -4,10 +4,11 @@ A line has no credential, no id in the clear and nothing of a body.
 """
 
 import logging
-import select
-import sys
+import os
+import threading
 import time
-from typing import TextIO
+from contextlib import suppress
+from queue import SimpleQueue
 
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Entry
@@ -55,6 +56,9 @@ def log_turn(record: Record, entry: Entry) -> None:
 
 _SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 _MAX_LINE = 2000
+MAX_WAITING_LINES = 1000
+_LAST_WORDS_SECONDS = 1
+_STDERR = 2
 
 
 class _Formatter(logging.Formatter):
@@ -71,26 +75,48 @@ class _Formatter(logging.Formatter):
         return "\n".join((f"{time.strftime('%F %T')} {level}{first}", *rest))
 
 
-class _NeverWaiting(logging.StreamHandler[TextIO]):
-    """A paused terminal or a pipe that nobody reads costs log lines, and not every stream."""
+class _NeverWaiting(logging.Handler):
+    """A paused terminal or a pipe that nobody reads costs log lines, and not every stream.
 
-    _dropped = 0
+    No call can tell whether a write to a terminal will wait, so a thread does the writing.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: SimpleQueue[str | None] = SimpleQueue()
+        self._dropped = 0
+        self._writer = threading.Thread(target=self._write, name="log", daemon=True)
+        self._writer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._dropped and self._has_room():
-            dropped, self._dropped = self._dropped, 0
-            log.warning("%d lines were dropped while the log was not being read", dropped)
-        if self._has_room():
-            super().emit(record)
-        else:
+        if self._lines.qsize() >= MAX_WAITING_LINES:
             self._dropped += 1
+        else:
+            self._report_dropped()
+            self._lines.put(self.format(record))
 
-    def _has_room(self) -> bool:
-        return bool(select.select([], [self.stream], [], 0)[1])
+    def close(self) -> None:
+        self._report_dropped()
+        self._lines.put(None)
+        self._writer.join(_LAST_WORDS_SECONDS)
+
+    def _report_dropped(self) -> None:
+        if dropped := self._dropped:
+            words = f"{dropped} lines were dropped while the log was not being read"
+            warning = logging.LogRecord(log.name, logging.WARNING, "", 0, words, None, None)
+            self._dropped = 0
+            self._lines.put(self.format(warning))
+
+    def _write(self) -> None:
+        while (line := self._lines.get()) is not None:
+            rest = f"{line}\n".encode(errors="replace")
+            with suppress(OSError):  # there is nowhere to say so
+                while rest:
+                    rest = rest[os.write(_STDERR, rest) :]
 
 
 def log_to_stderr(*, for_journal: bool) -> None:
-    handler = _NeverWaiting(sys.stderr)
+    handler = _NeverWaiting()
     handler.setFormatter(_Formatter(for_journal=for_journal))
     # On the root, or libraries' warnings would go out by a write that can block.
     logging.getLogger().addHandler(handler)

@@ -14,6 +14,7 @@ from shunt_trio.server import codex, control, faults, model_list, other_paths, s
 from shunt_trio.server.admission import keep_out_web_pages
 from shunt_trio.server.exchange import ClientLeft, Exchange, Receive, Scope, Send
 from shunt_trio.server.gateway import Gateway
+from shunt_trio.server.reload import Reloader
 from shunt_trio.server.turn import TurnKind, serve_turn
 from shunt_trio.text import printable
 from shunt_trio.upstream.call import COUNT_TOKENS, MESSAGES
@@ -69,8 +70,9 @@ CODEX_ENDPOINTS = {
 
 
 class App:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, reloader: Reloader | None = None) -> None:
         self._gateway = gateway
+        self._reloader = reloader
         self._running: set[trio.CancelScope] = set()
 
     def abort(self) -> None:
@@ -109,6 +111,8 @@ class App:
 
     async def _dispatch(self, exchange: Exchange) -> None:
         gateway = self._gateway
+        if self._reloader:
+            await self._reloader.catch_up()
         method = "GET" if exchange.method == "HEAD" else exchange.method
         is_for_our_page = exchange.path == "/pin"
         exchange.protocol = OPENAI if exchange.path in CODEX_ENDPOINTS else ANTHROPIC

@@ -139,6 +139,10 @@ def _is_called(session: Session, start: str) -> bool:
     return session.id.startswith(start) or bool(name and name[: len(start)] == start[: len(name)])
 
 
+def _price(amount: float | None) -> str:
+    return dollars(amount, 2 if amount is None or amount >= 0.01 else 4)
+
+
 def _move(gateway: Gateway, key: bytes, tier: Tier) -> str:
     """What the next turn's input will cost on `tier`, by the model of the prompt cache."""
     config, session = gateway.runtime.config, gateway.ledger.sessions[key]
@@ -159,7 +163,7 @@ def _move(gateway: Gateway, key: bytes, tier: Tier) -> str:
     )
     is_subscriber = session.latest and session.latest.payer is Payer.SUBSCRIPTION
     return (
-        f"On {target}, the {cache.size:,} tokens so far will cost about {dollars(there)} on the"
-        f" next turn, against {dollars(here)} if it stayed"
+        f"On {target}, the {cache.size:,} tokens so far will cost about {_price(there)} on the"
+        f" next turn, against {_price(here)} if it stayed"
         + (" (list prices; your subscription pays)." if is_subscriber else ".")
     )

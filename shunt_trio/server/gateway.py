@@ -72,6 +72,7 @@ class Gateway:
         self.running: dict[int, Record] = {}  # turns in progress
         self.refused_turns = 0  # for want of trust
         self.config_status = ConfigStatus("", built_in=False, loaded_at=0)
+        self.claude_command = "shunt claude"  # as the user must type it to reach this gateway
         self._knows_users = knows_users
         self._swap(Runtime.build(config, State(), predictors))
 

@@ -54,7 +54,7 @@ async def serve(
     greeting: list[str],
     store: Path | None,
 ) -> None:
-    app = App(gateway)
+    app = App(gateway, reloader)
     connections = Connections(app)
     listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(each)) for each in sockets]
     stop = trio.Event()

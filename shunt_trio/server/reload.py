@@ -1,12 +1,16 @@
 """Noticing that the config was saved, however that was done, and taking it up.
 
 A bad config is refused, and the last good one goes on.
+
+The files are looked at before each request, which waits for an edit that it finds. So the watch,
+which finds an edit while no request comes, can be slow and leave an idle machine in peace.
 """
 
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from pathlib import Path
 
 import trio
@@ -26,10 +30,19 @@ from shunt_trio.server.systemd import Supervisor
 from shunt_trio.text import printable
 
 QUIET_SECONDS = 0.1  # an editor may save in several steps
+MAX_WAIT_SECONDS = 0.5  # of requests for a reload; after that they go by the config in force
+WAKE_SECONDS = 0.8  # watchfiles wakes this often, and reports a change the second time
+SURVEY_SECONDS = 8  # a link, or a folder further up, can be swapped without any event
 
 
 class Reloader:
-    def __init__(self, gateway: Gateway, location: Location, supervisor: Supervisor) -> None:
+    def __init__(
+        self, gateway: Gateway, location: Location, supervisor: Supervisor, stamp: object = None
+    ) -> None:
+        """`stamp` is the location's from before the gateway's config was read."""
+        self._stamp = stamp
+        self._caught_up: trio.Event | None = None  # while an edit is being taken up
+        self._worth_waiting_until = 0.0
         self._gateway = gateway
         self._location = location
         self._supervisor = supervisor
@@ -50,16 +63,35 @@ class Reloader:
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(watch, [self._location.path, self._location.env_path], self._changed)
+            nursery.start_soon(watch, [self._location.path, self._location.env_path], self._look)
             while True:
                 with self._wait:
                     await trio.sleep_forever()
                 is_demanded, self._is_demanded = self._is_demanded, False
                 self._wait = trio.CancelScope()
+                if self._look() and not is_demanded:  # it is still being saved
+                    continue
                 await self._reload(is_demanded=is_demanded)
+                if self._caught_up is not None and self._wait.deadline == math.inf:
+                    self._caught_up.set()
+                    self._caught_up = None
 
-    def _changed(self) -> None:
-        self._wait.deadline = trio.current_time() + QUIET_SECONDS
+    async def catch_up(self) -> None:
+        """Let an edit that has been saved come into force."""
+        self._look()
+        if self._caught_up is not None:
+            with trio.move_on_at(self._worth_waiting_until):
+                await self._caught_up.wait()
+
+    def _look(self) -> bool:
+        """Whether the files have changed since the last look. If so, a reload follows."""
+        if (stamp := self._location.stamp()) == self._stamp:
+            return False
+        self._stamp, now = stamp, trio.current_time()
+        self._wait.deadline = now + QUIET_SECONDS
+        if self._caught_up is None:
+            self._caught_up, self._worth_waiting_until = trio.Event(), now + MAX_WAIT_SECONDS
+        return True
 
     async def _reload(self, *, is_demanded: bool) -> None:
         gateway, status = self._gateway, self._gateway.config_status
@@ -107,56 +139,23 @@ class Reloader:
         return config, predictors, is_built_in
 
 
-_POLL_MS = 40
-# A folder further up, or a link while the watch is being set, can be swapped without any event.
-_SURVEY_MS = 120
-_MAX_LINKS = 40
+def _folders(paths: Iterable[Path]) -> set[Path]:
+    """A watch on a file itself would not outlive a save by rename."""
+    folders = {Path(place).parent for path in paths for place in (path, os.path.realpath(path))}
+    return set(filter(os.path.isdir, folders))
 
 
-def _entries(path: Path, links_left: int = _MAX_LINKS) -> set[Path]:
-    """Each name whose change would change what `path` holds: its links, and where they end."""
-    reached = Path(path.anchor)
-    for index, part in enumerate(path.parts[1:], 2):
-        reached = reached.parent if part == ".." else reached / part
-        with suppress(OSError):  # it is no link
-            rest = (reached.parent / reached.readlink()).joinpath(*path.parts[index:])
-            return {reached} | (_entries(rest, links_left - 1) if links_left else set())
-        if not os.path.isdir(reached):  # noqa: PTH112 - `is_dir` raises on a locked folder
-            break
-    return {reached}
-
-
-def _survey(paths: Iterable[Path]) -> set[tuple[Path, int]]:
-    """With the inode of each entry's folder, since a watch dies with the folder it was set on."""
-    return {(entry, entry.parent.stat().st_ino) for path in paths for entry in _entries(path)}
-
-
-async def watch(paths: list[Path], changed: Callable[[], None]) -> None:
-    """Returns only if the system will not watch. A file need not exist, nor its folder."""
+async def watch(paths: list[Path], look: Callable[[], object]) -> None:
+    """Call `look` whenever the files may have changed. They need not exist, nor their folder."""
     stop = threading.Event()
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_set_when_cancelled, stop)
         while True:
             try:
-                await _watch_as_laid_out(paths, changed, stop)
-            except Exception as error:
-                if not _is_passing(error):
-                    why = error if isinstance(error, OSError | RuntimeError) else repr(error)
-                    log.warning("the config cannot be watched (%s); send SIGHUP to reload it", why)
-                    nursery.cancel_scope.cancel()
-                    return
-                await trio.sleep(_SURVEY_MS / 1000)
-
-
-def _is_passing(error: Exception) -> bool:
-    """Whether to watch again.
-
-    A folder may go while we look at it. A watch that has begun may also fail in the library's own
-    thread, and so in a group, as it does on a neighbour whose name is not UTF-8.
-    """
-    if isinstance(error, ExceptionGroup):
-        return error.split((FileNotFoundError, RuntimeError))[1] is None
-    return isinstance(error, FileNotFoundError)
+                await _watch_folders(paths, look, stop)
+            except Exception:  # no folder, no watches left, a neighbour's name that is not UTF-8
+                await trio.sleep(SURVEY_SECONDS)
+            look()
 
 
 async def _set_when_cancelled(stop: threading.Event) -> None:
@@ -167,29 +166,24 @@ async def _set_when_cancelled(stop: threading.Event) -> None:
         stop.set()
 
 
-async def _watch_as_laid_out(
-    paths: list[Path], changed: Callable[[], None], stop: threading.Event
+async def _watch_folders(
+    paths: list[Path], look: Callable[[], object], stop: threading.Event
 ) -> None:
-    layout = _survey(paths)
-    entries = {str(entry) for entry, _ in layout}
-    # Folders, because a watch on the file itself does not outlive a save by rename.
-    folders = {str(entry.parent) for entry, _ in layout}
+    """Until other folders hold the files."""
+    if not (folders := _folders(paths)):
+        raise FileNotFoundError
     changes = watchfiles.awatch(
         *folders,
         watch_filter=None,
         recursive=False,
-        step=_POLL_MS,
-        debounce=_POLL_MS,
+        step=int(WAKE_SECONDS * 1000),
+        debounce=0,
         stop_event=stop,  # type: ignore[arg-type]
-        rust_timeout=_SURVEY_MS,
+        rust_timeout=SURVEY_SECONDS * 1000,
         yield_on_timeout=True,
     )
-    changed()  # for whatever happened before this watch began
     async with aclosing(changes):
-        async for batch in changes:
-            touched = {path for _, path in batch}
-            if touched & entries:
-                changed()
-            # A folder that is removed and made again often gets the same inode.
-            if touched & folders or _survey(paths) != layout:
+        async for _ in changes:
+            look()
+            if _folders(paths) != folders:
                 return

@@ -1,10 +1,7 @@
 """The endpoints that tell how the gateway is doing."""
 
 import math
-import shlex
-import sys
 import time
-from pathlib import Path
 from urllib.parse import parse_qs
 
 import trio
@@ -65,7 +62,7 @@ async def to_page(gateway: Gateway, exchange: Exchange) -> None:
 async def status(gateway: Gateway, exchange: Exchange) -> None:
     since, most = _integer(exchange, "since", 0), _integer(exchange, "sessions", MAX_SESSIONS)
     pins = {key: pin for key in gateway.ledger.sessions if (pin := _pin(gateway, key))}
-    overview = replace(_overview(gateway), claude_command=_claude_command(gateway))
+    overview = replace(_overview(gateway), claude_command=gateway.claude_command)
     await exchange.begin(200, [JSON, *_GUARDS])
     for piece in status_json(gateway.ledger, overview, pins, since, max(most, 0)):
         await exchange.write(piece)
@@ -96,17 +93,6 @@ def _integer(exchange: Exchange, name: str, default: int) -> int:
 def _pin(gateway: Gateway, session: bytes) -> PinStatus | None:
     pin = gateway.state.hand_pin(session, clock.now())
     return PinStatus(pin.tier, pin.until) if pin else None
-
-
-def _claude_command(gateway: Gateway) -> str:
-    """It works from any folder and with any PATH, whichever config and port are the default."""
-    script, config = Path(sys.argv[0]).absolute(), gateway.config_status
-    words = [sys.executable]
-    if not getattr(sys, "frozen", False):
-        words = [*words, "-m", "shunt_trio"] if script.suffix == ".py" else [str(script)]
-    options = [] if config.built_in else ["--config", config.path]
-    command = shlex.join([*words, "claude", *options, "--bind", str(gateway.listening)])
-    return printable(command, 5000)
 
 
 def _overview(gateway: Gateway) -> Overview:

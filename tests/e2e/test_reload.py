@@ -207,3 +207,11 @@ async def test_a_neighbour_whose_name_is_not_utf8_does_not_end_the_watch(launch)
         in_place(shunt.config_path, version(number))
         await in_force(shunt, number)
         shunt.config_path.with_name(f"caf\udce9{number}").touch()
+
+
+async def test_the_first_request_after_a_save_goes_by_it(launch):
+    shunt = await launch(version(0))
+    for number, save in enumerate(SAVES, 1):
+        save(shunt.config_path, version(number))
+        [route] = (await shunt.http.get("/routes")).json()["data"]
+        assert route["upstream_model"] == f"v{number}"

@@ -69,3 +69,33 @@ async def test_a_second_signal_exits_at_once(streaming, number):
     shunt.process.send_signal(number)
     assert await exit_status(shunt) == 128 + number
     await response.aclose()
+
+
+@pytest.mark.parametrize("has_begun", [False, True], ids=["headers", "events"])
+async def test_an_answer_that_came_while_the_process_was_stopped_is_relayed(
+    serve, launch, has_begun
+):
+    go_on, (first, *rest) = trio.Event(), frames(message())
+
+    async def handler(seen):
+        if not has_begun:
+            await go_on.wait()
+        return sse_answer([first, go_on, *rest])
+
+    mock = await serve(handler)
+    timeouts = table("[server.timeouts]", upstream_idle_ms=1500, upstream_ttfb_ms=1500)
+    shunt = await launch(upstream(mock.url) + timeouts)
+
+    async def stop_for_a_while():
+        await mock.request(0)
+        await trio.sleep(0.1)
+        shunt.process.send_signal(signal.SIGSTOP)
+        await trio.sleep(0.1)
+        go_on.set()
+        await trio.sleep(3)
+        shunt.process.send_signal(signal.SIGCONT)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(stop_for_a_while)
+        answer = await shunt.turn(request(model="m"))
+    assert answer.content == b"".join([first, *rest])

@@ -1,13 +1,12 @@
 """Faults of the gateway's own during a reload. `e2e/test_reload.py` has the ways of saving."""
 
-import pytest
 import trio
 import watchfiles
 
 from shunt_trio.config.load import Location
 from shunt_trio.config.routers import Random
 from shunt_trio.routing.dispatch import ROUTERS
-from shunt_trio.server.reload import Reloader, watch
+from shunt_trio.server.reload import SURVEY_SECONDS, Reloader, watch
 from shunt_trio.server.systemd import Supervisor
 from tests.routing.rig import FAILING, QUIET, UPSTREAMS, Rig
 from tests.support.configs import CAPABLE, router, tiers
@@ -33,14 +32,15 @@ async def test_a_router_that_cannot_be_built_refuses_the_edit_and_changes_nothin
     assert await rig.route(QUIET) == (CAPABLE, "sticky")
 
 
-@pytest.mark.parametrize("fault", [KeyError("x"), PermissionError("x")])
-async def test_a_watch_that_fails_for_an_unknown_reason_says_so(
-    fault, tmp_path, monkeypatch, caplog
+async def test_the_files_are_still_looked_at_if_they_cannot_be_watched(
+    tmp_path, monkeypatch, autojump_clock
 ):
     async def failing(*folders, **options):
-        raise ExceptionGroup("in the thread", [fault])
+        raise ExceptionGroup("in the thread", [PermissionError()])
         yield
 
     monkeypatch.setattr(watchfiles, "awatch", failing)
-    await watch([tmp_path / "shunt.toml"], lambda: None)
-    assert "cannot be watched" in caplog.text and type(fault).__name__ in caplog.text
+    looks = []
+    with trio.move_on_after(2.5 * SURVEY_SECONDS):
+        await watch([tmp_path / "shunt.toml"], lambda: looks.append(1))
+    assert len(looks) == 2

@@ -16,17 +16,20 @@ from functools import partial
 from statistics import median
 
 from tests.bench import large, measure, mock
-from tests.bench.gateways import running, shunt, shunt_with_judge, switchyard
-from tests.bench.sessions import KB, MB, sessions
+from tests.bench.gateways import built_in, running, shunt, shunt_with_judge, switchyard
+from tests.bench.sessions import KB, MB, changing_tier, sessions, unseen
 
 SIZES = {"1k": KB, "120k": 120 * KB, "500k": 500 * KB, "2m": 2 * MB}
-# name: (label, sizes, shunt's setup, Switchyard's, the workload's options)
+_FITTED = partial(sessions, has_system_messages=True)
+# name: (label, sizes, shunt's setup, Switchyard's, the workload)
 BESIDE_SWITCHYARD = {
-    "stage": ("Stage router", "1k 120k 500k 2m", shunt, switchyard, {}),
-    "fit": ("Stage router, fitted", "120k 2m", shunt, switchyard, {"has_system_messages": True}),
-    "adaptive": ("Adaptive", "120k 500k 2m", partial(shunt, router="adaptive"), switchyard, {}),
+    "default": ("Built-in config", "1k 120k 500k 2m", built_in, switchyard, sessions),
+    "tls": ("The same, over TLS", "120k 500k 2m", built_in, switchyard, sessions),
+    "move": ("A change of tier", "120k 500k 2m", built_in, switchyard, changing_tier),
+    "unseen": ("A history not seen before", "120k 2m", built_in, switchyard, unseen),
+    "fit": ("Stage router, fitted", "120k 2m", shunt, switchyard, _FITTED),
 } | {
-    name: (label, "120k 500k 2m", partial(shunt, kind=kind), partial(switchyard, kind=kind), {})
+    name: (label, "120k 2m", partial(shunt, kind=kind), partial(switchyard, kind=kind), sessions)
     for name, label, kind in [
         ("chat", "To Chat Completions", "openai_chat"),
         ("responses", "To Responses", "responses"),
@@ -40,8 +43,9 @@ JUDGED = {
 
 
 class Bench:
-    def __init__(self, port, arguments):
+    def __init__(self, port, tls_port, arguments):
         self._port, self._url = port, f"http://127.0.0.1:{port}"
+        self._tls_port, self._tls_url = tls_port, f"https://127.0.0.1:{tls_port}"
         self._wanted, self._is_quick = set(arguments.rows), arguments.quick
         self._seconds = arguments.seconds or (1 if arguments.quick else 6)
 
@@ -53,9 +57,11 @@ class Bench:
             "Turn | Request | shunt delay, ms | Switchyard delay, ms | Times lower"
             " | shunt CPU, ms | Switchyard CPU, ms | Turns timed"
         )
-        for name, (label, sizes, *setups, options) in BESIDE_SWITCHYARD.items():
+        for name, (label, sizes, *setups, workload) in BESIDE_SWITCHYARD.items():
             for size in filter(partial(self._wants, name), sizes.split()):
-                ours, theirs = self._turns([setup(self._url) for setup in setups], size, **options)
+                url = self._tls_url if name == "tls" else self._url
+                pair = [setup(url) for setup in setups]
+                ours, theirs = self._turns(pair, size, workload, has_tls=name == "tls")
                 yield (
                     f"{label} | {_label(size)} | {ours.delay_ms:.2f} | {theirs.delay_ms:.2f}"
                     f" | {theirs.delay_ms / ours.delay_ms:.1f}"
@@ -81,14 +87,15 @@ class Bench:
     def store(self):
         yield "Request | Delay with the store, ms | Without, ms | More, % | Turns timed"
         for size in filter(partial(self._wants, "store"), ["120k", "2m"]):
-            setups = [shunt(self._url, router="adaptive", ledger=on) for on in (True, False)]
+            setups = [built_in(self._url, ledger=on) for on in (True, False)]
             on, off = self._turns(setups, size)
             more = 100 * (on.delay_ms / off.delay_ms - 1)
             delays = f"{on.delay_ms:.2f} | {off.delay_ms:.2f}"
             yield f"{_label(size)} | {delays} | {more:+.1f} | {on.turns}"
 
-    def _turns(self, setups, size, **options):
-        return measure.turns(self._port, setups, sessions(SIZES[size], **options), self._seconds)
+    def _turns(self, setups, size, workload=sessions, *, has_tls=False):
+        port = self._tls_port if has_tls else self._port
+        return measure.turns(port, setups, workload(SIZES[size]), self._seconds, has_tls=has_tls)
 
     def streams(self):
         pace = measure.Pace(streams=500, events=15 if self._is_quick else 60, milliseconds=100)
@@ -100,10 +107,11 @@ class Bench:
             return
         middle, tail, _ = measure.paced(self._port, pace, prefix=pace.prefix)
         yield f"No gateway | {middle:.2f} | {tail:.2f} | "
-        for setup in (shunt, switchyard):
-            with running(setup(self._url + pace.prefix)) as gateway:
-                middle, tail, cpu = measure.paced(gateway.port, pace, gateway.cpu_ms)
-            yield f"{gateway.setup.name} | {middle:.2f} | {tail:.2f} | {cpu:.0f}"
+        for url, how in ((self._url, ""), (self._tls_url, ", over TLS")):
+            for setup in (built_in, switchyard):
+                with running(setup(url + pace.prefix)) as gateway:
+                    middle, tail, cpu = measure.paced(gateway.port, pace, gateway.cpu_ms)
+                yield f"{gateway.setup.name}{how} | {middle:.2f} | {tail:.2f} | {cpu:.0f}"
 
     def large(self):
         yield "Request | Size, MB | Path | Delay, ms | Longest stall of another client, ms"
@@ -121,14 +129,16 @@ class Bench:
             yield large.burst(self._url)
 
     def start(self):
-        yield "Gateway | Start to first answer, s | Idle memory, MB"
+        yield "Gateway | Start to first answer, s | Idle memory, MB | Idle wake-ups a second"
         if not self._wants("start"):
             return
-        setups = [shunt(self._url), switchyard(self._url)]
-        rounds = [[*map(measure.start, setups)] for _ in range(1 if self._is_quick else 5)]
+        setups, idle = [built_in(self._url), switchyard(self._url)], 8
+        rounds = [
+            [measure.start(s, idle) for s in setups] for _ in range(1 if self._is_quick else 3)
+        ]
         for setup, starts in zip(setups, zip(*rounds, strict=True), strict=True):
-            seconds, megabytes = map(median, zip(*starts, strict=True))
-            yield f"{setup.name} | {seconds:.2f} | {megabytes:.0f}"
+            seconds, megabytes, wake_ups = map(median, zip(*starts, strict=True))
+            yield f"{setup.name} | {seconds:.2f} | {megabytes:.0f} | {wake_ups:.1f}"
 
 
 def _label(size):
@@ -150,7 +160,7 @@ def _arguments():
     parser.add_argument(
         "rows",
         nargs="*",
-        help=f"any of {', '.join(names)}; a size ({', '.join(SIZES)}); or both, as in stage-2m",
+        help=f"any of {', '.join(names)}; a size ({', '.join(SIZES)}); or both, as in default-2m",
     )
     parser.add_argument("--quick", action="store_true", help="fewer samples, more noise")
     parser.add_argument("--seconds", type=float, help="how long to time each row of turns")
@@ -165,9 +175,11 @@ def main():
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.disable()  # a collection in the client or the mock would be charged to a gateway
-    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-        multiprocessing.Process(target=mock.serve, args=[listener], daemon=True).start()
-        bench = Bench(listener.getsockname()[1], arguments)
+    listeners = [socket.create_server(("127.0.0.1", 0), backlog=1024) for _ in ("plain", "TLS")]
+    multiprocessing.get_context("fork").Process(
+        target=mock.serve, args=listeners, daemon=True
+    ).start()
+    bench = Bench(*(listener.getsockname()[1] for listener in listeners), arguments)
     print(
         f"Python {platform.python_version()} on {platform.machine()}, {os.cpu_count()} cores,"
         f" load {os.getloadavg()[0]:.1f} at the start."

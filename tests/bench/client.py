@@ -2,11 +2,13 @@
 
 import json
 import socket
+import ssl
 import time
 from functools import cached_property
 
 import h11
 
+from tests.bench.mock import AUTHORITY
 from tests.support.conversation import headers
 
 _LAST_CHUNK = b"\r\n0\r\n\r\n"
@@ -60,12 +62,15 @@ class Answer:
 
 
 class Client:
-    def __init__(self, port, prefix=""):
+    def __init__(self, port, prefix="", *, has_tls=False):
         self._opening = (
             f"POST {prefix}/v1/messages?beta=true HTTP/1.1\r\nhost: 127.0.0.1:{port}\r\n"
         )
         self.sock = socket.create_connection(("127.0.0.1", port), timeout=30)
         self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if has_tls:
+            AUTHORITY.configure_trust(context := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+            self.sock = context.wrap_socket(self.sock, server_hostname="127.0.0.1")
 
     def send(self, turn):
         fields = headers(turn.session, request_class="main") | {"content-length": len(turn.body)}

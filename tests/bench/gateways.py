@@ -10,9 +10,11 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from shunt_trio.config.load import BUILT_IN
 from tests.bench.client import Client
+from tests.bench.mock import AUTHORITY
 from tests.support import configs
-from tests.support.configs import CAPABLE, EFFICIENT, table
+from tests.support.configs import CAPABLE, EFFICIENT, OPUS, SONNET, table
 from tests.support.process import SHUNT, scratch_env
 
 _FORMATS = {
@@ -20,6 +22,7 @@ _FORMATS = {
     "openai_chat": "openai_chat",
     "responses": "openai_responses",
 }
+_RUN = [*SHUNT, "run", "--config", "CONFIG", "--bind", "127.0.0.1:PORT"]
 _SWITCHYARD = """
 import signal, sys
 from switchyard_rust.server import Server
@@ -35,6 +38,7 @@ class Setup:
     config: str
     efficient: str
     source: str | None = None  # that every timed answer must report
+    capable: str | None = None  # for a turn that asks for it, if the router listens
 
 
 def _backend(mock, kind):
@@ -46,6 +50,12 @@ def shunt(mock, kind="anthropic", router="stage_router", **server):
     url, capable, efficient = _backend(mock, kind)
     tiers = configs.tiers(router, capable_target=capable, efficient_target=efficient)
     return _shunt(url, kind, tiers + table("[server]", **server), efficient)
+
+
+def built_in(mock, **server):
+    """What users run, with the store and keep-warm on. Only Anthropic's address is changed."""
+    config = BUILT_IN.read_text() + table("[providers.anthropic]", base_url=mock)
+    return Setup("shunt", _RUN, config + table("[server]", **server), SONNET, capable=OPUS)
 
 
 def shunt_with_judge(mock, trigger, source):
@@ -64,8 +74,7 @@ def shunt_with_judge(mock, trigger, source):
 
 def _shunt(url, kind, routing, efficient, source=None):
     upstream = configs.upstream(url, kind=kind, auth={"mode": "api_key", "env": "UPSTREAM_KEY"})
-    command = [*SHUNT, "run", "--config", "CONFIG", "--bind", "127.0.0.1:PORT"]
-    return Setup("shunt", command, upstream + routing, efficient, source)
+    return Setup("shunt", _RUN, upstream + routing, efficient, source)
 
 
 def switchyard(mock, kind="anthropic"):
@@ -104,6 +113,11 @@ class Running:
         """Of all threads, to the nanosecond. This is the id that clock_getcpuclockid(3) gives."""
         return time.clock_gettime_ns(~self.pid << 3 | 2) / 1e6
 
+    def wake_ups(self):
+        """Of all threads, so far."""
+        threads = (path.read_text() for path in Path(f"/proc/{self.pid}/task").glob("*/status"))
+        return sum(int(re.search(r"\nvoluntary_ctxt_switches:\s+(\d+)", t)[1]) for t in threads)
+
     def resident_mb(self, field="VmRSS"):
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024 / 1e6
@@ -134,6 +148,8 @@ def running(setup):
             for word in setup.command
         ]
         env = scratch_env(home, UPSTREAM_KEY="dummy", RUST_LOG="error", OTEL_SDK_DISABLED="true")
+        Path(home, "authority.pem").write_bytes(AUTHORITY.cert_pem.bytes())
+        env["SSL_CERT_FILE"] = f"{home}/authority.pem"
         started_at = time.monotonic_ns()
         with (
             log.open("wb") as output,

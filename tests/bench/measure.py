@@ -30,18 +30,20 @@ def _check(answer, turn, setup):
         raise Wrong(f"{setup.name} changed the answer to {said!r}")
     model, ticket, size = said.removeprefix(WORDS).split()
     # A translation leaves out thinking blocks, which are about a tenth of a request.
-    if (model, ticket) != (setup.efficient, turn.ticket) or int(size) < 0.75 * len(turn.body):
+    expected = (turn.asks_for_capable and setup.capable) or setup.efficient
+    if (model, ticket) != (expected, turn.ticket) or int(size) < 0.75 * len(turn.body):
         raise Wrong(f"{setup.name} sent {model} {size} of {len(turn.body)} bytes, up to {ticket}")
     source = answer.headers.get(b"x-gateway-route-source", b"").decode()
     if turn.is_timed and setup.source not in (None, source):
         raise Wrong(f"the turn was decided by {source}, not {setup.source}")
 
 
-def turns(mock_port, setups, workload, seconds):
+def turns(mock_port, setups, workload, seconds, *, has_tls=False):
     """Every turn goes to each gateway and straight to the mock, in an order that keeps changing."""
     with ExitStack() as stack:
         gateways = [stack.enter_context(running(setup)) for setup in setups]
-        clients = [*(g.client for g in gateways), stack.enter_context(closing(Client(mock_port)))]
+        direct = stack.enter_context(closing(Client(mock_port, has_tls=has_tls)))
+        clients = [*(gateway.client for gateway in gateways), direct]
         orders = itertools.cycle(itertools.permutations(range(len(clients))))
         samples, deadline = [], time.monotonic() + seconds
         for turn in itertools.chain.from_iterable(workload):
@@ -104,11 +106,14 @@ def paced(port, pace, cpu_ms=lambda: 0, prefix=""):
     return median(delays), quantiles(delays, n=100)[98], spent * 1000 / len(delays)
 
 
-def start(setup):
-    """Seconds from launch to the end of a first answer, and resident MB once it is idle."""
+def start(setup, idle_seconds):
+    """Seconds from launch to a first answer's end. Once it is idle, MB and wake-ups a second."""
     turn = next(sessions(KB))[0]
     with running(setup) as gateway:
         answer = gateway.client.ask(turn)
         _check(answer, turn, setup)
-        time.sleep(0.3)
-        return (answer.reads[-1][0] - gateway.started_at) / 1e9, gateway.resident_mb()
+        time.sleep(1)
+        before = gateway.wake_ups()
+        time.sleep(idle_seconds)
+        rate = (gateway.wake_ups() - before) / idle_seconds
+        return (answer.reads[-1][0] - gateway.started_at) / 1e9, gateway.resident_mb(), rate

@@ -12,7 +12,10 @@ import json
 import re
 import selectors
 import socket
+import ssl
 import time
+
+import trustme
 
 from tests.support import openai_streams
 from tests.support.anthropic_streams import compact, frames, message, text
@@ -20,6 +23,9 @@ from tests.support.anthropic_streams import compact, frames, message, text
 EVENTS = 200
 PIECE = 7  # characters to a delta
 PAUSE = 0.002
+AUTHORITY = trustme.CA()
+# As in a running session, so that keep-warm holds each request and bookmarks count as hits.
+_USAGE = {"input_tokens": 5, "cache_read_input_tokens": 30_000, "output_tokens": 200}
 _STAND_IN = b"@" * PIECE
 _RULE = {"primary_rule": "SUP-1", "capability_boundary": "supported"}
 _VERDICT = compact(message(json.dumps({"crux": "An edit.", **_RULE, "p_solve": 0.9})))
@@ -51,7 +57,7 @@ class _Dialect:
 def _dialects():
     content = [text(WORDS + _STAND_IN.decode())]
     return {
-        b"messages": _Dialect(frames(message(content), PIECE)),
+        b"messages": _Dialect(frames(message(content, usage=_USAGE), PIECE)),
         b"completions": _Dialect(openai_streams.chat_stream(content)),
         b"responses": _Dialect(openai_streams.responses_stream(content)),
     }
@@ -59,7 +65,7 @@ def _dialects():
 
 class _Peer:
     def __init__(self, sock):
-        self.sock, self.buffer = sock, bytearray(4096)
+        self.sock, self.buffer = sock, bytearray(32 << 10)
         self.filled, self.length = 0, None
 
     def read(self):
@@ -136,19 +142,25 @@ class _Mock:
         return self._due[0][0] - time.monotonic() if self._due else None
 
 
-def serve(listener):
+def serve(listener, tls_listener):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.num_tickets = 0
+    AUTHORITY.issue_cert("127.0.0.1").configure_cert(tls)
     mock, selector = _Mock(), selectors.DefaultSelector()
-    selector.register(listener, selectors.EVENT_READ)
+    for each in (listener, tls_listener):
+        selector.register(each, selectors.EVENT_READ)
     while True:
         for key, _ in selector.select(mock.run_due()):
-            if key.fileobj is listener:
-                sock, _ = listener.accept()
+            if key.data is None:
+                sock, _ = key.fileobj.accept()
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if key.fileobj is tls_listener:
+                    sock = tls.wrap_socket(sock, server_side=True)
                 selector.register(sock, selectors.EVENT_READ, _Peer(sock))
                 continue
             try:
                 if path := key.data.read():
                     mock.answer(key.data, path)
-            except (EOFError, ConnectionError):
+            except (EOFError, OSError):
                 selector.unregister(key.fileobj)
                 key.fileobj.close()

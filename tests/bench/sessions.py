@@ -3,7 +3,7 @@
 import itertools
 import random
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from tests.support import conversation
@@ -32,6 +32,7 @@ class Turn:
     ticket: str  # in the last tool result, for the mock to echo
     body: bytes
     is_timed: bool = True
+    asks_for_capable: bool = False
 
 
 def _prose(chance, size):
@@ -117,6 +118,21 @@ class _Session:
     def turn(self, is_timed=True):
         messages = b",".join([*self._messages[:-1], compact(marked(self._last))])
         return Turn(self._id, self._ticket, self._head + messages + self._tail, is_timed)
+
+
+def changing_tier(size):
+    """Every other turn asks for the capable tier, so each needs a bookmark."""
+    for turns in sessions(size):
+        for turn in turns[1::2]:
+            turn.body = turn.body.replace(b'"effort":"high"', b'"effort":"max"')
+            turn.asks_for_capable = True
+        yield turns
+
+
+def unseen(size):
+    """Each turn is the first of its session, as after `--resume`, so all of it is parsed."""
+    for turns in sessions(size):
+        yield [replace(turn, session=str(uuid.uuid4()), is_timed=True) for turn in turns]
 
 
 def sessions(size, *, has_system_messages=False):

@@ -1,10 +1,7 @@
 """The endpoints that tell how the gateway is doing."""
 
 import math
-import shlex
-import sys
 import time
-from pathlib import Path
 from urllib.parse import parse_qs
 
 import trio
@@ -71,8 +68,7 @@ async def status(gateway: Gateway, exchange: Exchange) -> None:
     pins = {key: pin for key in gateway.ledger.sessions if (pin := _pin(gateway, key))}
     upstreams = gateway.upstreams
     accounts = [*map(_account, upstreams.pools.standings(gateway.runtime.config, upstreams.tokens))]
-    command = _claude_command(gateway)
-    overview = replace(_overview(gateway), claude_command=command, accounts=accounts)
+    overview = replace(_overview(gateway), claude_command=gateway.claude_command, accounts=accounts)
     await exchange.begin(200, [JSON, *_GUARDS])
     for piece in status_json(gateway.ledger, overview, pins, since, max(most, 0)):
         await exchange.write(piece)
@@ -119,17 +115,6 @@ def _account(standing: Standing) -> AccountStatus:
     limits = [Limit(each.name, each.used, round(each.resets_at)) for each in standing.allowances]
     limits.sort(key=lambda limit: -limit.used)
     return AccountStatus(standing.upstream, standing.name, standing.is_login, state, detail, limits)
-
-
-def _claude_command(gateway: Gateway) -> str:
-    """It works from any folder and with any PATH, whichever config and port are the default."""
-    script, config = Path(sys.argv[0]).absolute(), gateway.config_status
-    words = [sys.executable]
-    if not getattr(sys, "frozen", False):
-        words = [*words, "-m", "shunt_trio"] if script.suffix == ".py" else [str(script)]
-    options = [] if config.built_in else ["--config", config.path]
-    command = shlex.join([*words, "claude", *options, "--bind", str(gateway.listening)])
-    return printable(command, 5000)
 
 
 def _overview(gateway: Gateway) -> Overview:

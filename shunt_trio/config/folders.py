@@ -3,8 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from shunt_trio.config.errors import ConfigError
+
 
 def state_folder(environ: Mapping[str, str]) -> Path:
-    given = Path(environ.get("XDG_STATE_HOME", ""))
-    home = Path(environ.get("HOME") or Path.home())
-    return (given if given.is_absolute() else home / ".local/state") / "shunt"
+    if (given := Path(environ.get("XDG_STATE_HOME", ""))).is_absolute():
+        return given / "shunt"
+    try:
+        return Path(environ.get("HOME") or Path.home()) / ".local/state/shunt"
+    except RuntimeError:
+        raise ConfigError("", "there is no home folder; set HOME or XDG_STATE_HOME") from None

@@ -13,7 +13,8 @@ from tests.support.anthropic_api import Anthropic
 from tests.support.conversation import headers, request
 
 SCHEMA = {"type": "object", "properties": {"group": {"type": "string"}}, "required": ["group"]}
-BARE = ("env", "-i", *BINARY)
+# With no variable at all, the ledger would go to the home folder of whoever runs the tests.
+BARE = ("sh", "-c", 'exec env -i XDG_STATE_HOME="$HOME" "$@"', "sh", *BINARY)
 
 pytestmark = needs_binary
 

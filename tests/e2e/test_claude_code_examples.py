@@ -16,7 +16,9 @@ from tests.test_examples import KEYS
 
 ETC = Path(__file__).parents[2] / "etc"
 # `noop` calls no model, and `make test-prefill` runs the client under `prefill_router`.
-EXAMPLES = sorted({path.stem for path in ETC.glob("*.toml")} - {"noop", "prefill_router"})
+# The other two go to OpenAI's API, and have files of their own.
+ELSEWHERE = {"noop", "prefill_router", "chatgpt_plan", "codex"}
+EXAMPLES = sorted({path.stem for path in ETC.glob("*.toml")} - ELSEWHERE)
 ONE_MODEL = {"advisor", "failover", "random"}
 PICKER = {"modelPicker": {"options": [{"model": "claude-auto", "behavesAs": OPUS}]}}
 

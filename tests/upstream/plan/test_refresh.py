@@ -154,7 +154,7 @@ async def test_a_refresh_is_saved_though_the_client_leaves_and_the_gateway_stops
                 await has_come.wait()
             everything.cancel()
             may_go.set()
-    assert is_kept(plan) and plan.calls == []
+    assert is_kept(plan) and plan.saved()["expires_at"] > clock.now() and plan.calls == []
 
 
 @pytest.mark.parametrize(

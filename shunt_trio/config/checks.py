@@ -10,13 +10,13 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from shunt_trio.config import routers
+from shunt_trio.config import no_effect, routers
 from shunt_trio.config.address import Address, is_loopback
 from shunt_trio.config.catalog import BUDGETED_AS
 from shunt_trio.config.errors import ConfigError, entry, nearest, unsupported
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import Routing, Stage, public_id
-from shunt_trio.config.schema import Budget, File, Model, UpstreamKeys
+from shunt_trio.config.schema import Budget, File, Model
 from shunt_trio.config.upstreams import REFUSED_PRESETS
 
 
@@ -147,11 +147,7 @@ def _of_upstreams(config: Config) -> Iterator[str]:
     for name, why in config.unsupported.items():
         yield f"upstream {name!r} is ignored: {why}"
     yield from config.unused_variables
-    tables: dict[str, UpstreamKeys] = {table.name: table for table in config.file.upstreams}
-    for name, table in (tables or config.file.providers).items():
-        for key in UpstreamKeys.tuning:
-            if getattr(table, key) is not None:
-                yield f"upstream {name!r}: `{key}` has no effect"
+    yield from no_effect.in_upstreams(config)
     for _, name in upstream_references(config.file):
         for account in config.upstreams[name].accounts:
             if not account.key and not account.disabled:
@@ -164,10 +160,12 @@ def _of_models(config: Config) -> Iterator[str]:
         has_route = public_id(model.id) in config.routes
         if not (model.router or model.upstream_model or has_route):
             yield f"{where} has no `upstream_model`, router or exact route"
-        if model.router and has_route:
-            yield f"{entry('routes', model.id)} has no effect, as that id has a router"
-        if model.router and "claude" not in model.id and "anthropic" not in model.id:
-            yield f"{where}: Claude Code's /model hides an id without `claude` or `anthropic`"
+        if model.router and not model.id.startswith(("claude", "anthropic")):
+            yield (
+                f"{where}: Claude Code's /model may hide an id that does not start with"
+                " `claude` or `anthropic`"
+            )
+    yield from no_effect.in_routes(config)
 
 
 def _of_routers(config: Config) -> Iterator[str]:
@@ -180,8 +178,7 @@ def _of_routers(config: Config) -> Iterator[str]:
             yield f"{where}: both tiers are the same model"
         if isinstance(table, Stage) and table.deescalate_threshold < table.confidence_threshold:
             yield f"{where}: `deescalate_threshold` is below `confidence_threshold`"
-        if isinstance(table, routers.Prefill) and table.batch_size:
-            yield f"{where}: `batch_size` has no effect, as prompts are read one by one"
+        yield from no_effect.in_router(where, table)
 
 
 def notes(config: Config) -> Iterator[str]:

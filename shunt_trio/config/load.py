@@ -96,6 +96,7 @@ def parse(
         raise ConfigError("", f"not valid TOML: {error}") from None
     if not document and not may_be_empty:
         raise ConfigError("", "the file is empty")
+    _refuse_overrides(environ)
     references = References(environ)
     try:
         unsupported = set_aside_unsupported(document)
@@ -104,6 +105,20 @@ def parse(
         raise ConfigError("", references.hide(str(error))) from None
     except RecursionError:
         raise ConfigError("", "its tables are nested too deeply") from None
+
+
+def _refuse_overrides(environ: Mapping[str, str]) -> None:
+    """In the Rust shunt, SHUNT_SERVER__BIND overrides `server.bind`, and so for every key."""
+    for variable in environ:
+        path = variable.removeprefix("SHUNT_").lower().split("__")
+        is_key = path[0] in (*tables.keys_of(File), *File.refused)
+        is_whole = len(path) > 1 or path == ["auto_include_builtin_models"]
+        if variable.startswith("SHUNT_") and is_key and is_whole:
+            problem = (
+                f"the variable {variable} would not override it here; unset that, and put the"
+                " value in the file, as ${NAME} if it is a secret"
+            )
+            raise ConfigError(".".join(path), problem)
 
 
 def _build(

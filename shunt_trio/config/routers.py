@@ -114,7 +114,10 @@ class JudgeFallback(Table, kw_only=True):
 
     target: JudgeTarget
     base_threshold: BaseThreshold = 0.5
-    classify_trigger: Annotated[Literal["every_request", "user_turn"], WHEN] = "every_request"
+    classify_trigger: Annotated[
+        Literal["every_request", "user_turn", "new_session"],
+        doc("When the judge is asked. Here `new_session` is the same as `every_request`."),
+    ] = "every_request"
 
 
 class Pinned(Bounded, kw_only=True):

@@ -340,3 +340,18 @@ def test_the_remedy_for_a_passthrough_judge_loads_when_pasted_in(upstreams):
             "dummy",
         )
         assert config.chain(backend)[0].is_passthrough
+
+
+@pytest.mark.parametrize(
+    ("variable", "key"),
+    [
+        ("SHUNT_SERVER__BIND", "server.bind"),
+        ("SHUNT_PROVIDERS__OPENAI__BASE_URL", "providers.openai.base_url"),
+        ("SHUNT_AUTO_INCLUDE_BUILTIN_MODELS", "auto_include_builtin_models"),
+    ],
+)
+def test_a_variable_that_would_override_a_key_of_the_rust_shunt_is_refused(variable, key):
+    harmless = dict.fromkeys(["SHUNT_MY__KEY", "SHUNT_SERVER", "SERVER__BIND"], "x")
+    assert parse("", harmless).server.bind == "127.0.0.1:3001"
+    said = refusal("", {variable: "hush"})
+    assert said.startswith(f"{key}: the variable {variable} ") and "hush" not in said

@@ -276,3 +276,8 @@ async def test_only_a_turn_that_would_ask_the_judge_needs_a_token():
     rig = Rig(AUTH + with_fallback())
     assert [(await rig.ask(each)).status for each in ("", QUIET, FAILING)] == [200, 401, 200]
     assert rig.asked == []
+
+
+async def test_under_new_session_the_judge_is_asked_on_every_open_turn():
+    rig = Rig(with_fallback(classifier={"classify_trigger": "new_session"}))
+    assert await rig.sources("Read", "Read Read") == "llm-classifier llm-classifier"

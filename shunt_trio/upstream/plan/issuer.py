@@ -31,6 +31,7 @@ MAX_ANSWER_BYTES = 256 << 10
 USUAL_LIFE_SECONDS = 3600
 # If the API refuses a token as new as this, it would refuse the next one too.
 MIN_REFRESH_GAP_SECONDS = 60
+EXPIRY_DOUBT_SECONDS = 10  # a token's life began a little before we were given it
 
 _HEADERS = [
     (b"accept", b"application/json"),
@@ -78,7 +79,7 @@ class Grant(Struct):
             refresh_token=self.refresh_token or login.refresh_token,
             expires_at=expires_at if self.access_token else now,
             # That time is by the issuer's clock. Ours may differ, and must not strand the login.
-            earliest_refresh_at=min(earliest, expires_at),
+            earliest_refresh_at=min(earliest, expires_at - EXPIRY_DOUBT_SECONDS),
         )
 
 

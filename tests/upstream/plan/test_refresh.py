@@ -117,7 +117,7 @@ async def test_nothing_is_refreshed_before_earliest_refresh_at(plan, mock_clock,
     [
         (int, 3500),
         (lambda at: datetime.fromtimestamp(at, UTC).isoformat(), 3500),
-        (lambda at: at * 1000, 3600),
+        (lambda at: at * 1000, 3590),
         (lambda at: None, 60),
         (lambda at: "soon", 60),
     ],

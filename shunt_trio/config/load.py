@@ -1,5 +1,6 @@
 """Finding the file, and reading it into a `Config`."""
 
+import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -44,13 +45,17 @@ class Location(Struct, frozen=True, dict=True):
             config_home(environ) / "shunt" / "shunt.toml", environ, required=False, bind=bind
         )
 
-    @cached_property
+    @property
     def env_path(self) -> Path:
         return self.path.parent / "shunt.env"
 
+    @cached_property
+    def _names(self) -> list[bytes]:
+        return [bytes(self.path), bytes(self.env_path)]
+
     def stamp(self) -> object:
         """It changes whenever one of the two files does."""
-        return _stamp(self.path), _stamp(self.env_path)
+        return list(map(_stamp, self._names))
 
     @property
     def is_yaml(self) -> bool:
@@ -76,9 +81,9 @@ class Location(Struct, frozen=True, dict=True):
             raise ConfigError(str(self.path), f"cannot be reached: {error.strerror}") from None
 
 
-def _stamp(path: Path) -> object:
+def _stamp(name: bytes) -> object:
     try:
-        found = path.stat()
+        found = os.stat(name)  # noqa: PTH116 - this runs before every request
     except OSError as error:
         return error.errno
     return found.st_ino, found.st_size, found.st_ctime_ns

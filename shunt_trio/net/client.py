@@ -1,7 +1,8 @@
 """One HTTP call through whichever transport reaches an upstream."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ OpenTransport = Callable[[Network], httpx.AsyncBaseTransport]
 
 # An upload shows progress a slice at a time, and TLS encrypts a whole one without yielding.
 _SLICE_BYTES = 256 << 10
+
+_SLACK = 0.01  # a deadline may be this much late, so that few reads have to move it
 
 _url = lru_cache(maxsize=256)(httpx.URL)
 
@@ -54,11 +57,12 @@ class _Outgoing(httpx.AsyncByteStream):
         self._patience = patience
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        self.is_sent = False  # a transport may begin again on a new connection
+        if self.is_sent:  # a transport may begin again on a new connection
+            self.is_sent, self.deadline.relative_deadline = False, self._patience.upload
         for part in self._parts:
             for at in range(0, len(part), _SLICE_BYTES):
-                self.deadline.relative_deadline = self._patience.upload
                 yield part[at : at + _SLICE_BYTES]  # type: ignore[misc]
+                self.deadline.relative_deadline = self._patience.upload
         self.is_sent, self.deadline.relative_deadline = True, self._patience.headers
 
 
@@ -99,6 +103,21 @@ class Incoming:
         self._stream = response.stream
         self._chunks = aiter(response.stream)
         self._ahead: _ReadAhead | None = None
+        self._silence: trio.CancelScope | None = None  # within `one_deadline`
+        self._fell_silent = False
+
+    @contextmanager
+    def one_deadline(self) -> Iterator[None]:
+        """A cancel scope for each read is a quarter of an event's cost, so these reads share one.
+
+        If one waits too long, the block ends, and the next read raises `Cut`.
+        """
+        try:
+            with trio.CancelScope() as self._silence:
+                yield
+            self._fell_silent = self._silence.cancelled_caught
+        finally:
+            self._silence = None
 
     async def wait(self, seconds: float, nursery: trio.Nursery) -> bool:
         """Whether something to read comes within `seconds`."""
@@ -115,11 +134,19 @@ class Incoming:
             if self.has_begun:  # no wait, so no scope, on the way to the first event
                 self.has_begun = False
                 return await anext(self._chunks)
-            with trio.move_on_after(idle_seconds):
-                if self._ahead is None:
-                    return await anext(self._chunks, None)
-                chunk, self._ahead = await self._ahead.result(), None
-                return chunk
+            if (silence := self._silence) and self._ahead is None:
+                due = trio.current_time() + idle_seconds
+                if silence.deadline < due:
+                    silence.deadline = due + idle_seconds * _SLACK
+                elif silence.deadline > due + idle_seconds * _SLACK:
+                    silence.deadline = due
+                return await anext(self._chunks, None)
+            if not self._fell_silent:
+                with trio.move_on_after(idle_seconds):
+                    if self._ahead is None:
+                        return await anext(self._chunks, None)
+                    chunk, self._ahead = await self._ahead.result(), None
+                    return chunk
         except httpx.TransportError:
             raise Cut("the upstream's connection broke before its answer was complete") from None
         raise Cut(f"the upstream sent nothing for {idle_seconds:g} s")

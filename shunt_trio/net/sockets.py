@@ -8,8 +8,6 @@ read after a failed write, so the answer of a server that refuses an upload earl
 import operator
 import socket
 import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import trio
 from trio.lowlevel import wait_readable, wait_writable
@@ -73,7 +71,8 @@ class TcpStream(trio.abc.Stream):
             raise self._failure() from error
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        with self._sending():
+        self._begin_sending()
+        try:
             await trio.lowlevel.checkpoint_if_cancelled()
             rest = memoryview(data).cast("B")
             while rest:
@@ -82,22 +81,22 @@ class TcpStream(trio.abc.Stream):
                 if not sent:
                     await wait_writable(self._fd)
             await trio.lowlevel.cancel_shielded_checkpoint()
+        finally:
+            self._is_sending = False
 
     async def wait_send_all_might_not_block(self) -> None:
-        with self._sending():
+        self._begin_sending()
+        try:
             await wait_writable(self._fd)
+        finally:
+            self._is_sending = False
 
-    @contextmanager
-    def _sending(self) -> Iterator[None]:
+    def _begin_sending(self) -> None:
         if self._fd < 0:
             raise trio.ClosedResourceError
         if self._is_sending:
             raise trio.BusyResourceError("another task is sending on this stream")
         self._is_sending = True
-        try:
-            yield
-        finally:
-            self._is_sending = False
 
     def _failure(self) -> Exception:
         return trio.ClosedResourceError() if self._fd < 0 else trio.BrokenResourceError()

@@ -154,7 +154,12 @@ class Turn:
         self.may_lack_notes = False  # some may have been lost, as at a restart
         self.budget: list[Allowance] = []  # the windows of `[budget]`
         self.decision: Decision | None = None  # once it has been settled
+        self.is_nameless_child = hints.delegated and not hints.agent
         self.key = Key(model, hints.session, hints.agent) if hints.session else None
+        # Children without an id share a conversation that is not their parent's.
+        agent = b"?" if self.is_nameless_child else hints.agent
+        self.conversation_key = self.key and Key(model, hints.session, agent)
+        self.history_key = self.key and Key("", hints.session, agent)  # under any model id
 
     def as_probe(self) -> "Turn":
         probe = Turn(self.model, self.hints, self.request, self.now, is_probe=True)
@@ -189,20 +194,6 @@ class Turn:
     @cached_property
     def is_side(self) -> bool:
         return not self.is_probe and self.hints.is_side(self.request)
-
-    @property
-    def is_nameless_child(self) -> bool:
-        return self.hints.delegated and not self.hints.agent
-
-    @property
-    def conversation_key(self) -> Key | None:
-        """As `key`, except that children without an id share one that is not their parent's."""
-        return self.key._replace(agent=b"?") if self.key and self.is_nameless_child else self.key
-
-    @property
-    def history_key(self) -> Key | None:
-        """As `conversation_key`, but the same under any model id."""
-        return self.conversation_key and self.conversation_key._replace(model="")
 
     @property
     def session_key(self) -> Key | None:

@@ -19,8 +19,8 @@ from shunt_trio.wire.response import ApiError
 def keep_out_web_pages(headers: Headers, listening: Address, *, is_for_our_page: bool) -> None:
     """A page can send requests to loopback, directly or by rebinding its own host's name."""
     host = find(headers, b"host").decode("latin-1")
-    ours = (f"http://{host}", f"https://{host}") if is_for_our_page else ()
-    if any(name == b"origin" and value.decode("latin-1") not in ours for name, value in headers):
+    ours = {f"http://{host}", f"https://{host}"} if is_for_our_page else set()
+    if {value.decode("latin-1") for name, value in headers if name == b"origin"} - ours:
         raise ApiError(403, "requests from web pages (with an Origin header) are refused")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     if is_loopback(listening.host) and not is_loopback(name):

@@ -21,13 +21,16 @@ from hypercorn.typing import ConnectionState
 from shunt_trio.net.sockets import TcpStream
 from shunt_trio.report.log import log
 from shunt_trio.server.exchange import Message, Scope, Send
+from shunt_trio.wire.response import ApiError
 
 IDLE_SECONDS = 120  # from one request's end until the next one's headers are in
+BODY_IDLE_SECONDS = 60
 STALLED_SECONDS = 60  # for a client that has stopped reading
 LAST_CALL_SECONDS = 0.2  # at shutdown, for a request that is already on its way
 MAX_HEADER_BYTES = 64 << 10
 
 _MESSAGES_AHEAD = 4  # of the app
+_END_OF_BODY = {"type": "http.request", "body": b"", "more_body": False}
 
 
 class _Settings(Config):
@@ -35,6 +38,7 @@ class _Settings(Config):
     include_date_header = False
     include_server_header = False
     h11_max_incomplete_size = MAX_HEADER_BYTES
+    h11_pass_raw_headers = True  # quicker, even with the names put in lower case here
     keep_alive_max_requests = 1 << 62
 
 
@@ -73,19 +77,33 @@ class _Inbox:
     def __init__(self) -> None:
         self._messages: deque[Message] = deque()
         self._waiting = trio.lowlevel.ParkingLot()
+        self._is_in_body = True
         self._is_closed = False
 
     async def put(self, message: Message) -> None:
         while message.get("body") and len(self._messages) >= _MESSAGES_AHEAD:
             await self._waiting.park()
-        if not self._is_closed:
-            self._messages.append(message)
+        if self._is_closed:
+            return
+        self._is_in_body = message.get("more_body", False)
+        if self._messages and message == _END_OF_BODY:
+            self._messages[-1]["more_body"] = False
+            return
+        self._messages.append(message)
+        if self._waiting:
             self._waiting.unpark_all()
 
     async def get(self) -> Message:
         while not self._messages:
-            await self._waiting.park()
-        self._waiting.unpark_all()
+            if not self._is_in_body:
+                await self._waiting.park()
+                continue
+            with trio.move_on_after(BODY_IDLE_SECONDS) as stall:
+                await self._waiting.park()
+            if stall.cancelled_caught:
+                raise ApiError(408, f"nothing more of the body came for {BODY_IDLE_SECONDS} s")
+        if self._waiting:
+            self._waiting.unpark_all()
         return self._messages.popleft()
 
     def close(self) -> None:
@@ -104,7 +122,7 @@ class _Connection:
         self._alive = trio.CancelScope()  # cancelled when the client has gone
         self._head: bytes | None = None  # of a response, while it waits for the body's first piece
         self._backlog = trio.StrictFIFOLock()
-        self._waiting_writes = 0
+        self._waiting_writes = 0  # one that was cut short counts for good: nothing can follow it
 
     def set_idle(self, is_idle: bool) -> None:
         self.is_idle = is_idle
@@ -134,6 +152,7 @@ class _Connection:
         self._nursery.start_soon(function, *arguments)
 
     async def spawn_app(self, app: Any, config: Config, scope: Scope, send: Any) -> Send:
+        scope["headers"] = [(name.lower(), value) for name, value in scope["headers"]]
         inbox = _Inbox()
         self.spawn(self._run_app, scope, inbox, send)
         return inbox.put
@@ -162,8 +181,7 @@ class _Connection:
                 data, self._head = self._head + data, None
             try:
                 # Nearly always the socket takes it all at once.
-                is_free = not self._waiting_writes and not self._alive.cancel_called
-                sent = self._stream.send_some(data) if is_free else 0
+                sent = 0 if self._waiting_writes else self._stream.send_some(data)
                 if sent < len(data):
                     await self._write_slowly(memoryview(data)[sent:])
             except (trio.BrokenResourceError, trio.TooSlowError):
@@ -182,6 +200,7 @@ class _Connection:
                         await self._stream.wait_send_all_might_not_block()
                     rest = rest[self._stream.send_some(rest) :]
         finally:
-            self._waiting_writes -= 1
-            if rest:  # nothing can follow half a write
+            if rest:
                 self._alive.cancel()
+            else:
+                self._waiting_writes -= 1

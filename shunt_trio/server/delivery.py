@@ -151,21 +151,31 @@ class LiveDelivery:
         self, backend: Backend, reply: Reply, events: Events, commit: Callable[[Answer], None]
     ) -> None:
         """The client may send its next turn as soon as it has the last event, so commit first."""
-        record, has_head, is_committed = self._record, False, False
+        record, exchange, monitor, is_committed = (
+            self._record,
+            self._exchange,
+            events.monitor,
+            False,
+        )
+
+        async def pass_on(frames: bytes, *, with_head: bool = False) -> None:
+            nonlocal is_committed
+            if monitor.ending is Ending.COMPLETED and not is_committed:
+                is_committed, record.stop_reason = True, monitor.stop_reason
+                commit(Answer(backend, reply.usage, is_whole=True))
+            if with_head:
+                await self._begin(reply.response, frames)
+            elif frames:
+                await exchange.write(frames)
+            if frames and record.first_event_seconds is None:
+                record.first_event_seconds = trio.current_time() - exchange.arrived
+
         try:
-            frames = await events.read() if events.has_begun else b""
-            while frames is not None:
-                if not is_committed and events.monitor.ending is Ending.COMPLETED:
-                    is_committed, record.stop_reason = True, events.monitor.stop_reason
-                    commit(Answer(backend, reply.usage, is_whole=True))
-                if not has_head:
-                    has_head = True
-                    await self._begin(reply.response, frames)
-                elif frames:
-                    await self._exchange.write(frames)
-                if frames and record.first_event_seconds is None:
-                    record.first_event_seconds = trio.current_time() - self._exchange.arrived
-                frames = await events.read()
+            await pass_on((events.has_begun and await events.read()) or b"", with_head=True)
+            with events.one_deadline():
+                while (frames := await events.read()) is not None:
+                    await pass_on(frames)
+            await pass_on(await events.read() or b"")  # the error, if the upstream fell silent
         finally:
             if not is_committed:
                 commit(Answer(backend, reply.usage, is_whole=False))

@@ -21,11 +21,11 @@ Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
-BODY_IDLE_SECONDS = 60
 
 # A client may not read a refusal until it has sent its whole body, so some of that is drained.
 DRAIN_SECONDS = 5
 DRAIN_BYTES = 64 << 20
+_ALLOTTED_BYTES = 4 << 20  # before they have come
 
 
 class ClientLeft(Exception):
@@ -58,8 +58,7 @@ class Exchange:
 
     async def read_body(self, max_bytes: int, reserve: Callable[[int], None]) -> Buffer:
         """`reserve` is told of the bytes before they are kept, and may refuse them."""
-        length = int(find(self.headers, b"content-length") or 0)
-        whole, body, room = b"", bytearray(), 0
+        room = 0
 
         def make_room(size: int) -> None:
             nonlocal room
@@ -68,19 +67,19 @@ class Exchange:
             reserve(size - room)
             room = size
 
-        make_room(length)
-        with trio.move_on_after(BODY_IDLE_SECONDS) as stall:
-            while self._has_body_to_read:
-                piece = await self._read_piece()
-                if len(body) + len(piece) > room:
-                    make_room(len(body) + len(piece))
-                if len(piece) == length > 0:  # the usual case, which needs no copy
-                    whole = piece
-                elif piece:
-                    body += piece
-                    stall.relative_deadline = BODY_IDLE_SECONDS
-            return whole or body
-        raise ApiError(408, f"nothing more of the body came for {BODY_IDLE_SECONDS} s")
+        make_room(int(find(self.headers, b"content-length") or 0))
+        body, size = bytearray(), 0
+        while self._has_body_to_read:
+            piece = await self._read_piece()
+            if size + len(piece) > room:
+                make_room(size + len(piece))
+            if not size and not self._has_body_to_read:
+                return piece
+            # One that grows is copied again and again, and each time into fresh pages.
+            body = body or bytearray(min(room, _ALLOTTED_BYTES))
+            body[size : size + len(piece)] = piece
+            size += len(piece)
+        return body
 
     async def _read_piece(self) -> bytes:
         message = await self._receive()

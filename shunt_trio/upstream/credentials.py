@@ -75,4 +75,4 @@ def signed(headers: Headers, upstream: Upstream, account: Account | None) -> Hea
         added[b"x-api-key"] = account.key.encode()
     elif account:
         added[b"authorization"] = b"Bearer " + account.key.encode()
-    return [*(pair for pair in headers if pair[0] not in added), *added.items()]
+    return [pair for pair in headers if pair[0] not in added] + list(added.items())

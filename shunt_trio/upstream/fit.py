@@ -149,7 +149,7 @@ def _fit_options(request: Request, backend: Backend, entry: CatalogEntry) -> Req
 
 
 def _with_effort_on_top(request: Request) -> Request:
-    """For a backend that takes no effort on a system message. One that says no more goes."""
+    """For a backend that takes no effort on a system message. A message left empty is dropped."""
     places = [at for at, message in enumerate(request.messages) if message.output_config]
     if not places:
         return request

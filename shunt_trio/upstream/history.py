@@ -41,7 +41,7 @@ def for_claude(request: Request) -> Request:
     """Without what Claude refuses of other models' answers. Most histories have none of it."""
     messages = request.messages
     ids = request.found(_call_ids)
-    has_odd_ids = len(set(ids)) < len(ids) or bool(request.found(_illegal_ids))
+    has_odd_ids = len(set(ids)) < len(ids)
     if not has_odd_ids and not request.found(_foreign_blocks):
         return request
     taken: set[str] = set()
@@ -87,12 +87,9 @@ def _said(messages: Sequence[Message]) -> list[Block]:
 
 
 def _call_ids(messages: Sequence[Message]) -> list[str]:
-    return [block.id or "?" for block in _said(messages) if block.type == "tool_use"]
-
-
-def _illegal_ids(messages: Sequence[Message]) -> list[str]:
-    ids = _call_ids(messages)
-    return [] if is_legal("".join(ids)) else [id for id in ids if not is_legal(id)]
+    """An illegal one is given twice, since it must be changed just as a repeated one must."""
+    ids = [block.id or "?" for block in _said(messages) if block.type == "tool_use"]
+    return ids if is_legal("".join(ids)) else ids + [id for id in ids if not is_legal(id)]
 
 
 def _foreign_blocks(messages: Sequence[Message]) -> list[Block]:

@@ -54,6 +54,7 @@ class Events:
     ):
         self.monitor = monitor
         self.has_begun = incoming.has_begun
+        self.one_deadline = incoming.one_deadline
         self._incoming = incoming
         self._filter = filter
         self._call = call
@@ -66,13 +67,6 @@ class Events:
     @property
     def pending(self) -> int:
         return self.monitor.pending + (self._filter.pending if self._filter else 0)
-
-    async def read(self) -> bytes | None:
-        """What one read of the socket completes, which may be nothing. None at the end."""
-        if self._opening:
-            opening, self._opening = self._opening, b""
-            return opening
-        return await self._read()
 
     async def hidden_error(self) -> "Reply | None":
         """Read on to the first block. If an error comes before it, give that as a refusal."""
@@ -93,14 +87,15 @@ class Events:
     async def _read_opening(self) -> None:
         monitor, nursery = self.monitor, self._call.nursery
         deadline = trio.current_time() + MAX_OPENING_SECONDS
+        opening = b""
         while not (monitor.has_content or monitor.ending):
             seconds = deadline - trio.current_time()
-            if seconds <= 0 or len(self._opening) + self.pending >= MAX_OPENING_BYTES:
+            if seconds <= 0 or len(opening) + self.pending >= MAX_OPENING_BYTES:
                 break
             if seconds < self._idle and not await self._incoming.wait(seconds, nursery):
                 break
-            self._opening += await self._read() or b""
-        self.has_begun = bool(self._opening)
+            opening += await self.read() or b""
+        self._opening, self.has_begun = opening, bool(opening)
 
     def _opening_error(self) -> "Reply | None":
         monitor = self.monitor
@@ -113,7 +108,11 @@ class Events:
             return Reply.error(ApiError(502, error_message(monitor.error)))
         return Reply.hidden(monitor.error, is_translated=False)
 
-    async def _read(self) -> bytes | None:
+    async def read(self) -> bytes | None:
+        """What one read of the socket completes, which may be nothing. None at the end."""
+        if self._opening:
+            opening, self._opening = self._opening, b""
+            return opening
         if self._is_over:
             return None
         monitor, filter, idle = self.monitor, self._filter, self._idle

@@ -64,7 +64,9 @@ class ParseCache:
         # Each segment is to be twice the next, so there are few, and few are ever decoded again.
         while kept and len(kept[-1].text) < 2 * sum(map(len, new)):
             new = kept.pop().segment.raw_messages + new
-        kept += [_copied(new)] if new else []
+        if new:
+            kept.append(_copied(new))
+            kept[-1].segment.find_as_in(last)
         if kept:
             self._kept[key] = kept
             self._size += sum([each.size for each in kept])

@@ -36,6 +36,11 @@ class Segment:
             self._found[finder] = finder(self.messages)
         return self._found[finder]
 
+    def find_as_in(self, other: "Segment") -> None:
+        """Work out now what the next turn will ask for."""
+        for finder in other._found:
+            self.found(finder)
+
 
 def joined(lists: list[list[T]]) -> list[T]:
     whole: list[T] = []

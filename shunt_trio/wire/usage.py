@@ -73,7 +73,7 @@ class Usage(Struct, frozen=True):
             _either(tools.web_search_requests, self.searches),
             report.speed == "fast" if report.speed else self.is_fast,
             report.inference_geo == "us" if report.inference_geo else self.is_in_us,
-            _passes(report.iterations) or self.passes,
+            (_passes(report.iterations) if report.iterations else ()) or self.passes,
         )
 
 

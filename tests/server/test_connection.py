@@ -12,11 +12,11 @@ import trio
 import trio.testing
 
 from shunt_trio.server.connection import (
+    BODY_IDLE_SECONDS,
     IDLE_SECONDS,
     STALLED_SECONDS,
     Connections,
 )
-from shunt_trio.server.exchange import BODY_IDLE_SECONDS
 from tests.support import configs
 from tests.support.anthropic_streams import frames, message
 from tests.support.conversation import headers, request

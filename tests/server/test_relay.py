@@ -12,7 +12,7 @@ from tests.support.anthropic_streams import frame, frames, message, tool_use
 from tests.support.configs import table, tiers, upstream
 from tests.support.conversation import assistant, headers, request, system, user
 from tests.support.gateway import gateway_with, playing
-from tests.support.upstream import CUT, HANG, Answer, sse_answer
+from tests.support.upstream import CUT, HANG, Answer, paced, sse_answer
 
 ROUTE = table("[[routes]]", model="m", provider="anthropic", upstream_model="backend")
 USAGE = {
@@ -188,3 +188,11 @@ async def test_no_depth_of_nesting_is_a_fault_of_the_gateways():
     for depth in range(850, 1000, 2):
         received = await gateway.turn(body.replace(b'"@"', b"[" * depth + b"]" * depth))
         assert received.status == 400, depth
+
+
+async def test_silence_is_counted_from_the_last_event(autojump_clock):
+    *begun, _ = frames(message())
+    shunt, _ = gateway_with("", playing(lambda seen: sse_answer([*paced(begun, 299), HANG])))
+    received = await shunt.turn(request(model="m"))
+    assert "sent nothing for 300 s" in received.events[-1][1]["error"]["message"]
+    assert 300 <= trio.current_time() - 299 * (len(begun) - 1) <= 303

@@ -55,20 +55,16 @@ async def kill_under_load(home, config, seconds):
     return sum(at < killed_at - 1 for at in answered), len(answered)
 
 
-async def survives_kills(home, upstream, kills):
-    rng, stored = random.Random(1), 0
-    for _ in range(kills):
+async def test_a_kill_loses_at_most_the_last_second(tmp_path, upstream):
+    home, rng, stored = tmp_path, random.Random(1), 0
+    for _ in range(KILLS):
         safe, answered = await kill_under_load(home, adaptive(upstream), rng.uniform(0.2, 1.8))
         upstream.seen.clear()
         before, stored = stored, sum(row["turns"] for row in await rows(home))
         assert safe <= stored - before <= answered + 4
     with closing(sqlite3.connect(home / STORE)) as db:
         assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
-    return stored
-
-
-async def test_a_kill_loses_at_most_the_last_second(tmp_path, upstream):
-    assert await survives_kills(tmp_path, upstream, KILLS) > 0
+    assert stored > 0
 
 
 async def test_usage_equals_the_bill_across_restarts_and_nothing_private_is_stored(

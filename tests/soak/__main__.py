@@ -1,45 +1,66 @@
-"""`make soak`: the fault harness at length, with the gateway's memory and files along the way."""
+"""`make soak`: a million turns with every kind of trouble. `harness.py` says how it goes."""
 
 import argparse
+import dataclasses
+import resource
+import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import trio
 
-from tests.e2e.test_ledger import survives_kills
-from tests.soak.harness import Soak
-from tests.support.anthropic_api import Anthropic
-from tests.support.upstream import Upstream
+from tests.soak.findings import Findings
+from tests.soak.harness import Plan, Soak
 
-MAX_RESIDENT_MB = 120
-
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--turns", type=int, default=100_000)
-parser.add_argument("--sessions", type=int, default=10_000)
-parser.add_argument("--reloads", type=int, default=500)
-parser.add_argument("--seed", type=int, default=1)
-parser.add_argument("--kills", type=int, default=200)
-options = vars(parser.parse_args())
-kills = options.pop("kills")
-soak = Soak(**options, fault_share=0.1, flood_share=0.01)
-with tempfile.TemporaryDirectory() as home:
-    trio.run(soak.run, Path(home))
-
-print("| Turns | Resident MB | Open files |\n|--:|--:|--:|")
-for done, megabytes, files in soak.samples:
-    print(f"| {done:,} | {megabytes:.0f} | {files} |")
-print(*(f"{count:>8,} {outcome}" for outcome, count in soak.outcomes.most_common()), sep="\n")
+# A run in which one of these never happened has not tested it.
+EXPECTED = (
+    *("turns: status 402", "turns: error event", "turns: client vanished"),
+    *("routed by: fallback", "routed by: context_window", "routed by: conditional"),
+    *("bills for: judge", "bills for: discarded", "bills for: refresh"),
+    *("token refreshes", "whole answers to Codex"),
+)
 
 
-async def kill_often(home):
-    async with trio.open_nursery() as nursery:
-        upstream = await nursery.start(Upstream(Anthropic()).serve)
-        stored = await survives_kills(home, upstream, kills)
-        print(f"{kills} kills left a whole store of {stored:,} turns")
-        nursery.cancel_scope.cancel()
+def read_plan():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for field in dataclasses.fields(Plan):
+        option = "--" + field.name.replace("_", "-")
+        parser.add_argument(option, type=field.type, default=field.default, help="%(default)s")
+    return Plan(**vars(parser.parse_args()))
 
 
-with tempfile.TemporaryDirectory() as home:
-    trio.run(kill_often, Path(home))
-if max(megabytes for _, megabytes, _ in soak.samples) > MAX_RESIDENT_MB:
-    raise SystemExit(f"the gateway's memory passed {MAX_RESIDENT_MB} MB")
+def report(soak):
+    print("\n| Turns of one process | Resident MB | Open files |\n|--:|--:|--:|")
+    for turns, megabytes, files in soak.samples[29::30]:
+        print(f"| {turns:,} | {megabytes:.0f} | {files} |")
+    print("", *(f"{n:>11,} {what}" for what, n in sorted(soak.findings.counts.items())), sep="\n")
+    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(
+        f"\n{soak.done:,} turns in {soak.seconds:,.0f} s: {soak.done / soak.seconds:.0f} a second.",
+        f"The store has {soak.audit.turns:,} turns, and ${soak.audit.stored_dollars:,.2f}.",
+        f"The oldest call lost to a kill had ended {soak.audit.longest_loss:.2f} s before it.",
+        f"Peak memory: gateway {soak.gateway.peak_bytes / 1e6:.0f} MB, soak {own / 1e6:.0f} MB.",
+        sep="\n",
+    )
+
+
+def main():
+    plan, findings = read_plan(), Findings(partial(print, flush=True))
+    folder = Path(tempfile.mkdtemp(prefix="soak-"))
+    findings.say(f"{plan}\nIts files are in {folder}, and stay there if it fails.")
+    soak = Soak(plan, folder, findings)
+    trio.run(soak.run)
+    for what in EXPECTED:
+        if not findings.counts[what]:
+            findings.fault("something was never tested", what)
+    report(soak)
+    if findings.faults:
+        raise SystemExit(
+            "\n".join(f"FAILED: {kind} ({n:,})" for kind, n in findings.faults.items())
+        )
+    shutil.rmtree(folder)
+    print("Passed.")
+
+
+main()

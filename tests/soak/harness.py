@@ -1,190 +1,178 @@
-"""Mixed traffic through a real gateway while upstreams misbehave, clients vanish and the config
-is rewritten. What each turn asks for follows from the seed; their interleaving does not."""
+"""The soak, from top to bottom.
 
-import json
+Clients send mixed turns through a real gateway while upstreams misbehave and the config is
+rewritten. For the first half one process serves them all, and must stay flat. In the second it is
+killed and restarted. At the end its store is compared with what the mocks billed.
+"""
+
+import math
 import random
-import resource
-from collections import Counter
-from contextlib import AsyncExitStack
-from pathlib import Path
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 
-import httpx
 import trio
 
-from shunt_trio.net.transport import MAX_IDLE_CONNECTIONS
-from shunt_trio.wire import sse
-from tests.soak import world
-from tests.support import conversation
-from tests.support.process import PATIENCE, run_shunt
-from tests.support.upstream import Upstream
+from tests.soak import at_rest, flatness, world
+from tests.soak.audit import Audit
+from tests.soak.books import Books
+from tests.soak.client import Client
+from tests.soak.gateway import PATIENCE, Gateway, until
+from tests.soak.launcher import MEMORY_CAP
+from tests.soak.providers import Providers
+from tests.soak.sockets import Server
+from tests.soak.traffic import Traffic
+from tests.soak.troubles import Troubles
 
-MEMORY_CAP = 512 << 20
-WORKERS = 32
-STEPS = ["Read", "Edit", "Bash", "Bash!", "Read+Grep", "Bash!+Bash!", "text"]
-AUTH = {"x-api-key": world.CALLER_KEY, "x-shunt-token": world.TOKEN}
+CLIENTS = 32
+TURNS_BETWEEN_TROUBLES = 50  # at the least
+PROGRESS_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Plan:
+    turns: int = 1_000_000
+    reloads: int = 2000
+    kills: int = 100
+    restarts: int = 20
+    suspends: int = 20
+    store_faults: int = 20
+    budgets: int = 20
+    seed: int = 1
+    fault_share: float = 0.1
+
+    @property
+    def stretch(self):
+        """The turns before the first restart or kill."""
+        return self.turns // 2
 
 
 class Soak:
-    def __init__(self, *, turns, sessions, reloads, seed, fault_share, flood_share):
-        self.turns, self.sessions, self.reloads, self.seed = turns, sessions, reloads, seed
-        self.fault_share, self.flood_share = fault_share, flood_share
-        self.outcomes = Counter()
-        self.samples = []  # of (turns done, resident MB, open files)
-        self._numbers = iter(range(turns))
+    def __init__(self, plan, folder, findings):
+        self.plan, self.folder, self.findings = plan, folder, findings
+        self.done = 0  # turns
+        self.is_over = False
+        self.samples = []
+        self.traffic = Traffic(plan.seed, plan.fault_share)
+        self._rng = random.Random(f"{plan.seed} troubles")
 
-    async def run(self, home):
-        self.providers = {name: world.Provider(name, self.seed) for name in world.NAMES}
-        async with trio.open_nursery() as servers:
-            self.upstreams = {
-                name: await servers.start(Upstream(provider).serve)
-                for name, provider in self.providers.items()
-            }
-            env = {"SHUNT_CLIENT_TOKENS": f"soak:{world.TOKEN}"}
-            async with run_shunt(home, self._config(0), env) as self.shunt:
-                resource.prlimit(self.shunt.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-                files_at_rest = self._open_files()
-                async with trio.open_nursery() as load:
-                    load.start_soon(self._rewrite_config)
-                    for _ in range(WORKERS):
-                        load.start_soon(self._work)
-                await self._check_nothing_is_stuck(files_at_rest)
-                await self._check_nothing_leaked()
-                await self._check_no_task_outlives_its_request()
-            servers.cancel_scope.cancel()
+    async def run(self):
+        (home := self.folder / "home").mkdir()
+        scale = min(max(self.plan.turns / Plan.turns, 0.05), 1)
+        with closing(Books(self.folder / "books.sqlite")) as self.books:
+            async with trio.open_nursery() as nursery:
+                with closing(Gateway(home, scale, nursery, self.findings)) as self.gateway:
+                    await self._set_up(nursery)
+                    files_at_start = self.gateway.open_files()
+                    await self._load()
+                    await at_rest.check_nothing_is_stuck(self, files_at_start)
+                    await at_rest.check_pages(self.gateway, self.findings)
+                    await self._settle_up()
+                nursery.cancel_scope.cancel()
 
-    def _config(self, edition):
-        return world.config({name: up.url for name, up in self.upstreams.items()}, edition)
+    async def _set_up(self, nursery):
+        self.providers = Providers(self.plan.seed, self.books, self.findings, self.gateway.now)
+        self.servers = {
+            name: await nursery.start(Server(partial(self.providers.answer, name)).serve)
+            for name in world.UPSTREAMS
+        }
+        self.providers.logins.sign_in(self.gateway.home, self.servers["chatgpt"].url)
+        self.troubles = Troubles(self)
+        self.troubles.save_config()
+        await self.gateway.start()
 
-    def _open_files(self):
-        return len(list(Path(f"/proc/{self.shunt.pid}/fd").iterdir()))
+    async def _load(self):
+        """It goes on past the planned turns if the troubles take longer."""
+        began = time.monotonic()
+        async with trio.open_nursery() as reporting:
+            reporting.start_soon(self._report_progress, began)
+            async with trio.open_nursery() as clients:
+                for number in range(CLIENTS):
+                    rng = random.Random(f"{self.plan.seed} client {number}")
+                    clients.start_soon(Client(self, rng).work)
+                async with trio.open_nursery() as planned:
+                    planned.start_soon(self._reload_often)
+                    planned.start_soon(self._make_trouble)
+                    await self._reach(self.plan.turns)
+                self.is_over = True
+            reporting.cancel_scope.cancel()
+        self.seconds = time.monotonic() - began
 
-    def _sample(self, done):
-        pages = int(Path(f"/proc/{self.shunt.pid}/statm").read_text().split()[1])
-        self.samples.append((done, pages * resource.getpagesize() / 1e6, self._open_files()))
+    async def _reach(self, turns):
+        while (before := self.done) < turns:
+            await until(lambda: self.done > before, "any turn to end")
 
-    async def _rewrite_config(self):
-        path, draft = self.shunt.config_path, self.shunt.config_path.with_name("draft")
-        for edition in range(1, self.reloads + 1):
-            while self.outcomes.total() < (edition - 1) * self.turns / self.reloads:  # noqa: ASYNC110
-                await trio.sleep(0.02)
-            seen = len(self.shunt.log)
-            if edition % 5 == 1:
-                path.write_text(self._config(edition).replace('"api_key"', f'"{world.MARK}"'))
-                await self.shunt.logged("config refused", seen)
-            draft.write_text(self._config(edition))
-            draft.replace(path)
-            await self.shunt.logged("config reloaded", seen)
+    async def more_turns(self, count):
+        await self._reach(self.done + count)
 
-    def _client(self):
-        return httpx.AsyncClient(
-            base_url=self.shunt.url, trust_env=False, verify=False, timeout=PATIENCE, headers=AUTH
-        )
+    async def _reload_often(self):
+        for number in range(self.plan.reloads):
+            await self._reach(number * self.plan.turns / self.plan.reloads)
+            await self.troubles.reload()
 
-    async def _work(self):
-        async with self._client() as http:
-            for number in self._numbers:
-                if number % max(self.turns // 20, 1) == 0:
-                    self._sample(number)
-                for upstream in self.upstreams.values():
-                    upstream.seen.clear()
-                outcome = await self._take_turn(http, number)
-                self.outcomes[outcome] += 1
+    async def _make_trouble(self):
+        plan, troubles = self.plan, self.troubles
+        of_store = [troubles.lock_store, troubles.fill_disk] * plan.store_faults
+        mild = [troubles.suspend] * plan.suspends + [troubles.use_up_budget] * plan.budgets
+        mild += of_store[: plan.store_faults]
+        self._rng.shuffle(mild)
+        harsh = [troubles.kill] * plan.kills + [troubles.restart] * plan.restarts
+        async with trio.open_nursery() as stretch:
+            stretch.start_soon(self._watch_stretch)
+            await self._spread(mild[::2], 0, plan.stretch)
+        await self._spread(harsh + mild[1::2], plan.stretch, plan.turns)
 
-    async def _take_turn(self, http, number):
-        rng = random.Random(f"{self.seed} {number}")
-        session = number // (self.turns // self.sessions)
-        model = world.MODELS[(session + rng.randrange(2)) % len(world.MODELS)]
-        fault = None
-        if rng.random() < self.fault_share:
-            others = [name for name in world.FAULTS if name != "flood"]
-            fault = "flood" if rng.random() < self.flood_share else rng.choice(others)
-        messages = conversation.history(
-            " ".join(rng.choices(STEPS, k=rng.randrange(8))),
-            f"{world.MARK}-prompt {f'fault-{fault}' if fault else ''}",
-        )
-        body = conversation.request(messages, model, stream=rng.random() < 0.8)
-        headers = (
-            conversation.headers(
-                f"{session:08}-{world.MARK}-session",
-                f"{world.MARK}-agent-{rng.randrange(3)}" if rng.random() < 0.3 else None,
-                request_class="auxiliary" if rng.random() < 0.05 else None,
+    async def _spread(self, troubles, start, end):
+        """One at a time, so that each has a known effect. Reloads come in the middle of them."""
+        self._rng.shuffle(troubles)
+        for number, trouble in enumerate(troubles):
+            await self.more_turns(TURNS_BETWEEN_TROUBLES)
+            await self._reach(start + (end - start) * (number + 0.5) / len(troubles))
+            await trouble()
+
+    async def _watch_stretch(self):
+        gateway, stretch = self.gateway, self.plan.stretch
+        for number in range(flatness.SAMPLES):
+            await self._reach((number + 1) * stretch / flatness.SAMPLES)
+            sample = flatness.Sample(self.done, gateway.memory() / 1e6, gateway.open_files())
+            self.samples.append(sample)
+        if stretch >= flatness.SHORTEST_STRETCH:
+            flatness.check(self.samples, self.findings)
+        else:
+            self.findings.say("the run is too short to tell whether memory and files are flat")
+
+    async def _report_progress(self, began):
+        gateway, counts = self.gateway, self.findings.counts
+        while True:
+            await trio.sleep(PROGRESS_SECONDS)
+            await until(lambda: not gateway.is_ending, "the gateway to be back")
+            seconds = time.monotonic() - began
+            self.findings.say(
+                f"{seconds:5.0f} s {self.done:>9,} turns, {self.done / seconds:.0f} a second;"
+                f" {counts['reloads']:,} reloads, {counts['kills']} kills;"
+                f" {gateway.memory() / 1e6:.0f} MB, {gateway.open_files()} files;"
+                f" {self.findings.faults.total()} faults"
             )
-            | AUTH
-        )
-        manner = rng.random() / self.fault_share
-        with trio.move_on_after(rng.uniform(0, 0.05) if manner < 0.2 else float("inf")):
-            async with http.stream("POST", "/v1/messages", json=body, headers=headers) as response:
-                if manner < 0.3:
-                    await trio.sleep(rng.uniform(0, 0.3))  # without reading
-                    return "client stopped reading"
-                await response.aread()
-            outcome = _outcome(response, body, fault)
-            assert fault or outcome == "whole answer", (number, model, response.text)
-            return outcome
-        return "client vanished"
 
-    async def _check_nothing_is_stuck(self, files_at_rest):
-        """Every slot and every byte of the buffer can be had again, and the sockets are closed."""
+    async def _settle_up(self):
+        """The store must agree with the books, and the gateway's sums with the store."""
+        gateway, findings = self.gateway, self.findings
+        turns_shown = (await gateway.status())["turns"]
+        await gateway.stop()
+        self.providers.logins.check(gateway.home)
+        at_rest.check_files(gateway, findings)
+        findings.say("comparing the store with the mocks' bill")
+        self.audit = audit = Audit(gateway.kills, findings).run(self.books, gateway.store_path)
+
+        await gateway.start()  # on the whole store, and under the same cap
         with trio.fail_after(PATIENCE):
-            while self._open_files() > files_at_rest + MAX_IDLE_CONNECTIONS:  # noqa: ASYNC110
-                await trio.sleep(0.05)
-        self._sample(self.turns)
-        await trio.sleep(0.5)  # for the gateway to notice the last clients leave
-        body = json.dumps({"model": "claude-noop"}).encode().ljust(world.MAX_BYTES)
-        http = self.shunt.http
-        assert (await http.post("/v1/messages", content=body, headers=AUTH)).status_code == 200
-        waiting = conversation.request([conversation.user("fault-wait")], "pooled")
-        async with AsyncExitStack() as streams:
-            statuses = []
-            for _ in range(world.SLOTS + 1):
-                stream = http.stream("POST", "/v1/messages", json=waiting, headers=AUTH)
-                statuses.append((await streams.enter_async_context(stream)).status_code)
-        assert statuses == [200] * world.SLOTS + [503]
-
-    async def _check_nothing_leaked(self):
-        http = self.shunt.http
-        asked = {"session_id": f"{self.sessions - 1:08}-{world.MARK}-session"}
-        shown = [await http.post("/statusline", json=asked, headers=AUTH)]
-        for path in ("/", "/health", "/routes", "/v1/models", "/status", "/metrics", "/ui"):
-            shown.append(await http.get(path, headers=AUTH))
-        for response in shown:
-            assert world.MARK not in response.raise_for_status().text, response.url
-        assert [provider.leaks for provider in self.providers.values()] == [[]] * len(world.NAMES)
-        stored = self.shunt.config_path.parent.glob(".local/state/shunt/*")
-        assert not any(world.MARK.encode() in path.read_bytes() for path in stored)
-        alarming = (world.MARK, "a fault in the gateway", "a connection failed", "Traceback")
-        assert [line for line in self.shunt.log if any(a in line for a in alarming)] == []
-
-    async def _check_no_task_outlives_its_request(self):
-        """Shutdown waits an hour for any that does."""
-        self.shunt.process.terminate()
-        with trio.fail_after(PATIENCE):
-            assert await self.shunt.process.wait() == 0
-
-
-def _outcome(response, body, fault):
-    """Fails unless the response is a whole answer or a well-formed error."""
-    assert world.MARK not in str(response.headers.raw)
-    if response.status_code != 200:
-        return _error(response.json(), f"status {response.status_code}")
-    if body["stream"]:
-        events = list(sse.parse(response.content))
-        if events[-1][0] == b"error":
-            return _error(json.loads(events[-1][1]), "error event")
-        assert events[-1][0] == b"message_stop", (fault, response.content[-500:])
-        parsed = [json.loads(data) for name, data in events if name != b"ping"]
-        message, parts = parsed[0]["message"], [event.get("delta", {}) for event in parsed]
-    else:
-        message = response.json()
-        parts = message["content"]
-    assert message["model"] == body["model"]
-    said = "".join(part.get("text", "") for part in parts)
-    assert said == ("" if body["model"] == "claude-noop" else world.ANSWER), (fault, said)
-    return "whole answer"
-
-
-def _error(envelope, outcome):
-    assert envelope["type"] == "error"
-    assert envelope["error"]["type"]
-    assert world.MARK not in envelope["error"]["message"], envelope
-    return outcome
+            while not (status := await gateway.status())["turns"]:  # noqa: ASYNC110
+                await trio.sleep(0.1)
+        await gateway.stop()
+        shown = (turns_shown, status["turns"], status["spend"])
+        stored = (audit.turns, audit.turns, audit.stored_dollars)
+        if not all(map(math.isclose, shown, stored)):
+            findings.fault("/status differs from the store", f"{shown}, not {stored}")
+        if gateway.peak_bytes > MEMORY_CAP:
+            findings.fault("memory passed the cap", f"{gateway.peak_bytes:,} bytes")

@@ -1,105 +1,74 @@
-"""The upstreams of the fault harness, and the config that reaches them through every router."""
+"""What the soak's clients and mocks agree on, and the config that reaches every router."""
 
-import json
-import random
 import re
+import zlib
+from typing import NamedTuple
 
-from tests.support import anthropic_streams, configs, openai_streams
-from tests.support.upstream import CUT, HANG, Answer, paced, sse_answer
+from tests.support import chatgpt, configs
 
 # Each secret is marked, so that one search finds any of them.
 MARK = "PLANTED"
-CALLER_KEY, TOKEN = f"{MARK}-caller-key", f"{MARK}-token"
-ANSWER = f"{MARK}-answer, which takes a few events to say: ünï \u2028 done."
-NAMES = ("anthropic", "pool", "chat", "responses", "judge")
+SECRETS = (MARK, chatgpt.SECRET)
+TOKEN = f"{MARK}-key-gateway"
+AUTH = {"x-shunt-token": TOKEN}
+UPSTREAMS = ("anthropic", "pool", "chat", "responses", "judge", "chatgpt")
+ACCOUNTS = ("a", "b")  # of the pool of keys, and again of the ChatGPT plans
 
 SILENCE_MS = 2000
 SLOTS = 96
 MAX_BYTES = 4 << 20
+AMPLE_BUDGET = 1e9
 
-_FAULT = re.compile(rb"fault-(\w+)")
-_VERDICTS = {
-    b"p_solve": lambda chance: json.dumps(
-        {
-            "crux": f"{MARK}-verdict",
-            "primary_rule": "SUP-1",
-            "capability_boundary": "supported",
-            "p_solve": chance,
-        }
-    ),
-    b'"escalate"': lambda chance: json.dumps({"reason": MARK, "escalate": chance < 0.3}),
-    b"APPROVE": lambda chance: f"REDO {MARK}-plan" if chance < 0.5 else "APPROVE",
-    b"": lambda chance: json.dumps({"group": "big" if chance < 0.5 else "small"}),
+# Dollars for a million tokens: of input, read from the cache, written to it, and of output.
+PRICES = {
+    configs.CAPABLE: (5, 0.5, 6.25, 25),
+    configs.EFFICIENT: (3, 0.3, 3.75, 15),
+    configs.JUDGE: (1, 0.1, 1.25, 5),
+    chatgpt.MODEL: (0.7, 0.07, 0.7, 3),
+    "gpt-5": (1.25, 0.125, 1.25, 10),
+    "qwen": (0.2, 0.05, 0.2, 0.6),
+    "gratis": (0, 0, 0, 0),
 }
+_PRICE_KEYS = ("input_price", "cache_read_price", "cache_write_price", "output_price")
 
 
-def _steps(answer):
-    script = answer.script
-    return [script[:40], script[40:]] if isinstance(script, bytes) else list(script)
+def key(name):
+    return f"{MARK}-key-{name}"
 
 
-def _spoiled(answer, steps):
-    return Answer(steps, 200, answer.headers)
+def answer_to(turn):
+    return f"{MARK}-answer to turn {turn}, in a few events: ünï \u2028 done."
 
 
-def _flood(answer, rng):
-    return _spoiled(answer, [b"x" * (1 << 20)] * 17)
+class Tag(NamedTuple):
+    """It is in each request's text, and so tells a mock whose call it has got."""
+
+    session: int
+    turn: int
+    history: int  # the `checksum` of the request
+    fault: str  # for the mocks to play, or nothing
+
+    def __str__(self):
+        return f"<<tag {self.session} {self.turn} {self.history} {self.fault}>>"
+
+    @classmethod
+    def find(cls, body):
+        *numbers, fault = re.search(rb"<<tag (\d+) (\d+) (\d+) (\w*)>>", body).groups()
+        return cls(*map(int, numbers), fault.decode())
 
 
-# name -> what it makes of a good answer
-FAULTS = {
-    "reset": lambda answer, rng: CUT,
-    "cut": lambda answer, rng: _spoiled(answer, [*_steps(answer)[: rng.randrange(2)], CUT]),
-    "short": lambda answer, rng: _spoiled(answer, _steps(answer)[:1]),
-    "stall": lambda answer, rng: _spoiled(answer, [*_steps(answer)[:1], HANG]),
-    "trickle": lambda answer, rng: _spoiled(answer, paced(_cut_small(answer, rng), 0.001)),
-    "garbage": lambda answer, rng: _spoiled(answer, [rng.randbytes(2000)]),
-    "status": lambda answer, rng: anthropic_streams.error(rng.choice((400, 401, 404, 429, 529))),
-    "overflow": lambda answer, rng: anthropic_streams.error(400, "prompt is too long"),
-    "flood": _flood,
-}
+def passage(text):
+    """A part of a history that must reach the upstream, whatever the protocol."""
+    return f"<<passage {text}>>"
 
 
-def _cut_small(answer, rng):
-    whole, size = b"".join(_steps(answer)), rng.randrange(40, 120)
-    return [whole[at : at + size] for at in range(0, len(whole), size)]
-
-
-class Provider:
-    """Does what the prompt's `fault-NAME` says, as a rule, and notes any secret not its own."""
-
-    def __init__(self, name, seed):
-        self.name, self.leaks = name, []
-        self._rng = random.Random(f"{seed} {name}")
-
-    async def __call__(self, seen):
-        own = CALLER_KEY if self.name == "anthropic" else f"{MARK}-{self.name}-key"
-        sent = str(seen.headers.raw).encode() + seen.body
-        found = set(re.findall(MARK.encode() + rb"-(?:\w+-key|token)", sent))
-        self.leaks += found - {own.encode()}
-        if seen.method == "GET":
-            return anthropic_streams.error(404)
-        answer, fault = self._answer(seen), _FAULT.search(seen.body)
-        if fault and fault[1] == b"wait":
-            return _spoiled(answer, [*_steps(answer)[:2], *[0.5, b": still here\n\n"] * 600])
-        if fault and self._rng.random() < 0.7:
-            return FAULTS[fault[1].decode()](answer, self._rng)
-        return answer
-
-    def _answer(self, seen):
-        blocks = [anthropic_streams.text(ANSWER)]
-        if self.name == "chat":
-            return sse_answer(openai_streams.chat_stream(blocks))
-        if self.name == "responses":
-            return sse_answer(openai_streams.responses_stream(blocks))
-        if self.name == "judge":
-            verdict = next(make for sign, make in _VERDICTS.items() if sign in seen.body)
-            blocks = verdict(self._rng.random())
-        return anthropic_streams.reply(seen, blocks)
+def checksum(body):
+    """Of a request's passages, in their order."""
+    return zlib.crc32(b"".join(re.findall(rb"<<passage [^>]*>>", body)))
 
 
 def _key(name):
-    return {"mode": "api_key", "key": f"{MARK}-{name}-key"}
+    return {"mode": "api_key", "key": key(name)}
 
 
 _JUDGED = {"judge_timeout_ms": SILENCE_MS, "gated_max_bytes": 1 << 20}
@@ -118,6 +87,7 @@ _ROUTERS = {
     "adaptive": ("adaptive", {"capable_target": configs.CAPABLE, "efficient_target": "pooled"}),
     "stage": ("stage_router", _TIERS | _FALLBACK | _JUDGED),
     "auto": ("auto", {"capable_target": "gpt", "efficient_target": "local"}),
+    "thrifty": ("auto", {"capable_target": "plan", "efficient_target": "free"}),
     "capability": (
         "llm_classifier",
         {"mode": "capability", "base_threshold": 0.5, "classify_trigger": "new_session"}
@@ -139,23 +109,78 @@ _ROUTERS = {
         | _JUDGED,
     ),
     "advisor": ("advisor", {"executor_target": "small", "advisor_target": "judge"} | _JUDGED),
-    "plan": ("plan_execute", _TIERS),
-    "random": ("random", {"targets": ["big", "small", "gpt", "local", "pooled"]}),
+    "planner": ("plan_execute", _TIERS),
+    "random": ("random", {"targets": ["big", "small", "gpt", "local", "pooled", "plan"]}),
 }
-MODELS = [*(f"claude-{name}" for name in _ROUTERS), "claude-parent", "claude-noop", configs.CAPABLE]
+CONDITIONAL = "claude-conditional"
+TEAMS = {"red": "big", "blue": "plan", "": "small"}  # its target, by the header `x-team`
+MODELS = [
+    *(f"claude-{name}" for name in _ROUTERS),
+    *(CONDITIONAL, "claude-parent", "claude-noop", configs.CAPABLE, "plan"),
+]
+# A judge that reads only the prompts would not find a `Tag` that is kept out of the history.
+MODELS_FOR_GROWING = [
+    *(f"claude-{name}" for name in "adaptive auto thrifty escalation planner random".split()),
+    CONDITIONAL,
+]
+CODEX_MODELS = ["gpt-5", "quick"]
+FREE_MODELS = ["claude-thrifty", "claude-noop", "plan"]  # no budget holds them back
 
 
-def config(urls, edition):
-    """Each edition differs from the last in one router."""
-    accounts = [{"name": name, "key": f"{MARK}-pool-key"} for name in "ab"]
+def _upstreams(urls):
+    accounts = [{"name": name, "key": key(f"pool_{name}")} for name in ACCOUNTS]
+    return [
+        configs.upstream(urls["anthropic"]),
+        configs.upstream(urls["pool"], "pool", auth={"mode": "api_key"}),
+        *(configs.table("[[upstreams.auth.accounts]]", **account) for account in accounts),
+        configs.upstream(urls["chat"], "chat", "openai_chat", _key("chat")),
+        configs.upstream(urls["responses"], "responses", "responses", _key("responses")),
+        configs.upstream(urls["judge"], "judge", auth=_key("judge")),
+        chatgpt.plan_config(urls["chatgpt"] + "/v1"),
+        configs.table("[[route_prefixes]]", prefix="claude-", provider="anthropic"),
+    ]
+
+
+def _models(edition):
     mapped = {
         "big": {"anthropic": configs.CAPABLE, "responses": "gpt-5"},
         "small": {"pool": configs.EFFICIENT, "chat": "qwen"},
         "pooled": {"pool": configs.EFFICIENT},
         "gpt": {"responses": "gpt-5"},
         "local": {"chat": "qwen"},
+        "free": {"chat": "gratis"},
         "judge": {"judge": configs.JUDGE},
     }
+    rules = [
+        {"name": team, "target": target, "when": {"header": {"name": "x-team", "value": team}}}
+        for team, target in TEAMS.items()
+        if team
+    ]
+    return [
+        *(configs.table("[[models]]", id=id, upstream_model=to) for id, to in mapped.items()),
+        *(configs.router(t, f"claude-{name}", **keys) for name, (t, keys) in _ROUTERS.items()),
+        configs.router("noop", "claude-noop"),
+        configs.router("conditional", CONDITIONAL, default_target=TEAMS[""]),
+        *(configs.table("[[models.router.rules]]", **rule) for rule in rules),
+        configs.table(
+            "[[models]]",
+            id="claude-parent",
+            router={"type": "stage_router", "session_ttl_seconds": 3600 + edition} | _TIERS,
+            subagents={"type": "llm_classifier"} | _CUSTOM | _JUDGED,
+        ),
+    ]
+
+
+def _catalog():
+    """The capable model has the largest window, so that it takes over a prompt that is too long."""
+    for model, prices in PRICES.items():
+        keys = dict(zip(_PRICE_KEYS, prices, strict=True))
+        window = 1_000_000 if model == configs.CAPABLE else 200_000
+        yield configs.table(f"[catalog.{model}]", context_window=window, **keys)
+
+
+def config(urls, edition, budget):
+    """Each edition differs from the last in one router."""
     server = {
         "max_concurrent_requests": SLOTS,
         "shutdown_timeout_seconds": 3600,
@@ -164,24 +189,15 @@ def config(urls, edition):
         "limits": {"max_request_bytes": MAX_BYTES, "max_buffered_bytes": MAX_BYTES},
         "timeouts": {"upstream_ttfb_ms": SILENCE_MS, "upstream_idle_ms": SILENCE_MS},
     }
+    quick = {"model": "quick", "provider": "responses", "upstream_model": "qwen"}
     return "".join(
         [
             configs.table("[server]", **server),
-            configs.upstream(urls["anthropic"]),
-            configs.upstream(urls["pool"], "pool", auth={"mode": "api_key"}),
-            *(configs.table("[[upstreams.auth.accounts]]", **account) for account in accounts),
-            configs.upstream(urls["chat"], "chat", "openai_chat", _key("chat")),
-            configs.upstream(urls["responses"], "responses", "responses", _key("responses")),
-            configs.upstream(urls["judge"], "judge", auth=_key("judge")),
-            configs.table("[[route_prefixes]]", prefix="claude-", provider="anthropic"),
-            *(configs.table("[[models]]", id=id, upstream_model=to) for id, to in mapped.items()),
-            *(configs.router(t, f"claude-{name}", **keys) for name, (t, keys) in _ROUTERS.items()),
-            configs.router("noop", "claude-noop"),
-            configs.table(
-                "[[models]]",
-                id="claude-parent",
-                router={"type": "stage_router", "session_ttl_seconds": 3600 + edition} | _TIERS,
-                subagents={"type": "llm_classifier"} | _CUSTOM | _JUDGED,
-            ),
+            configs.table("[server.codex_endpoint]", provider="responses"),
+            configs.table("[[server.codex_endpoint.routes]]", **quick),
+            configs.table("[budget]", month=budget),
+            *_upstreams(urls),
+            *_models(edition),
+            *_catalog(),
         ]
     )

@@ -1,0 +1,22 @@
+"""What a run has seen: counts of what happened, and the faults that fail it."""
+
+from collections import Counter, defaultdict
+
+EXAMPLES = 3  # kept of each kind of fault
+
+
+class Findings:
+    def __init__(self, say=lambda line: None):
+        self.say = say
+        self.counts = Counter()
+        self.faults = Counter()
+        self.examples = defaultdict(list)
+
+    def count(self, what, times=1):
+        self.counts[what] += times
+
+    def fault(self, kind, example):
+        self.faults[kind] += 1
+        if self.faults[kind] <= EXAMPLES:
+            self.examples[kind].append(str(example))
+            self.say(f"FAULT: {kind}: {example}")

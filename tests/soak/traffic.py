@@ -1,0 +1,132 @@
+"""The turns that the soak sends. They follow from the seed, but for how they interleave.
+
+| A session | Its turns |
+|---|---|
+| `_Racing` | Overlap, each with a history of its own, from sub-agents too, over two routers |
+| `_Growing` | Follow each other, and add to a history that is large enough for the parse cache |
+| `_Codex` | Speak Responses |
+"""
+
+import itertools
+import random
+from dataclasses import dataclass
+
+import msgspec
+
+from shunt_trio.wire.parse_cache import SMALLEST_BODY
+from tests.soak import providers, world
+from tests.soak.books import session_id
+from tests.soak.world import MARK, Tag
+from tests.support import conversation
+from tests.support.anthropic_streams import text
+
+OPEN_SESSIONS = 64
+FLOOD_SHARE = 0.01  # of the faults
+STEPS = ["Read", "Edit", "Bash", "Bash!", "Read+Grep", "Bash!+Bash!", "text"]
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
+
+
+@dataclass
+class Turn:
+    tag: Tag
+    path: str
+    headers: dict
+    fields: dict
+    session: "_Session"
+
+
+class _Session:
+    is_busy = False
+
+    def __init__(self, number, rng):
+        self.number, self.id, self.rng = number, session_id(number), rng
+        self.turns_left = rng.randrange(5, 45)
+        self.credential = {"x-api-key": world.key("caller")}
+        if rng.random() < 0.2:
+            login = f"Bearer sk-ant-oat-{world.key('subscriber')}"
+            self.credential = {"x-api-key": None, "authorization": login}
+
+    def _tag(self, number, fault, history):
+        return Tag(self.number, number, world.checksum(msgspec.json.encode(history)), fault)
+
+    def _turn(self, tag, messages, model, agent=None, **hints):
+        fields = conversation.request(messages, model, stream=self.rng.random() < 0.8)
+        fields["system"].insert(1, text(str(tag)))
+        team = {"x-team": self.rng.choice([*world.TEAMS])}
+        headers = conversation.headers(self.id, agent, **hints) | self.credential | team
+        return Turn(tag, MESSAGES, headers | world.AUTH, fields, self)
+
+
+class _Racing(_Session):
+    def turn(self, number, fault):
+        rng, prompt = self.rng, f"{MARK}-prompt {world.passage(number)}"
+        tag = self._tag(number, fault, prompt)
+        notation = " ".join(rng.choices(STEPS, k=rng.randrange(8)))
+        return self._turn(
+            tag,
+            conversation.history(notation, f"{tag} {prompt}"),
+            world.MODELS[(self.number + rng.randrange(2)) % len(world.MODELS)],
+            f"{MARK}-agent-{rng.randrange(3)}" if rng.random() < 0.3 else None,
+            request_class="auxiliary" if rng.random() < 0.05 else None,
+        )
+
+
+class _Growing(_Session):
+    def __init__(self, number, rng):
+        super().__init__(number, rng)
+        self._model, self._steps = rng.choice(world.MODELS_FOR_GROWING), []
+        self._prompt = f"{MARK}-prompt {self._passage(SMALLEST_BODY)}"
+
+    def _passage(self, size):
+        return world.passage(self.rng.randbytes(size // 2).hex())
+
+    def turn(self, number, fault):
+        rng, steps, chance = self.rng, self._steps, self.rng.random()
+        if steps and chance < 0.05:  # a rewind
+            del steps[rng.randrange(len(steps)) :]
+        elif steps and chance < 0.15:  # an edit that moves no byte after it
+            at = rng.randrange(len(steps))
+            steps[at] = (steps[at][0], self._passage(1000))
+        steps.append((rng.choice(STEPS), self._passage(1000)))
+        messages = conversation.history(" ".join(word for word, _ in steps), self._prompt)
+        for message, (word, passage) in zip(messages[2::2], steps, strict=True):
+            message["content"][0]["text" if word == "text" else "content"] = passage
+        self.is_busy = True
+        return self._turn(self._tag(number, fault, messages), messages, self._model)
+
+
+class _Codex(_Session):
+    def turn(self, number, fault):
+        rng, prompt = self.rng, f"{MARK}-prompt {world.passage(number)}"
+        tag = self._tag(number, fault, prompt)
+        fields = {"model": rng.choice(world.CODEX_MODELS), "stream": rng.random() < 0.8}
+        fields |= {"instructions": str(tag), "input": [{"role": "user", "content": prompt}]}
+        headers = {"session-id": self.id, "authorization": f"Bearer {world.TOKEN}"}
+        if rng.random() < 0.2:
+            headers |= {"x-openai-subagent": "review", "thread-id": f"{MARK}-thread"}
+        return Turn(tag, RESPONSES, headers, fields, self)
+
+
+class Traffic:
+    def __init__(self, seed, fault_share):
+        self.begun = 0  # turns
+        self._seed, self._fault_share = seed, fault_share
+        self._rng, self._numbers = random.Random(f"{seed} traffic"), itertools.count()
+        self._open = [self._new_session() for _ in range(OPEN_SESSIONS)]
+
+    def _new_session(self):
+        number = next(self._numbers)
+        kind = {0: _Codex, 1: _Growing, 2: _Growing}.get(number % 11, _Racing)
+        return kind(number, random.Random(f"{self._seed} {number}"))
+
+    def next_turn(self):
+        rng, fault = self._rng, ""
+        while (session := self._open[at := rng.randrange(OPEN_SESSIONS)]).is_busy:
+            pass
+        session.turns_left -= 1
+        if not session.turns_left:
+            self._open[at] = self._new_session()
+        if rng.random() < self._fault_share:
+            fault = providers.FLOOD if rng.random() < FLOOD_SHARE else rng.choice(providers.FAULTS)
+        self.begun += 1
+        return session.turn(self.begun - 1, fault)

@@ -41,6 +41,7 @@ class Plan:
     budgets: int = 20
     seed: int = 1
     fault_share: float = 0.1
+    skipped_fault: str = ""  # one of `providers.FAULTS`
 
     @property
     def stretch(self):
@@ -54,7 +55,7 @@ class Soak:
         self.done = 0  # turns
         self.is_over = False
         self.samples = []
-        self.traffic = Traffic(plan.seed, plan.fault_share)
+        self.traffic = Traffic(plan.seed, plan.fault_share, plan.skipped_fault)
         self._rng = random.Random(f"{plan.seed} troubles")
 
     async def run(self):

@@ -13,7 +13,7 @@ from tests.soak.books import Books
 from tests.soak.findings import Findings
 from tests.soak.harness import Plan, Soak
 
-# Suspends and the store's faults take seconds each, and have tests of their own.
+# Stalls, suspends and the store's faults take seconds each, and have tests of their own.
 SHORT = Plan(
     turns=1200,
     reloads=4,
@@ -23,6 +23,7 @@ SHORT = Plan(
     store_faults=0,
     budgets=1,
     fault_share=0.3,
+    skipped_fault="stall",
 )
 
 

@@ -108,9 +108,10 @@ class _Codex(_Session):
 
 
 class Traffic:
-    def __init__(self, seed, fault_share):
+    def __init__(self, seed, fault_share, skipped_fault):
         self.begun = 0  # turns
         self._seed, self._fault_share = seed, fault_share
+        self._faults = [fault for fault in providers.FAULTS if fault != skipped_fault]
         self._rng, self._numbers = random.Random(f"{seed} traffic"), itertools.count()
         self._open = [self._new_session() for _ in range(OPEN_SESSIONS)]
 
@@ -127,6 +128,6 @@ class Traffic:
         if not session.turns_left:
             self._open[at] = self._new_session()
         if rng.random() < self._fault_share:
-            fault = providers.FLOOD if rng.random() < FLOOD_SHARE else rng.choice(providers.FAULTS)
+            fault = providers.FLOOD if rng.random() < FLOOD_SHARE else rng.choice(self._faults)
         self.begun += 1
         return session.turn(self.begun - 1, fault)

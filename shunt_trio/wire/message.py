@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from shunt_trio.wire.rawjson import ABSENT, Json, edit, elements, is_string, raw, view
+from shunt_trio.wire.rawjson import ABSENT, Json, edit, elements, is_object, is_string, raw, view
 
 THINKING = ("thinking", "redacted_thinking")
 REMINDER = "<system-reminder>"
@@ -137,7 +137,8 @@ def blocks_in(content: Raw) -> list[Block]:
         return [Block("text", content)] if len(content) > len('""') else []
     blocks = view(content, list[Block])
     if blocks is None:
-        return [view(block, Block) or Block() for block in elements(content)]
+        odd = Block()
+        return [(is_object(each) and view(each, Block)) or odd for each in elements(content)]
     return blocks
 
 
@@ -172,7 +173,11 @@ def read_messages(data: Json) -> list[Message]:
     """One odd field fails a whole typed decode, so then each message is read alone."""
     messages = view(data, list[Message])
     if messages is None:
-        return [view(message, Message) or read_message(message) for message in elements(data)]
+        odd = Message(content=[])
+        return [
+            (view(each, Message) or read_message(each)) if is_object(each) else odd
+            for each in elements(data)
+        ]
     return messages
 
 

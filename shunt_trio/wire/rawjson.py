@@ -73,6 +73,7 @@ def encode_large(value: object, about: int) -> bytearray:
 
 # These run once for each block of a history, and a pattern reads a `Raw` without a copy.
 is_string = re.compile(b'"').match
+is_object = re.compile(rb"\{").match
 is_array = re.compile(rb"\[").match
 
 

@@ -9,6 +9,17 @@ all it takes to tell growth from a rewind or a compaction: after either, the pre
 history still begins with are found, and the others are not.
 
 Bookmarks, the price of a move, keep-warm, the baseline and replay all ask this object.
+
+The baseline reads the latest prefix that the capable model would hold, and writes the rest. Lest it
+invent a saving:
+
+| The real request or answer has | The baseline |
+|---|---|
+| No two-tier router, or no tools in a side request such as a title | Is its own cost |
+| A larger cache read, such as a system prompt that another session wrote | Reads as much |
+| Input that a Claude model was not asked to cache | Pays the input price for it |
+| A side request with tools, or no session | Has the same tokens, at the capable model's prices |
+| A prompt under half the size of the last | Takes it for a compaction |
 """
 
 import zlib

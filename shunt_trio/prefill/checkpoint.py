@@ -2,6 +2,32 @@
 
 The file may come from anyone. It is read as data alone, and every shape is checked here, so that a
 fault refuses the config and does not wait for a turn.
+
+It is a dict, written with `torch.save`, in which vectors and matrices are tensors of floats.
+`Direct.fit` in tests/prefill/models.py makes one.
+
+- `format_version` is 1.
+- `models` has a name for each head. The config must have as many `targets`, in the same order.
+- `encoder` has its `name` on Hugging Face or a folder's absolute path, its `n_layers` and
+  `hidden_dim`, and `view` = "task_prompt_only". It must be a causal language model that
+  `transformers` itself knows, with a chat template and unquantized safetensors weights.
+- `architecture` has `activation` = "ReLU" and `ensemble_reduction` = "mean(sigmoid(logits))".
+- `feature_pipeline` has `pooling` = "mean of independently standardized selected layers";
+  `selected_layers`; `layer_mean` and `layer_std`, each a dict from a layer's number as a string to
+  a vector; and `scaler_mean`, `scaler_scale`, `pca_mean` and `pca_components`.
+- `model_state_dicts` is a list of members, each with `.weight` and `.bias` under `adapters.{i}`,
+  `trunk.0` and `heads.{i}`.
+
+A prediction goes like this:
+
+1. The prompt goes into the chat template as one user message, with the generation prompt. Only the
+   first `max_length` tokens are read.
+2. The last token's state at each selected layer is standardized by that layer's mean and std. Their
+   average is `h`.
+3. `x = ((h - scaler_mean) / scaler_scale - pca_mean) @ pca_components.T`
+4. Target `i`'s chance is the members' average of
+   `sigmoid(heads.i(relu(trunk.0(relu(adapters.i(x))))))`.
+5. The highest wins, and the later target on a tie.
 """
 
 import hashlib
@@ -136,7 +162,7 @@ def _bytes_of(path: Path) -> bytes:
 
 
 def _malformed(why: str) -> ConfigError:
-    advice = "save it again with `torch.save`, in the format of docs/more-routers.md"
+    advice = "save it again with `torch.save`, as shunt_trio/prefill/checkpoint.py describes"
     return ConfigError("checkpoint", f"not a usable checkpoint: {why}; {advice}")
 
 

@@ -2,6 +2,11 @@
 
 The simulated backend answers at once with the recorded token counts, and the model of the prompt
 cache says how many of them it would have read.
+
+Every recorded turn is routed, whichever model it asked for, and a target is priced at its first
+backend, without keep-warm. A Claude model whose prefix is out of reach, or follows a changed system
+prompt, reads at most `PREAMBLE_TOKENS`. An answer is paid for once, however many transcripts hold a
+copy, and one without usage is skipped and counted.
 """
 
 from collections.abc import Callable, Iterable

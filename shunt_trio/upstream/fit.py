@@ -2,6 +2,21 @@
 
 The client answers a 400 about a feature by dropping that feature for every tier. Each edit is
 a pure function of request and config, because prompt caches need the same bytes every turn.
+Values that no edit touches keep their bytes and their order.
+
+| The catalog says | Edit |
+|---|---|
+| `max_output` | `max_tokens` and the thinking budget are lowered to fit |
+| `thinking` | Adaptive thinking becomes a budget, or the reverse; `between_tools` becomes either |
+| `effort` | The nearest level is used, at most one step up, or none |
+| `system_messages = false` | `role: "system"` messages become `<system-reminder>` text |
+| `message_effort = false` | An effort on a system message becomes the request's |
+| `forced_tools = false` | A `tool_choice` of `any` or `tool` becomes `auto` |
+| `sampling = false`, `fast = false` | `temperature`, `top_p` and `top_k`, or `speed`, are dropped |
+| `context_window` under a million | The `context-1m` beta is dropped |
+
+Whatever it says, thinking that the backend could not verify is removed, and a backend that is not
+Claude gets no tool search and no `safeguards`.
 """
 
 from msgspec import Raw

@@ -2,8 +2,25 @@
 
     python -m tests.bench.traces FOLDER
 
-FOLDER has `.jsonl` files with one session a line, as docs/cost.md describes them. The turns go
-through the server's own routers, its model of the prompt cache and its horizon for keep-warm.
+The turns go through the server's own routers, its model of the prompt cache and its horizon for
+keep-warm. The run fails if a turn with evidence and two recent failures is not served capable.
+
+FOLDER has `.jsonl` files, of which `autonomous.jsonl` is taken to be unattended. A line is the main
+conversation of one session. `at` is in seconds from `start`, and a call is its tool's name, whether
+it failed (null if unanswered), and "declined" if it was refused:
+
+    {"person": 0, "start": 1784009253, "turns": [{"at": 0, "human": true, "compacted": false,
+     "prompt": 21000, "output": 90, "calls": [["Bash", false]]}]}
+
+- Traces keep only an answer's tool calls, so a thinking block and a text block are added. A
+  declined call gets the result that Claude Code writes for one. Plan mode and effort are not
+  traced.
+- Pacing takes the people with eight attended sessions or more, each on their real timeline, with
+  the one-hour cache. Their two limits are a multiple of their own busiest windows on Opus alone. A
+  window opens with its first turn, and a blocked turn is skipped.
+- `--tune` tries 25 lines of room on half of the people, and reports the best on the other half. On
+  the data of docs/cost.md, none gives more capable turns than the built-in line without blocking
+  more.
 """
 
 import argparse

@@ -1,7 +1,16 @@
 """One script, run by the real client directly on Opus and through `shunt claude`.
 
-The upstream must get the same requests both ways, but for the choice of tier and for the losses
-in `without_known_losses`. docs/workstation.md lists each of those, with its cost.
+The upstream must get the same requests both ways, with a key and with a subscription's login, and
+for sub-agents, searches, hooks and compaction too. The exceptions are the choice of tier and these,
+which `without_known_losses` takes out. docs/workstation.md says what they cost.
+
+- The client does not ask for the shared cache of its system prompt.
+- The model is told that it is `claude-auto`, and is not given a paragraph about Opus 5.6's
+  training.
+- A prompt hook's request has no thinking blocks.
+- The betas in `ONLY_FOR_ANTHROPIC` are missing, as are `diagnostics` and some attribution fields
+  and headers. The API then does not explain a cache miss; no other effect is known.
+- Answers are fetched uncompressed.
 """
 
 import json

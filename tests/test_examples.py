@@ -113,6 +113,6 @@ def test_every_example_is_tested_and_every_router_has_one():
 
 
 def test_the_manual_names_every_example_source_and_outcome():
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*rout*.md"))
+    manual = (ROOT / "docs" / "routing.md").read_text()
     assert set(re.findall(r"\.\./etc/(\w+)\.toml", manual)) == {*TURNS, "failover"}
     assert [name for name in (*Source, *Outcome) if f"`{name}`" not in manual] == []

@@ -8,12 +8,12 @@ from shunt_trio.config.dialects import DIALECTS
 from shunt_trio.config.load import parse
 
 PAGE = (Path(__file__).parents[3] / "docs" / "providers.md").read_text()
-CONFIGS = dict(re.findall(r"(?ms)^##+ ([^\n]+)\n(?:(?!^##).)*?```toml\n(.*?)```", PAGE))
+CONFIGS = dict(re.findall(r"(?ms)^#+ ([^\n]+)\n(?:(?!^#).)*?```toml\n(.*?)```", PAGE))
 
 
 def test_the_page_has_a_row_for_each_dialect_and_no_config_that_goes_unchecked():
     assert [name for name in DIALECTS if f"`{name}`" not in PAGE] == []
-    assert PAGE.count("```toml") == len(CONFIGS) == 3
+    assert PAGE.count("```toml") == len(CONFIGS) == 2
 
 
 @pytest.mark.parametrize("title", CONFIGS)

@@ -49,8 +49,7 @@ test-prefill: client $(PREFILL)/.has-packages $(PREFILL)/.has-model
 
 $(PREFILL)/.has-packages: pyproject.toml
 	$(PYTHON) -m venv $(PREFILL)
-	$(PREFILL)/bin/pip install --quiet '$(TORCH)' --editable '.[prefill]' \
-		hypothesis openai pytest pytest-timeout pytest-trio
+	$(PREFILL)/bin/pip install --quiet '$(TORCH)' --editable '.[prefill,test]'
 	@touch $@
 
 $(PREFILL)/.has-model: | $(PREFILL)/.has-packages

@@ -68,7 +68,9 @@ class Ledger:
 
     def count(self, figures: Figures, day: int, project: str, session: Session | None) -> None:
         if day not in self.days:
-            self.days = {n: each for n, each in self.days.items() if abs(day - n) < DAYS}
+            # With room to spare, so that a turn under a wrong date pushes out no day of a budget.
+            if len(self.days) >= 2 * DAYS:
+                del self.days[max(self.days, key=lambda n: abs(day - n))]
             self.days[day] = Day()
         self.days[day].budgeted += figures.budgeted
         projects = self.days[day].projects

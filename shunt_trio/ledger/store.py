@@ -32,12 +32,15 @@ from shunt_trio.wire.rawjson import encode, view
 from shunt_trio.wire.usage import Usage
 
 FORMAT = 1
-KEPT_SECONDS = 400 * 86_400
-STATE_SECONDS = 8 * 86_400  # longer than anything in it lasts
+# Only days that have a turn are counted, so a date that is set far ahead erases nothing.
+KEPT_DAYS = 400
+STATE_DAYS = 8  # longer than anything in it lasts
 TURNS_IN_MEMORY = 20_000  # for a store that has no file
 TURNS_LOADED = 3000  # for timelines
 STATES_LOADED = 3000
 BATCH = 500  # rows that are priced or deleted in one go
+
+_DAY = 86_400
 
 _SCHEMA = """
 CREATE TABLE turns (
@@ -297,9 +300,9 @@ class Store:
 
     def forget_some(self) -> bool:
         """Delete a batch of what is too old. False if there was none."""
-        db, now = self._db, time.time()
+        db = self._db
         query = "SELECT id FROM turns WHERE at < ? LIMIT ?"
-        old = db.execute(query, (now - KEPT_SECONDS, BATCH)).fetchall()
+        old = db.execute(query, (self._days_back(KEPT_DAYS), BATCH)).fetchall()
         if self._path is None:
             query = "SELECT id FROM turns WHERE id <= (SELECT MAX(id) FROM turns) - ? LIMIT ?"
             old += db.execute(query, (TURNS_IN_MEMORY, BATCH)).fetchall()
@@ -307,16 +310,26 @@ class Store:
             db.executemany("DELETE FROM bills WHERE turn = ?", old)
             db.executemany("DELETE FROM turns WHERE id = ?", old)
             if not old:
-                oldest = self._one("SELECT MIN(at) FROM turns") or now
-                db.execute("DELETE FROM sessions WHERE at < ?", (oldest - STATE_SECONDS,))
-                db.execute("DELETE FROM state WHERE at < ?", (now - STATE_SECONDS,))
+                oldest = self._one("SELECT MIN(at) FROM turns") or time.time()
+                db.execute("DELETE FROM sessions WHERE at < ?", (oldest - STATE_DAYS * _DAY,))
+                db.execute("DELETE FROM state WHERE at < ?", (self._days_back(STATE_DAYS),))
         return bool(old)
+
+    def _days_back(self, days: int) -> float:
+        """When the last `days` days with a turn began, today aside. 0 if there are fewer."""
+        start = time.time() // _DAY * _DAY
+        for _ in range(days):
+            latest = self._one("SELECT MAX(at) FROM turns WHERE at < ?", start)
+            if latest is None:
+                return 0
+            start = latest // _DAY * _DAY
+        return start
 
     def use(self, since: float, by: Grouping) -> list[Use]:
         db, rows = self._db, dict[str, Use]()
         with self._reading():
             # To read most of the table in its own order is quicker than through the index.
-            at = "at" if since > time.time() - KEPT_SECONDS / 8 else "+at"
+            at = "at" if since > time.time() - KEPT_DAYS * _DAY / 8 else "+at"
             query = _USE_OF_TURNS.format(key="day" if by == "day" else "session", at=at)
             groups = db.execute(_USE_OF_MODELS if by == "model" else query, (since,)).fetchall()
             query = "SELECT session, name, project FROM sessions"

@@ -1,5 +1,6 @@
 """The JSON of `/status`, and a session in one line for the foot of Claude Code's screen."""
 
+import time
 from collections.abc import Iterator, Mapping
 from datetime import date
 from enum import StrEnum, auto
@@ -116,6 +117,7 @@ def status_json(
     It has the `most` newest sessions, and their timelines have only the turns whose `n` is above
     `since`. To get what is new, a poller passes the `turns` of its last answer.
     """
+    today = date.fromtimestamp(time.time()).toordinal()
     head = {
         **asdict(overview),
         **_totals_json(ledger.totals),
@@ -124,6 +126,7 @@ def status_json(
         "history": [
             {"day": date.fromordinal(n), "project": project} | {k: getattr(t, k) for k in _HISTORY}
             for n, day in sorted(ledger.days.items())
+            if abs(today - n) < DAYS
             for project, t in day.projects.items()
         ],
     }

@@ -4,7 +4,8 @@ Rows and changed state gather in memory, and one task writes them in batches, fr
 store cannot be written, they go on gathering, within a bound, and the task tries again.
 
 The ledger in memory is built from the store at the start. It is built again whenever the store may
-know better: when rows have been given a price, or another gateway has written.
+know better: when rows have been given a price, another gateway has written, or the date has been
+put right.
 """
 
 import sqlite3
@@ -173,6 +174,8 @@ class Saving:
         if now - self._loaded_at > SHARED_SECONDS:
             self._loaded_at = now
             is_stale |= await self._in_store(lambda store: store.has_other_writer)
+        if (since := time.time() - DAYS * 86_400) < self._since - 86_400:
+            self._since, is_stale = since, True  # the date was ahead at the start
         if is_stale:
             self._adopt(await self._in_store(lambda store: store.load(self._since)))
         if now - self._forgot_at > (FORGET_SECONDS if self._path else RETRY_SECONDS):

@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 import trio
 
-from shunt_trio.ledger.store import FORMAT, Store
+from shunt_trio import clock
+from shunt_trio.ledger.store import FORMAT, Store, default_path
 from shunt_trio.server import saving
+from tests.report import made_up
 from tests.routing.rig import FAILING, NOTES, QUIET, Rig
 from tests.support.anthropic_streams import limit_headers
 from tests.support.configs import CAPABLE, EFFICIENT, TODAYS, table, tiers
@@ -41,6 +43,12 @@ async def running(path, config=ADAPTIVE, api=None):
         await nursery.start(rig.gateway.saving.run, path)
         yield rig
         nursery.cancel_scope.cancel()
+
+
+def a_new_process(path, *options):
+    """Its clock starts from the date as it is now."""
+    clock._start.set(None)
+    return running(path, *options)
 
 
 async def until(rig, condition):
@@ -133,13 +141,40 @@ async def test_a_turn_that_had_no_price_gets_one_when_the_catalog_does(path, has
     assert path.exists() == has_file
 
 
-async def test_turns_older_than_400_days_go(path, suspend):
-    for days in (0, 2, 399):
-        suspend(days * 86_400)
-        async with running(path) as rig:
-            await rig.route()
-            await trio.sleep(0.1)
-    assert turns_in(path) == 2
+def forget(path):
+    with closing(Store(path, 1)) as store:
+        while store.forget_some():
+            pass
+
+
+def test_the_last_400_days_that_have_turns_are_kept(tmp_path):
+    rows = [made_up.row("s", time.time() - 2 * days * made_up.DAY, 1, 1) for days in range(410)]
+    made_up.write(tmp_path, [("s", "api", rows)])
+    forget(path := default_path({"HOME": str(tmp_path)}))
+    assert turns_in(path) == 1 + 400
+
+
+async def test_a_date_far_ahead_erases_no_turn_no_pin_and_no_part_of_a_budget(path, suspend):
+    config, years = table("[budget]", month=100) + ADAPTIVE, 2 * 365 * 86_400
+    async with running(path, config) as rig:
+        await rig.route()
+        await rig.request("POST", "/pin", {"tier": "capable", "session_id": "session-1"})
+        [budget] = (await rig.status())["allowances"]
+
+    def is_as_before(status):
+        return status["allowances"][0]["used"] == pytest.approx(budget["used"])
+
+    suspend(years)
+    async with running(path, config) as rig:
+        await rig.route(session="under the wrong date")
+        forget(path)
+        suspend(-years)
+        await rig.subscriber(session="under the right date")
+        await until(rig, is_as_before)
+    async with a_new_process(path, config) as rig:
+        assert is_as_before(status := await rig.status())
+        assert (status["turns"], len(status["history"])) == (3, 1)
+        assert await rig.route(QUIET) == (CAPABLE, "pinned")
 
 
 async def test_a_locked_store_stops_no_turn_and_catches_up(path):

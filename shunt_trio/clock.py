@@ -4,12 +4,15 @@ trio's clock stands still while the machine sleeps, but a provider's caches go o
 connections go on closing. So this one adds the time asleep, which shows as the wall clock getting
 ahead of the monotonic one. That holds in a virtual machine too, where no kernel clock counts the
 host's sleep. A wall clock that is set back is ignored, so the time never runs backwards.
+This clock is then `ahead` of the date for good, so a time that is shown or stored goes through
+`unix` first.
 
 Timeouts stay on trio's clock: setting the date must not cut a running turn. That clock is
 `RunningTime`, to which a process that was stopped is one that slept.
 """
 
 import time
+from typing import NamedTuple
 
 import trio
 
@@ -17,7 +20,15 @@ _SHORTEST_SLEEP = 1  # seconds; less is the two clocks being read one after the 
 
 _lead = time.time() - time.monotonic()
 _slept = 0.0
-_start: trio.lowlevel.RunVar[int | None] = trio.lowlevel.RunVar("start", None)
+_set_back = 0.0
+
+
+class _Start(NamedTuple):
+    offset: int  # from the time that has elapsed to the Unix time
+    set_back: float
+
+
+_start: trio.lowlevel.RunVar[_Start | None] = trio.lowlevel.RunVar("start", None)
 
 
 class RunningTime(trio.abc.Clock):
@@ -52,17 +63,31 @@ class RunningTime(trio.abc.Clock):
 
 def slept() -> float:
     """The seconds that the machine has slept since the process began."""
-    global _lead, _slept
+    global _lead, _slept, _set_back
     lead = time.time() - time.monotonic()
     if lead - _lead > _SHORTEST_SLEEP:
         _slept += lead - _lead
+    elif _lead - lead > _SHORTEST_SLEEP:
+        _set_back += _lead - lead
     _lead = lead
     return _slept
 
 
 def now() -> float:
-    """It starts at the Unix time, so that a time that was stored still holds after a restart."""
+    """It starts at the Unix time."""
     elapsed = trio.current_time() + slept()
     if (start := _start.get()) is None:
-        _start.set(start := round(time.time() - elapsed))
-    return start + elapsed
+        _start.set(start := _Start(round(time.time() - elapsed), _set_back))
+    return start.offset + elapsed
+
+
+def ahead() -> float:
+    """The seconds by which the wall clock has been set back since `now` started."""
+    slept()
+    start = _start.get()
+    return _set_back - start.set_back if start else 0.0
+
+
+def unix(moment: float | None = None) -> float:
+    """A time of `now`, or else the present, as a Unix time."""
+    return (now() if moment is None else moment) - ahead()

@@ -78,6 +78,7 @@ class Record(Struct):
         figures.take_amounts(bills)
         model = served.backend.model if served else self.target
         stayed, failures = next(iter(self.facts(Stayed)), None), self._failures()
+        ahead = turn.now - turn.unix_time
         entry = Entry(
             n=0,
             at=at,
@@ -98,7 +99,9 @@ class Record(Struct):
             signals=next((fact.signals for fact in self.facts(Staged)), None),
             judge=figures.judge,
             judge_failed_before=bool(judged and judged.has_failed_before),
-            stay=Stay(stayed.moved_by, round(stayed.moved_at), stayed.release) if stayed else None,
+            stay=Stay(stayed.moved_by, round(stayed.moved_at - ahead), stayed.release)
+            if stayed
+            else None,
             failures=failures,
             upstream=served.backend.upstream.name if served and failures else None,
             payer=Payer.of(served.backend if served else self.chain(self.target)[0], hints),

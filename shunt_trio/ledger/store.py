@@ -186,7 +186,7 @@ class Store:
         self._db.close()
 
     def write(self, batch: Batch, now: float) -> None:
-        """All of it or none. `now` is by the clock that the state goes by."""
+        """All of it or none. `now` is the Unix time."""
         db = self._db
         with self._writing():
             for row in batch.rows:

@@ -12,6 +12,7 @@ import trio
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from shunt_trio import clock
 from shunt_trio.config.resolved import Backend, Chain
 from shunt_trio.config.routers import ModelId, public_id
 from shunt_trio.cost.prices import costs_money
@@ -92,7 +93,7 @@ class LiveDelivery:
         window, backend = self._used_up, self._record.chain(target)[0]
         assert window
         self._record.is_over_budget = True
-        reset = time.strftime("%a %d %b %H:%M", time.localtime(window.resets_at + 30))
+        reset = time.strftime("%a %d %b %H:%M", time.localtime(clock.unix(window.resets_at) + 30))
         why = (
             f"shunt: the {window.name}'s budget of {dollars(window.dollars)} is used up, and"
             f" {backend} costs money. It resets on {reset}. To go on, raise `budget.{window.name}`"

@@ -185,7 +185,7 @@ class Saving:
 
     async def _load(self) -> None:
         gateway, now = self._gateway, clock.now()
-        rows = await self._in_store(lambda store: store.load_state(now))
+        rows = await self._in_store(lambda store: store.load_state(time.time()))
         runtime = gateway.runtime
         saved.restore(gateway.state, runtime.config, runtime.dispatcher.note_texts, rows)
         for table, _, value in rows:
@@ -215,11 +215,11 @@ class Saving:
             return
         sessions = gateway.ledger.sessions
         names = {key: replace(sessions[key].names) for key in named if key in sessions}
-        batch, now, past = Batch(rows, names, state if self._path else []), clock.now(), pauses.past
+        batch, past = Batch(rows, names, state if self._path else []), pauses.past
         self._rows.clear()
         self._keys, self._named = {}, set()
         try:
-            await self._in_store(lambda store: store.write(batch, now))
+            await self._in_store(lambda store: store.write(batch, time.time()))
         except BaseException:
             self._rows = deque([*rows, *self._rows], MAX_UNSAVED)
             self._keys, self._named = keys | self._keys, named | self._named

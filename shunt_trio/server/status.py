@@ -98,7 +98,11 @@ def _integer(exchange: Exchange, name: str, default: int) -> int:
 
 def _pin(gateway: Gateway, session: bytes) -> PinStatus | None:
     pin = gateway.state.hand_pin(session, clock.now())
-    return PinStatus(pin.tier, pin.until) if pin else None
+    return PinStatus(pin.tier, pin.until and clock.unix(pin.until)) if pin else None
+
+
+def _reset(allowance: Allowance) -> int:
+    return round(clock.unix(allowance.resets_at))
 
 
 def _account(standing: Standing) -> AccountStatus:
@@ -112,7 +116,7 @@ def _account(standing: Standing) -> AccountStatus:
         state, detail = AccountState.NEAR_LIMIT, "near a limit, so new sessions avoid it"
     else:
         state, detail = AccountState.READY, "ready"
-    limits = [Limit(each.name, each.used, round(each.resets_at)) for each in standing.allowances]
+    limits = [Limit(each.name, each.used, _reset(each)) for each in standing.allowances]
     limits.sort(key=lambda limit: -limit.used)
     return AccountStatus(standing.upstream, standing.name, standing.is_login, state, detail, limits)
 
@@ -136,13 +140,13 @@ def _overview(gateway: Gateway) -> Overview:
             for (upstream, account), seconds in gateway.upstreams.pools.resting().items()
         ],
         allowances=[
-            Window(w.name, w.used, round(w.resets_at), w.has_room(now), upstream, w.dollars)
+            Window(w.name, w.used, _reset(w), w.has_room(now), upstream, w.dollars)
             for upstream, w in windows
         ],
         running=[
-            Running(short_id(record.turn.hints.session), printable(record.target), record.turn.now)
-            for record in gateway.running.values()
-            if not record.turn.is_probe
+            Running(short_id(each.turn.hints.session), printable(each.target), each.turn.unix_time)
+            for each in gateway.running.values()
+            if not each.turn.is_probe
         ],
         refused_turns=gateway.refused_turns,
         store_problem=gateway.saving.problem,

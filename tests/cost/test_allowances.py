@@ -142,3 +142,11 @@ def test_budgets_go_by_local_days_with_weeks_from_monday(monkeypatch):
 def test_check_says_how_a_budget_counts_a_model_without_a_price():
     config = parsed(table("[budget]", day=1) + tiers("adaptive", efficient_target="homemade"))
     assert "a budget counts it as claude-opus-5-6" in next(checks.notes(config))
+
+
+async def test_a_budget_resets_at_midnight_also_after_the_clock_was_put_right(suspend):
+    rig = Rig(table("[budget]", day=0) + ADAPTIVE)
+    await rig.ask()
+    suspend(7200)
+    suspend(-7200)
+    assert b" 00:00." in (await rig.ask()).body

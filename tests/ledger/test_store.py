@@ -253,3 +253,30 @@ async def test_a_store_of_format_1_opens_whole(path, suspend):
         0.00036525
     )
     assert [(each["name"], each["used"]) for each in status["allowances"]] == [("5h", 0.4)]
+
+
+async def test_after_the_clock_is_put_right_times_are_shown_and_stored_by_the_date(path, suspend):
+    config = table("[budget]", day=100) + ADAPTIVE
+    async with running(path, config) as rig:
+        suspend(7200)
+        suspend(-7200)
+        rig.api.headers = limit_headers(h5=(0.3, 600))
+        await rig.subscriber(session="subscriber")
+        await rig.sources(FAILING, f"{FAILING} Edit")
+        await rig.request("POST", "/pin", {"tier": "capable", "session_id": "b", "seconds": 600})
+        await rig.route(session="b")
+        shown = [await rig.status()]
+    async with a_new_process(path, config, rig.api) as rig:
+        assert await rig.sources(f"{FAILING} Edit Edit") == "sticky"
+        shown.append(await rig.status())
+        suspend(301)
+        assert await rig.sources(f"{FAILING} Edit Edit Edit") == "cache_cold"
+        suspend(-301)
+    now = time.time()
+    for status in shown:
+        (window, budget), sessions = status["allowances"], status["sessions"]
+        [pin] = filter(None, (each["pin"] for each in sessions))
+        [stay] = filter(None, (each["latest"].get("stay") for each in sessions))
+        times = [window["resets_at"], pin["until"], stay["moved_at"]]
+        assert times == pytest.approx([now + 600, now + 600, now], abs=60)
+        assert time.localtime(budget["resets_at"] + 30)[3:5] == (0, 0)

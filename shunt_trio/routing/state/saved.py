@@ -2,7 +2,8 @@
 
 A row holds digests, counts and times, and no text of a conversation. Where a value refers to the
 config, as a pin does to its router's table and a note to its text, the row has a checksum, and it
-comes back only if the config still has a match.
+comes back only if the config still has a match. Its times are Unix times, since each process has a
+clock of its own.
 """
 
 import zlib
@@ -10,11 +11,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
+from shunt_trio import clock
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import Adaptive
 from shunt_trio.config.tables import Table, keys_of
+from shunt_trio.cost.allowances import Allowance
+from shunt_trio.cost.prompt_cache import Prefix
 from shunt_trio.routing.base import Key, Note, PlacedNote
 from shunt_trio.routing.state import Conversation, HandPin, KeptNotes, Reading, State
 from shunt_trio.routing.state.pins import Pin
@@ -50,12 +54,21 @@ _SHAPES: dict[str, Any] = {
     "notes": _SavedNotes,
 }
 _ROW_GOES_WITH_ITS_VALUE = "hand_pins"  # the others expire
+# The fields that hold a time, wherever they are in a value.
+_TIMES: dict[type, tuple[str, ...]] = {
+    Pin: ("last_seen", "expires", "moved_at"),
+    HandPin: ("last_turn", "until"),
+    Prefix: ("at",),
+    Reading: ("at",),
+    Allowance: ("resets_at",),
+}
 
 
 def dump(state: State, keys: Iterable[Key]) -> Iterator[Saved]:
+    ahead = clock.ahead()
     for key in keys:
         for table in _SHAPES:
-            value = getattr(state, table).get(key)
+            value = _moved(getattr(state, table).get(key), -ahead)
             if isinstance(value, Pin):
                 is_kept, checksum = isinstance(value.fingerprint, Adaptive), _sum(value.fingerprint)
                 value = replace(value, fingerprint=checksum, owed_note=None) if is_kept else None
@@ -76,8 +89,9 @@ def dump(state: State, keys: Iterable[Key]) -> Iterator[Saved]:
 def restore(state: State, config: Config, note_texts: Iterable[str], rows: list[Saved]) -> None:
     """What `state` has learnt meanwhile is newer, and stays."""
     texts = {_sum(text): text for text in note_texts}
+    ahead = clock.ahead()
     for table, key, data in rows:
-        value = view(data or b"", _SHAPES[table]) if table in _SHAPES else None
+        value = _moved(view(data or b"", _SHAPES[table]), ahead) if table in _SHAPES else None
         if isinstance(value, Pin):
             router = config.models[key.model].router if key.model in config.models else None
             is_same = value.fingerprint == _sum(router)
@@ -86,6 +100,21 @@ def restore(state: State, config: Config, note_texts: Iterable[str], rows: list[
         elif value is not None and getattr(state, table).get(key) is None:
             is_notes = isinstance(value, _SavedNotes)
             getattr(state, table).put(key, _notes(value, texts) if is_notes else value)
+
+
+def _moved(value: Any, seconds: float) -> Any:
+    """With each time in it later by `seconds`."""
+    if not seconds or isinstance(value, Table):
+        return value
+    if isinstance(value, list):
+        return [_moved(each, seconds) for each in value]
+    if isinstance(value, dict):
+        return {key: _moved(each, seconds) for key, each in value.items()}
+    if not isinstance(value, Struct):
+        return value
+    fields = _moved(asdict(value), seconds)
+    times = {name: fields[name] and fields[name] + seconds for name in _TIMES.get(type(value), ())}
+    return replace(value, **fields | times)
 
 
 def _notes(saved: _SavedNotes, texts: Mapping[int, str]) -> KeptNotes:

@@ -69,7 +69,7 @@ class Grant(Struct):
         return "Grant(...)"
 
     def given_to(self, login: Login) -> Login:
-        now, life = clock.now(), self.expires_in
+        now, life = clock.unix(), self.expires_in
         is_stated = type(life) in (int, float) and 0 < life < 1e9
         expires_at = now + (life if is_stated else USUAL_LIFE_SECONDS)
         earliest = max(_unix_time(self.earliest_refresh_at), now + MIN_REFRESH_GAP_SECONDS)

@@ -113,7 +113,7 @@ class SignIn:
         faults = {
             "is from another issuer": claims.iss != self._issuer.url,
             "is meant for another client": client_id not in audience,
-            "has expired, if the clock is right": claims.exp + CLOCK_SKEW_SECONDS < clock.now(),
+            "has expired, if the clock is right": claims.exp + CLOCK_SKEW_SECONDS < clock.unix(),
             "is from another attempt": claims.nonce != self._nonce,
             "is of another account than the one that has this name": bool(
                 self._saved and self._saved.subject != claims.sub

@@ -150,10 +150,10 @@ class Tokens:
 
 
 def _is_good(login: Login, refused: str | None) -> bool:
-    return login.access_token not in ("", refused) and clock.now() < login.expires_at
+    return login.access_token not in ("", refused) and clock.unix() < login.expires_at
 
 
 def _is_due(login: Login, refused: str | None) -> bool:
-    now = clock.now()
+    now = clock.unix()
     is_wanted = login.access_token == refused or now >= login.expires_at - EARLY_SECONDS
     return is_wanted and now >= login.earliest_refresh_at

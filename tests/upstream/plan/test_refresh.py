@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import stat
+import time
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -84,6 +85,14 @@ async def test_a_token_that_expired_while_the_machine_slept_is_not_sent(plan, su
     plan.sign_in()
     suspend(7200)
     assert ((await plan.turn()).status, len(plan.calls)) == (200, 1)
+
+
+async def test_a_tokens_life_goes_by_the_date_after_the_clock_was_put_right(plan, suspend):
+    plan.sign_in(seconds=100)
+    suspend(1000)
+    suspend(-1000)
+    await plan.turn()
+    assert plan.saved()["expires_at"] == pytest.approx(time.time() + 3600, abs=60)
 
 
 async def test_a_refused_token_is_refreshed_and_the_turn_goes_on(plan):

@@ -1,12 +1,17 @@
-"""What the client and the log are told of an exception that ends a request."""
+"""An exception that ends a request or a background task: what is said of it, and what follows."""
 
 import traceback
+from collections.abc import Awaitable, Callable
+
+import trio
 
 from shunt_trio.report.log import log
 from shunt_trio.wire.response import ApiError
 
 SHUTTING_DOWN = ApiError(503, "the gateway is shutting down")
 FAULT = ApiError(500, "a fault in the gateway; its log says where")
+
+MAX_RESTART_SECONDS = 60
 
 
 def _cause(error: Exception) -> Exception:
@@ -25,3 +30,15 @@ def log_fault(error: Exception) -> None:
     cause = _cause(error)
     places = "".join(traceback.format_tb(cause.__traceback__))
     log.error("a fault in the gateway: %s\n%s", type(cause).__name__, places.rstrip())
+
+
+async def keep_running(task: Callable[[], Awaitable[None]]) -> None:
+    """Start a background task again after a fault, which would otherwise end every turn."""
+    seconds = 1
+    while True:
+        try:
+            return await task()
+        except Exception as error:
+            log_fault(error)
+        await trio.sleep(seconds)
+        seconds = min(2 * seconds, MAX_RESTART_SECONDS)

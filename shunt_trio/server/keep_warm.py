@@ -179,6 +179,8 @@ class KeepWarm:
         return self._paused.pop(who)
 
     async def run(self) -> None:
+        self._wait = trio.CancelScope()  # a fault may have used the last one up
+        self._schedule()
         async with trio.open_nursery() as refreshes:
             while True:
                 with self._wait:

@@ -16,6 +16,7 @@ from shunt_trio.config.address import Address
 from shunt_trio.report.log import log
 from shunt_trio.server.app import App
 from shunt_trio.server.connection import Connections
+from shunt_trio.server.faults import keep_running
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.reload import Reloader
 from shunt_trio.server.systemd import Supervisor
@@ -60,13 +61,13 @@ async def serve(
     stop = trio.Event()
     with trio.open_signal_receiver(signal.SIGHUP, signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as background:
-            background.start_soon(_obey, signals, reloader, stop)
+            background.start_soon(keep_running, partial(_obey, signals, reloader, stop))
             await background.start(gateway.saving.run, store)
-            background.start_soon(reloader.run)
-            background.start_soon(supervisor.feed_watchdog)
+            background.start_soon(keep_running, reloader.run)
+            background.start_soon(keep_running, supervisor.feed_watchdog)
             async with gateway.upstreams.tokens.refreshing(), trio.open_nursery() as clients:
                 async with trio.open_nursery() as accepting:
-                    accepting.start_soon(gateway.keep_warm.run)  # it stops when accepting does
+                    accepting.start_soon(keep_running, gateway.keep_warm.run)  # and stops with it
                     accept = partial(trio.serve_listeners, handler_nursery=clients)
                     await accepting.start(accept, connections.serve, listeners)
                     for line in greeting:

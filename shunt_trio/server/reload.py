@@ -54,7 +54,7 @@ class Reloader:
     def demand(self) -> None:
         """Reload now, even if nothing has changed."""
         self._is_demanded = True
-        self._wait.cancel()
+        self._wait.deadline = trio.current_time()
 
     def announce(self) -> None:
         error = self._gateway.config_status.error
@@ -62,6 +62,7 @@ class Reloader:
         self._supervisor.ready(f"listening on {self._gateway.listening}{refused}")
 
     async def run(self) -> None:
+        self._wait = trio.CancelScope(deadline=self._wait.deadline)  # a fault may have used it up
         async with trio.open_nursery() as nursery:
             nursery.start_soon(watch, [self._location.path, self._location.env_path], self._look)
             while True:

@@ -28,6 +28,7 @@ from shunt_trio.report.log import log
 from shunt_trio.routing.base import Key
 from shunt_trio.routing.state import saved
 from shunt_trio.routing.state.saved import Saved
+from shunt_trio.server import faults
 from shunt_trio.text import printable
 from shunt_trio.wire.rawjson import encode, view
 
@@ -46,7 +47,7 @@ FORGET_SECONDS = 3600
 MAX_UNSAVED = 20_000  # rows, and keys of state
 
 _PAUSES = "pauses"
-_TROUBLE = (sqlite3.Error, OSError, ValueError, TypeError)  # the last two: rows that make no sense
+_TROUBLE = (sqlite3.Error, OSError)  # with the file; any other exception is a fault of ours
 
 
 class Saving:
@@ -118,7 +119,7 @@ class Saving:
     async def _attempt(self, work: Callable[[], Awaitable[None]]) -> bool:
         try:
             await work()
-        except _TROUBLE as error:
+        except Exception as error:
             self._fail(error)
             return False
         if self.problem:
@@ -127,7 +128,8 @@ class Saving:
         return True
 
     def _fail(self, error: Exception) -> None:
-        why = getattr(error, "strerror", None) or str(error)
+        is_fault = not isinstance(error, _TROUBLE)
+        why = faults.FAULT.message if is_fault else getattr(error, "strerror", None) or str(error)
         with suppress(OSError):
             if is_damage(error) and self._store and (aside := self._store.set_aside()):
                 self.notice = printable(f"a damaged ledger ({why}) was moved to {aside}", 1000)
@@ -138,11 +140,14 @@ class Saving:
         problem = printable(f"cannot use {self._path}: {why}; the ledger is in memory only", 1000)
         if problem != self.problem:
             log.warning("%s", problem)
+            if is_fault:
+                faults.log_fault(error)
         self.problem = problem
 
     def _close(self) -> None:
         if self._store and self._path:  # one in memory would be lost
-            self._store.close()
+            with suppress(*_TROUBLE):
+                self._store.close()
             self._store = None
 
     async def _in_store(self, work: Callable[[Store], T]) -> T:
@@ -208,6 +213,7 @@ class Saving:
     async def _write(self) -> None:
         gateway = self._gateway
         rows, keys, named = list(self._rows), self._keys, self._named
+        self._keys, self._named = {}, set()
         state = list(saved.dump(gateway.state, keys))
         if (pauses := gateway.keep_warm.pauses).past != self._saved_pauses:
             state.append(Saved(_PAUSES, Key("", b""), encode(pauses)))
@@ -217,10 +223,9 @@ class Saving:
         names = {key: replace(sessions[key].names) for key in named if key in sessions}
         batch, past = Batch(rows, names, state if self._path else []), pauses.past
         self._rows.clear()
-        self._keys, self._named = {}, set()
         try:
             await self._in_store(lambda store: store.write(batch, time.time()))
-        except BaseException:
+        except (*_TROUBLE, trio.Cancelled):  # a batch that causes a fault would do so for ever
             self._rows = deque([*rows, *self._rows], MAX_UNSAVED)
             self._keys, self._named = keys | self._keys, named | self._named
             raise

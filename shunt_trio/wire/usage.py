@@ -7,7 +7,8 @@ from msgspec import Meta, Raw, Struct
 from shunt_trio.wire.rawjson import ABSENT, edit, elements, view
 
 T = TypeVar("T")
-_Count = Annotated[int, Meta(ge=0, le=1 << 40)] | None
+MAX_COUNT = 1 << 30  # no call uses more; a larger figure is a fault, such as an unsigned -1
+_Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)] | None
 _NOT_IN_THE_TOTALS = ("compaction", "advisor_message")
 
 

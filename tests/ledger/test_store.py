@@ -13,6 +13,7 @@ import trio
 from shunt_trio import clock
 from shunt_trio.ledger.store import FORMAT, Store, default_path
 from shunt_trio.server import saving
+from shunt_trio.wire.usage import Usage
 from tests.report import made_up
 from tests.routing.rig import FAILING, NOTES, QUIET, Rig
 from tests.support.anthropic_streams import limit_headers
@@ -280,3 +281,13 @@ async def test_after_the_clock_is_put_right_times_are_shown_and_stored_by_the_da
         times = [window["resets_at"], pin["until"], stay["moved_at"]]
         assert times == pytest.approx([now + 600, now + 600, now], abs=60)
         assert time.localtime(budget["resets_at"] + 30)[3:5] == (0, 0)
+
+
+async def test_a_row_that_cannot_be_written_stops_neither_the_gateway_nor_later_rows(path, caplog):
+    async with running(path) as rig:
+        row = made_up.row("s", time.time(), 1, 1)
+        row.bills[0].usage = Usage(output=2**64)
+        rig.gateway.enter(row)
+        await until(rig, lambda status: "a fault in the gateway: OverflowError" in caplog.text)
+        await rig.route()
+    assert turns_in(path) == 1

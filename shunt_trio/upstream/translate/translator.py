@@ -20,7 +20,7 @@ from shunt_trio.wire import sse
 from shunt_trio.wire.headers import Headers
 from shunt_trio.wire.rawjson import UNREADABLE, encode, mend_surrogates
 from shunt_trio.wire.response import TOO_LONG, ApiError, broken_stream
-from shunt_trio.wire.usage import Usage
+from shunt_trio.wire.usage import MAX_COUNT, Usage
 
 T = TypeVar("T")
 
@@ -50,7 +50,8 @@ def _figure(usage: Any, names: str, details: tuple[str, ...] = ()) -> int:
     """A token count under one of its names, or 0: an odd one is no reason to lose the answer."""
     places = [*((detail,) for detail in details), ()]
     counts = (member_at(usage, (*place, name)) for place in places for name in names.split())
-    return next((int(count) for count in counts if type(count) in (int, float) and count > 0), 0)
+    numbers = (count for count in counts if type(count) in (int, float))
+    return next((int(count) for count in numbers if 0 < count <= MAX_COUNT), 0)
 
 
 def usage_in(report: Any) -> Usage:

@@ -4,7 +4,8 @@ Rows and changed state gather in memory, and one task writes them in batches, fr
 store cannot be written, they go on gathering, within a bound, and the task tries again.
 
 The ledger in memory is built from the store at the start. It is built again whenever the store may
-know better: when rows have been given a price, or another gateway has written.
+know better: when rows have been given a price, another gateway has written, or the date has been
+put right.
 """
 
 import sqlite3
@@ -27,6 +28,7 @@ from shunt_trio.report.log import log
 from shunt_trio.routing.base import Key
 from shunt_trio.routing.state import saved
 from shunt_trio.routing.state.saved import Saved
+from shunt_trio.server import faults
 from shunt_trio.text import printable
 from shunt_trio.wire.rawjson import encode, view
 
@@ -45,7 +47,7 @@ FORGET_SECONDS = 3600
 MAX_UNSAVED = 20_000  # rows, and keys of state
 
 _PAUSES = "pauses"
-_TROUBLE = (sqlite3.Error, OSError, ValueError, TypeError)  # the last two: rows that make no sense
+_TROUBLE = (sqlite3.Error, OSError)  # with the file; any other exception is a fault of ours
 
 
 class Saving:
@@ -117,7 +119,7 @@ class Saving:
     async def _attempt(self, work: Callable[[], Awaitable[None]]) -> bool:
         try:
             await work()
-        except _TROUBLE as error:
+        except Exception as error:
             self._fail(error)
             return False
         if self.problem:
@@ -126,7 +128,8 @@ class Saving:
         return True
 
     def _fail(self, error: Exception) -> None:
-        why = getattr(error, "strerror", None) or str(error)
+        is_fault = not isinstance(error, _TROUBLE)
+        why = faults.FAULT.message if is_fault else getattr(error, "strerror", None) or str(error)
         with suppress(OSError):
             if is_damage(error) and self._store and (aside := self._store.set_aside()):
                 self.notice = printable(f"a damaged ledger ({why}) was moved to {aside}", 1000)
@@ -137,11 +140,14 @@ class Saving:
         problem = printable(f"cannot use {self._path}: {why}; the ledger is in memory only", 1000)
         if problem != self.problem:
             log.warning("%s", problem)
+            if is_fault:
+                faults.log_fault(error)
         self.problem = problem
 
     def _close(self) -> None:
         if self._store and self._path:  # one in memory would be lost
-            self._store.close()
+            with suppress(*_TROUBLE):
+                self._store.close()
             self._store = None
 
     async def _in_store(self, work: Callable[[Store], T]) -> T:
@@ -173,6 +179,8 @@ class Saving:
         if now - self._loaded_at > SHARED_SECONDS:
             self._loaded_at = now
             is_stale |= await self._in_store(lambda store: store.has_other_writer)
+        if (since := time.time() - DAYS * 86_400) < self._since - 86_400:
+            self._since, is_stale = since, True  # the date was ahead at the start
         if is_stale:
             self._adopt(await self._in_store(lambda store: store.load(self._since)))
         if now - self._forgot_at > (FORGET_SECONDS if self._path else RETRY_SECONDS):
@@ -182,7 +190,7 @@ class Saving:
 
     async def _load(self) -> None:
         gateway, now = self._gateway, clock.now()
-        rows = await self._in_store(lambda store: store.load_state(now))
+        rows = await self._in_store(lambda store: store.load_state(time.time()))
         runtime = gateway.runtime
         saved.restore(gateway.state, runtime.config, runtime.dispatcher.note_texts, rows)
         for table, _, value in rows:
@@ -205,6 +213,7 @@ class Saving:
     async def _write(self) -> None:
         gateway = self._gateway
         rows, keys, named = list(self._rows), self._keys, self._named
+        self._keys, self._named = {}, set()
         state = list(saved.dump(gateway.state, keys))
         if (pauses := gateway.keep_warm.pauses).past != self._saved_pauses:
             state.append(Saved(_PAUSES, Key("", b""), encode(pauses)))
@@ -212,12 +221,11 @@ class Saving:
             return
         sessions = gateway.ledger.sessions
         names = {key: replace(sessions[key].names) for key in named if key in sessions}
-        batch, now, past = Batch(rows, names, state if self._path else []), clock.now(), pauses.past
+        batch, past = Batch(rows, names, state if self._path else []), pauses.past
         self._rows.clear()
-        self._keys, self._named = {}, set()
         try:
-            await self._in_store(lambda store: store.write(batch, now))
-        except BaseException:
+            await self._in_store(lambda store: store.write(batch, time.time()))
+        except (*_TROUBLE, trio.Cancelled):  # a batch that causes a fault would do so for ever
             self._rows = deque([*rows, *self._rows], MAX_UNSAVED)
             self._keys, self._named = keys | self._keys, named | self._named
             raise

@@ -11,8 +11,9 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from datetime import date, datetime, timedelta
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from shunt_trio.config.schema import Budget
 from shunt_trio.wire.headers import UNIFIED, Headers, find
@@ -37,9 +38,10 @@ _MAX_LIMITS = 8
 
 
 class Allowance(Struct, frozen=True):
-    name: str  # `5h` or `7d`, a rate limit such as `tokens`, or the key of a budget
+    # `5h` or `7d`, a rate limit such as `tokens`, or the key of a budget
+    name: Annotated[str, Meta(pattern=r"\A[\w-]+\Z")]
     used: float  # a fraction, which may pass 1
-    seconds: float
+    seconds: Annotated[float, Meta(ge=1)]
     resets_at: float
     dollars: float | None = None  # of a budget
 

@@ -86,6 +86,11 @@ class PromptCache(Struct):
     prefixes: dict[Holder, list[Prefix]] = {}  # the newest last
     latest: Holder | None = None  # who served the last turn
 
+    def __post_init__(self) -> None:
+        """A saved cache that does not hold together is forgotten."""
+        if self.latest is not None and not self.prefixes.get(self.latest):
+            raise ValueError("the last turn left no prefix")
+
     def find(self, backend: Backend, prompt: Prompt) -> Prefix | None:
         """The newest prefix of `prompt` that `backend` still holds."""
         return self._find(str(backend), prompt)

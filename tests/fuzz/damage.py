@@ -1,4 +1,4 @@
-"""Seeded damage to input that was good. `FUZZ_TIMES=100 pytest tests/fuzz` runs that much longer."""
+"""Seeded damage to good input. `FUZZ_TIMES=100 pytest tests/fuzz` does that much more."""
 
 import json
 import os

@@ -22,7 +22,7 @@ from tests.support.gateway import gateway_with, playing
 from tests.support.upstream import json_answer
 
 BASE = upstream("http://claude") + upstream("http://gpt/v1", "gpt", "responses", "none")
-BASE += tiers("adaptive", pace="budget")
+BASE += tiers("adaptive", pace="always")
 CODEX = {"provider": "gpt"}
 PLAN = table("[[upstreams]]", name="plan", provider="chatgpt-plan")
 POOL = upstream("http://pool", "pool", auth={"mode": "api_key"})

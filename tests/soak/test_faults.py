@@ -42,12 +42,13 @@ def test_faults_on_every_side_lose_nothing_and_leak_nothing(soak):
 
 
 _LAST = "(SELECT MAX(turn) FROM bills WHERE output >= 50)"  # a whole answer, after the kill
+_ITS_SESSION = f"(SELECT session FROM turns WHERE id = {_LAST})"
 
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ("DELETE FROM turns WHERE id = (SELECT MAX(id) FROM turns)", "wrong number of turns"),
+        (f"DELETE FROM turns WHERE session = {_ITS_SESSION}", "wrong number of turns"),
         (f"UPDATE bills SET output = output + 1 WHERE turn = {_LAST}", "no mock made"),
         (f"UPDATE bills SET account = 'other' WHERE turn = {_LAST}", "no mock made"),
         (f"UPDATE bills SET dollars = dollars + 1e-6 WHERE turn = {_LAST}", "wrong dollars"),

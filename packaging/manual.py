@@ -147,7 +147,7 @@ def spelling(action: Action) -> str:
 
 
 def synopsis(action: Action) -> str:
-    is_optional = action.option_strings or action.nargs == "*"
+    is_optional = action.option_strings or action.nargs in ("*", "?")
     return f"[{spelling(action)}]" if is_optional else spelling(action)
 
 

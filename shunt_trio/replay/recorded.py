@@ -17,6 +17,7 @@ class _LastTurn(NamedTuple):
     at: float
     tokens: int
     entry: CatalogEntry | None
+    is_attended: bool  # if not, it is kept warm only while a tool call is pending
 
 
 class Warming(Struct):
@@ -29,8 +30,7 @@ class Warming(Struct):
     def resume(self, turn: RecordedTurn) -> tuple[float, int] | None:
         """If refreshes kept the cache for this turn: when the last was, and how many tokens."""
         last = self.last.pop(turn.hints.agent, None)
-        # A sub-agent is kept warm only while a tool call is pending.
-        if last is None or (turn.hints.agent and turn.history.is_human_turn):
+        if last is None or (turn.history.is_human_turn and not last.is_attended):
             return None
         pause = Pause(min(turn.at - last.at, ENDLESS), last.tokens)
         refreshes = self._refresh(pause, last)
@@ -40,11 +40,12 @@ class Warming(Struct):
 
     def pause(self, turn: RecordedTurn, entry: CatalogEntry | None) -> None:
         if turn.cache_life == SHORT_LIFE:
-            self.last[turn.hints.agent] = _LastTurn(turn.at, turn.usage.prompt, entry)
+            is_attended = not (turn.hints.agent or turn.hints.is_unattended)
+            self.last[turn.hints.agent] = _LastTurn(turn.at, turn.usage.prompt, entry, is_attended)
 
     def end_session(self, *, is_known: bool = False) -> None:
         """A transcript does not say when its client was closed, so refreshes go on in vain."""
-        if (last := self.last.get(b"")) and not is_known:
+        if (last := self.last.get(b"")) and last.is_attended and not is_known:
             self._refresh(Pause(ENDLESS, last.tokens), last)
         self.last.clear()
 

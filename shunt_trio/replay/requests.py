@@ -243,6 +243,7 @@ class SessionReader:
                 agent_type=transcript.agent_type,
                 request_class=b"subagent" if agent else b"main",
                 from_claude_code=True,
+                is_unattended=(line.entrypoint or "").startswith("sdk-"),
             )
             self._conversations[agent] = _Conversation(hints)
         return self._conversations[agent]

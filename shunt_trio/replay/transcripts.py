@@ -61,6 +61,7 @@ class Line(Struct, rename="camel", gc=False):
     agent_id: str | None = None
     is_sidechain: bool | None = None
     cwd: str | None = None
+    entrypoint: str | None = None
     # user, assistant
     message: Said | None = None
     origin: Raw = ABSENT

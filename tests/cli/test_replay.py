@@ -169,6 +169,13 @@ def test_keep_warm_alone_turns_the_write_after_a_pause_into_reads(replay, folder
     )
 
 
+def test_keep_warm_is_not_charged_where_nobody_would_come_back(replay, folder):
+    scribe = Scribe(entrypoint="sdk-cli").say().answer(prompt=100_000, model=configs.OPUS)
+    scribe.wait(600).say().answer(prompt=100_000, model=configs.OPUS).save(folder)
+    report = json.loads(replay("--json").out)
+    assert report["keep_warm_cost"] == report["recorded_cost"]
+
+
 def test_an_answer_is_paid_for_once_however_many_transcripts_hold_it(replay, folder):
     for project in "abc":
         Scribe().say().answer(id="msg_copied").say().answer().save(folder / project)

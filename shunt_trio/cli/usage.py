@@ -13,7 +13,7 @@ from shunt_trio.cli import Failure
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location
 from shunt_trio.ledger.store import Store, Use, default_path
-from shunt_trio.text import aligned, dollars
+from shunt_trio.text import aligned, counted, dollars
 from shunt_trio.wire.rawjson import encode
 
 LOCK_SECONDS = 5
@@ -53,6 +53,11 @@ def _table(by: str, rows: list[Use]) -> Iterator[str]:
     yield from aligned([line[:columns] for line in table], "<>>>>"[:columns])
     if total.subscription:
         yield "\nSubscription use is at list prices. You do not pay it."
+    if total.estimated_turns:
+        yield (
+            f"\nThe tokens of {counted(total.estimated_turns, 'turn')} are an estimate: the"
+            " answer was cut short, or did not report them."
+        )
     if total.refresh_cost and by != "model":
         yield (
             f"\nKeep-warm's refreshes cost {dollars(total.refresh_cost)} of what was paid, and"

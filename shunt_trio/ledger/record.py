@@ -9,10 +9,20 @@ from msgspec.structs import replace
 from shunt_trio.config.resolved import Backend, Chain, Config
 from shunt_trio.config.routers import Tiers
 from shunt_trio.cost.prices import Payer, by_model
-from shunt_trio.ledger.rows import CLIENT_LEFT, Bill, Entry, Failure, Figures, Purpose, Row, Stay
+from shunt_trio.ledger.rows import (
+    CLIENT_LEFT,
+    Bill,
+    Entry,
+    Failure,
+    Figures,
+    Purpose,
+    Row,
+    Stay,
+    agent_name,
+)
 from shunt_trio.routing.base import Decision, Source, Tier, Turn
 from shunt_trio.routing.facts import Baseline, Bookmarked, Judged, Staged, Stayed
-from shunt_trio.text import printable, short_id
+from shunt_trio.text import printable
 from shunt_trio.upstream.call import Answered, Caller
 from shunt_trio.upstream.chain import Responded
 from shunt_trio.wire.facts import Fact
@@ -93,9 +103,7 @@ class Record(Struct):
             ending=served.ending if served and served.ending is not Ending.COMPLETED else None,
             tier=self.tier,
             source=self.decision.source if self.decision else None,
-            agent=(printable(hints.agent_type, 40) or short_id(hints.agent))
-            if hints.agent
-            else None,
+            agent=agent_name(hints),
             signals=next((fact.signals for fact in self.facts(Staged)), None),
             judge=figures.judge,
             judge_failed_before=bool(judged and judged.has_failed_before),
@@ -107,6 +115,7 @@ class Record(Struct):
             payer=Payer.of(served.backend if served else self.chain(self.target)[0], hints),
             spilled=bool(served and self._has_spilled(served.backend)),
             over_budget=self.is_over_budget and served is None,
+            estimated=any(bill.usage.is_estimate for bill in bills),
         )
         is_main = not hints.delegated and not turn.is_side
         return Row(hints.session, printable(turn.model), is_main, entry, figures, bills)

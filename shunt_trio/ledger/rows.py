@@ -11,6 +11,8 @@ from shunt_trio.config.resolved import Config
 from shunt_trio.cost.prices import Dollars, Payer, plus, price
 from shunt_trio.routing.base import Outcome, Release, Source, Tier
 from shunt_trio.routing.signals import Signals
+from shunt_trio.text import printable, short_id
+from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.markers import SHORT_LIFE
 from shunt_trio.wire.monitor import Ending
 from shunt_trio.wire.usage import Usage
@@ -63,6 +65,10 @@ class Failure(Struct, frozen=True):
     status: int  # 0 for no response at all
 
 
+def agent_name(hints: Hints) -> str | None:
+    return (printable(hints.agent_type, 40) or short_id(hints.agent)) if hints.agent else None
+
+
 class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
     """One turn of a timeline."""
 
@@ -89,6 +95,7 @@ class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
     payer: Payer = Payer.KEY
     spilled: bool = False  # a subscription could not serve it, so a key paid
     over_budget: bool = False
+    estimated: bool = False  # a call did not report all that it used
 
     @property
     def answerer(self) -> str:

@@ -47,7 +47,7 @@ CREATE TABLE turns (
     id INTEGER PRIMARY KEY, at REAL NOT NULL, day INTEGER NOT NULL, session BLOB NOT NULL,
     cost REAL, baseline REAL, paid REAL, subscription REAL, budgeted REAL, spared REAL,
     tier TEXT, judge TEXT, bookmark_hit INTEGER, is_refresh INTEGER,
-    is_main INTEGER, model TEXT, entry TEXT
+    is_estimate INTEGER, is_main INTEGER, model TEXT, entry TEXT
 );
 CREATE INDEX turns_by_time ON turns (at);
 CREATE TABLE bills (
@@ -55,6 +55,7 @@ CREATE TABLE bills (
     purpose TEXT, model TEXT, upstream TEXT, account TEXT, payer TEXT,
     input INTEGER, output INTEGER, cache_read INTEGER, cache_creation INTEGER,
     cache_creation_1h INTEGER, searches INTEGER, is_fast INTEGER, is_in_us INTEGER,
+    is_estimate INTEGER,
     PRIMARY KEY (turn, n)
 ) WITHOUT ROWID;
 CREATE INDEX unpriced_bills ON bills (model) WHERE dollars IS NULL;
@@ -75,14 +76,15 @@ GROUP BY day, session, tier, judge, bookmark_hit, is_refresh, cost IS NULL, base
 """
 _USE_OF_TURNS = """
 SELECT {key}, SUM(NOT is_refresh), TOTAL(paid), TOTAL(subscription), SUM(cost IS NULL),
-    TOTAL(IIF(is_refresh, cost, 0)), TOTAL(spared)
+    TOTAL(IIF(is_refresh, cost, 0)), TOTAL(spared), SUM(is_estimate)
 FROM turns WHERE {at} >= ? GROUP BY {key}
 """
 _USE_OF_MODELS = """
 SELECT model, SUM(purpose = 'answer'), TOTAL(IIF(payer = 'key', dollars, 0)),
     TOTAL(IIF(payer = 'subscription', dollars, 0)),
     COUNT(DISTINCT IIF(dollars IS NULL, turn, NULL)),
-    TOTAL(IIF(purpose = 'refresh', dollars, 0)), NULL
+    TOTAL(IIF(purpose = 'refresh', dollars, 0)), NULL,
+    COUNT(DISTINCT IIF(is_estimate, turn, NULL))
 FROM bills WHERE at >= ? AND purpose != 'baseline' GROUP BY model
 """
 
@@ -105,6 +107,7 @@ class Use(Struct):
     unpriced_turns: int = 0
     refresh_cost: float = 0.0
     refresh_spared: float = 0.0
+    estimated_turns: int = 0
 
     def add(self, amounts: Sequence[Any]) -> None:
         for name, amount in zip(self.__struct_fields__[1:], amounts, strict=True):
@@ -192,17 +195,17 @@ class Store:
             for row in batch.rows:
                 f, entry = row.figures, row.entry
                 turn = db.execute(
-                    f"INSERT INTO turns VALUES (NULL{', ?' * 16})",
+                    f"INSERT INTO turns VALUES (NULL{', ?' * 17})",
                     (
                         *(entry.at, row.day, row.session, *_amounts(f), f.spared),
-                        *(f.tier, f.judge, f.bookmark_hit, f.is_refresh),
+                        *(f.tier, f.judge, f.bookmark_hit, f.is_refresh, entry.estimated),
                         *(row.is_main, row.model, encode(entry).decode()),
                     ),
                 ).lastrowid
                 # A baseline's tokens are needed only until it has a price.
                 kept = [b for b in row.bills if b.purpose != Purpose.BASELINE or f.baseline is None]
                 db.executemany(
-                    f"INSERT INTO bills VALUES (?{', ?' * 16})",
+                    f"INSERT INTO bills VALUES (?{', ?' * 17})",
                     [(turn, n, entry.at, *_columns(bill)) for n, bill in enumerate(kept)],
                 )
             db.executemany(

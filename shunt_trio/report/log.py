@@ -45,6 +45,7 @@ def log_turn(record: Record, entry: Entry) -> None:
         "cached": usage and usage.cache_read,
         "out": usage and usage.output,
         "cost": dollars(entry.cost, 4),
+        "estimated": "true" if entry.estimated else None,
         "baseline": record.tiers and dollars(entry.baseline, 4),
         "time": f"{record.seconds:.2f}s",
         "session": short_id(hints.session) or None,

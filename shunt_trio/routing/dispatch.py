@@ -254,7 +254,8 @@ class Dispatcher:
         conversation.last_target, conversation.size = decision.target, turn.size
         conversation.cache.write(backend, prompt, usage)
         # A client that marks nothing has no cache for a bookmark to miss.
-        if bookmark and bookmark.backend == backend and usage.prompt > usage.input:
+        has_cache = usage.prompt > usage.input and not usage.is_estimate
+        if bookmark and bookmark.backend == backend and has_cache:
             turn.facts.append(Bookmarked(bookmark.check(conversation, prompt, usage)))
         self.fallback.answered(turn, decision.target)
         if decision.on_answer:

@@ -56,6 +56,7 @@ class LiveDelivery:
         record: Record,
         nursery: trio.Nursery,
         path: str,
+        cached_at: Callable[[Backend], int],
     ) -> None:
         turn = record.turn
         self._upstreams = upstreams
@@ -76,6 +77,7 @@ class LiveDelivery:
             turn.facts,
             nursery,
             exchange.method,
+            cached_at,
         )
 
     def admits(self, target: ModelId) -> bool:
@@ -200,6 +202,7 @@ class LiveDelivery:
                     headers=for_judge(self._call.headers),
                     path=MESSAGES,
                     caller=Caller.ROUTER,
+                    cached_at=None,
                     max_bytes=bounds.max_bytes,
                 ) as (_, reply):
                     pass

@@ -142,6 +142,7 @@ class KeepWarm:
             and served.ending in (None, Ending.COMPLETED)
             and (is_attended or record.stop_reason == "tool_use")
             and usage.prompt > usage.input
+            and not usage.is_estimate
             and turn.cache_life == SHORT_LIFE
             and turn.now > self._ended_at.get(hints.session, -math.inf)
         )

@@ -85,7 +85,10 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, kind: TurnKind) -> No
             # Settle, send, relay and commit.
             async with exchange.attended(config.server.sse_keepalive_seconds) as nursery:
                 path = exchange.target(kind.upstream_path)
-                delivery = LiveDelivery(gateway.upstreams, exchange, visitor, record, nursery, path)
+                cached_at = partial(gateway.ledger.last_prompt, turn)
+                delivery = LiveDelivery(
+                    gateway.upstreams, exchange, visitor, record, nursery, path, cached_at
+                )
                 await dispatcher.carry_out(turn, plan, delivery)
         except Exception as error:
             _note_own_error(record, faults.for_client(error))

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shunt_trio.config.resolved import Backend, Chain, Config
 from shunt_trio.net.client import Patience
@@ -14,6 +15,7 @@ from shunt_trio.upstream.accounts import Rotation
 from shunt_trio.upstream.credentials import anonymous, forwarded
 from shunt_trio.upstream.fit import capped, fit, with_schema_as_prose
 from shunt_trio.upstream.translate.chat_request import to_chat
+from shunt_trio.upstream.translate.estimate import estimate_responses_tokens, estimate_tokens
 from shunt_trio.upstream.translate.responses_request import to_responses
 from shunt_trio.upstream.translate.translator import Translator
 from shunt_trio.wire.facts import Fact, Facts
@@ -91,6 +93,8 @@ class Call(Struct, frozen=True):
     facts: Facts
     nursery: trio.Nursery  # the request's
     method: str = "POST"
+    # How many of the prompt's tokens a backend is likely to have cached. Only an estimate asks.
+    cached_at: Callable[[Backend], int] | None = None
     has_other_tier: bool = False  # the router could still turn to it
     caller: Caller = Caller.CLIENT
     max_bytes: int = MAX_ANSWER_BYTES
@@ -133,6 +137,15 @@ class Outbound(Struct, frozen=True):
     @property
     def translator(self) -> Translator | None:
         return self.new_translator() if self.new_translator else None
+
+
+def with_prompt(used: Usage, call: Call, backend: Backend) -> Usage:
+    """`used`, with an estimate of the prompt if `backend` has taken a turn and reported none."""
+    if used.prompt or not call.is_turn:
+        return used
+    tokens = (estimate_responses_tokens if call.is_responses else estimate_tokens)(call.request)
+    cached = min(call.cached_at(backend), tokens) if call.cached_at else 0
+    return replace(used, input=tokens - cached, cache_read=cached, is_estimate=True)
 
 
 def able(call: Call, chain: Chain) -> list[Backend]:

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from shunt_trio.config.resolved import Backend, Chain
 from shunt_trio.net.client import Cut, Incoming, Oversized
-from shunt_trio.upstream.call import Answered, Attempted, Call, Caller
+from shunt_trio.upstream.call import Answered, Attempted, Call, Caller, with_prompt
 from shunt_trio.upstream.responses_monitor import ResponsesMonitor, usage_of_response
 from shunt_trio.upstream.stamps import Stamper
 from shunt_trio.upstream.translate.errors import (
@@ -57,6 +57,7 @@ class Events:
         self.one_deadline = incoming.one_deadline
         self._incoming = incoming
         self._filter = filter
+        self._translator = filter if isinstance(filter, Translator) else None
         self._call = call
         self._idle = call.idle_seconds
         self._backend = backend
@@ -68,21 +69,35 @@ class Events:
     def pending(self) -> int:
         return self.monitor.pending + (self._filter.pending if self._filter else 0)
 
+    @property
+    def usage(self) -> Usage:
+        """What to pay for. A stream that failed before any content costs only what it reported.
+
+        A translator's own events cannot say, since they open with an estimate for the client.
+        """
+        monitor = self.monitor
+        used = (self._translator.answer if self._translator else monitor).used
+        has_failed = monitor.ending in (Ending.ERROR_EVENT, Ending.UPSTREAM_CUT)
+        is_refused = has_failed and not (monitor.has_content or used.output)
+        return used if is_refused else with_prompt(used, self._call, self._backend)
+
+    def note_dropped(self) -> None:
+        """No reply will hold these events, but the provider may bill them."""
+        call, ending = self._call, self.monitor.ending or Ending.CLIENT_DISCONNECT
+        if (usage := self.usage) != Usage():
+            call.facts.append(Answered(self._backend, call.model, call.caller, usage, ending))
+
     async def hidden_error(self) -> "Reply | None":
         """Read on to the first block. If an error comes before it, give that as a refusal."""
-        call, monitor, is_dropped = self._call, self.monitor, True
+        is_dropped = True
         try:
             await self._read_opening()
             refusal = self._opening_error()
             is_dropped = refusal is not None
             return refusal
         finally:
-            # Also if the client has left: the provider has said what it read, and may bill that.
-            if is_dropped and monitor.usage != Usage():
-                ending = monitor.ending or Ending.CLIENT_DISCONNECT
-                call.facts.append(
-                    Answered(self._backend, call.model, call.caller, monitor.usage, ending)
-                )
+            if is_dropped:  # also if the client has left
+                self.note_dropped()
 
     async def _read_opening(self) -> None:
         monitor, nursery = self.monitor, self._call.nursery
@@ -98,8 +113,7 @@ class Events:
         self._opening, self.has_begun = opening, bool(opening)
 
     def _opening_error(self) -> "Reply | None":
-        monitor = self.monitor
-        translator = self._filter if isinstance(self._filter, Translator) else None
+        monitor, translator = self.monitor, self._translator
         if monitor.has_content or monitor.ending in (None, Ending.COMPLETED):
             return None
         if translator and translator.reported:
@@ -183,7 +197,7 @@ class Reply(Struct):
 
     @property
     def usage(self) -> Usage:
-        return self.events.monitor.usage if self.events else self.whole_usage
+        return self.events.usage if self.events else self.whole_usage
 
 
 async def receive(
@@ -253,6 +267,7 @@ async def _relayed(incoming: Incoming, call: Call, backend: Backend, can_move_on
     try:
         body = stamper.whole(body) if stamper else body
     except ApiError as error:
+        call.facts.append(Answered(backend, call.model, call.caller, usage_of(body, Usage()), None))
         return Reply.error(error)
     response = Response(status, headers, body if asked == backend.model else renamed(body, asked))
     return Reply(response, status, whole_usage=usage_of(body, Usage()))
@@ -265,7 +280,10 @@ async def _responses(incoming: Incoming, call: Call, backend: Backend, can_move_
         return await _streamed(incoming, events, can_move_on)
     body = await incoming.read_all(call.idle_seconds, call.max_bytes)
     body = _whole_json(body) if _is_plain(headers, JSON) else body
-    return Reply(Response(status, headers, body), status, whole_usage=usage_of_response(body))
+    used = usage_of_response(body)
+    if not (view(body, _Failed) or _Failed()).error:  # one in the `background` reports nothing
+        used = with_prompt(used, call, backend)
+    return Reply(Response(status, headers, body), status, whole_usage=used)
 
 
 async def _streamed(incoming: Incoming, events: Events, can_move_on: bool) -> Reply:
@@ -300,15 +318,19 @@ async def _translated(
         headers = [EVENT_STREAM, (b"cache-control", b"no-cache")]
         return Reply(Response(200, headers, b""), incoming.status, events)
     assembler = Assembler()
-    while (frames := await events.read()) is not None:
-        assembler.feed(frames)
-        if assembler.size + events.pending > call.max_bytes:
-            raise Oversized(call.max_bytes)
+    try:
+        while (frames := await events.read()) is not None:
+            assembler.feed(frames)
+            if assembler.size + events.pending > call.max_bytes:
+                raise Oversized(call.max_bytes)
+    except BaseException:
+        events.note_dropped()
+        raise
     if assembler.error is None:
         response = Response(200, [JSON], assembler.message())
     else:
         response = Response(
             400 if TOO_LONG.encode() in assembler.error else 502, [JSON], assembler.error
         )
-    usage = events.monitor.usage
+    usage = events.usage
     return Reply(response, incoming.status, is_garbled=translator.is_garbled, whole_usage=usage)

@@ -40,7 +40,14 @@ def usage_of_response(body: bytes) -> Usage:
 class ResponsesMonitor(Monitor):
     error_body = staticmethod(ApiError.openai_body)
 
+    @property
+    def used(self) -> Usage:
+        """Nothing is reported before the end. OpenAI sends a delta for each token."""
+        is_reported = self.usage.output or not self._deltas
+        return self.usage if is_reported else self.usage.with_output_of(self._deltas)
+
     def _inspect(self, frames: bytes) -> bytes:
+        self._deltas += frames.count(b'"delta":')
         self.has_content = self.has_content or b'"response.output_' in frames
         if not self.ending and _may_end(frames):
             for _, data in sse.parse(frames):

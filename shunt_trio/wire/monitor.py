@@ -12,10 +12,11 @@ from msgspec import Raw, Struct
 from shunt_trio.wire import sse
 from shunt_trio.wire.rawjson import ABSENT, encode, updated, view
 from shunt_trio.wire.response import ApiError, broken_stream
-from shunt_trio.wire.usage import Usage
+from shunt_trio.wire.usage import BYTES_PER_TOKEN, Usage
 
 MAX_RENAMED_FRAME = 64 << 10
 
+_DELTA_FRAMING_BYTES = 120  # about so much of a `content_block_delta` frame is not the answer
 _NOTABLE = re.compile(rb"event: ?(message_start|message_delta|message_stop|error)[ \t]*[\r\n]")
 
 
@@ -63,6 +64,16 @@ class Monitor:
         self.stop_reason: str | None = None
         self.has_content = False  # a block has begun
         self.error = b""  # the data of the `error` event, or of the one that we made for a cut
+        self._deltas = self._delta_bytes = 0
+
+    @property
+    def used(self) -> Usage:
+        """The output is reported only at the end, so until then it is estimated."""
+        is_reported = self.usage.prompt and (self.stop_reason or self.ending is Ending.COMPLETED)
+        if is_reported or not self.has_content:
+            return self.usage
+        written = self._delta_bytes - self._deltas * _DELTA_FRAMING_BYTES
+        return self.usage.with_output_of(max(written // BYTES_PER_TOKEN, self._deltas))
 
     @property
     def pending(self) -> int:
@@ -85,6 +96,9 @@ class Monitor:
 
     def _inspect(self, frames: bytes) -> bytes:
         self.has_content = self.has_content or b"content_block_" in frames
+        if deltas := frames.count(b'"content_block_delta"'):
+            self._deltas += deltas
+            self._delta_bytes += len(frames)
         result, read_to = frames, 0
         for match in _NOTABLE.finditer(frames):
             at = match.start()

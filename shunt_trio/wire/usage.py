@@ -3,10 +3,12 @@
 from typing import Annotated, NamedTuple, TypeVar
 
 from msgspec import Meta, Raw, Struct
+from msgspec.structs import replace
 
 from shunt_trio.wire.rawjson import ABSENT, edit, elements, view
 
 T = TypeVar("T")
+BYTES_PER_TOKEN = 4
 MAX_COUNT = 1 << 30  # no call uses more; a larger figure is a fault, such as an unsigned -1
 _Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)] | None
 _NOT_IN_THE_TOTALS = ("compaction", "advisor_message")
@@ -53,11 +55,16 @@ class Usage(Struct, frozen=True):
     searches: int = 0
     is_fast: bool = False
     is_in_us: bool = False
+    is_estimate: bool = False  # the gateway has made up for figures that never came
     passes: tuple[Pass, ...] = ()  # that the counts above leave out
 
     @property
     def prompt(self) -> int:
         return self.input + self.cache_read + self.cache_creation
+
+    def with_output_of(self, tokens: int) -> "Usage":
+        """With an estimate of the output, unless more has been reported."""
+        return replace(self, output=max(self.output, tokens), is_estimate=True)
 
     def updated(self, usage: Raw) -> "Usage":
         """With the figures of a `usage` object in place of ours: a stream's are cumulative."""
@@ -74,6 +81,7 @@ class Usage(Struct, frozen=True):
             _either(tools.web_search_requests, self.searches),
             report.speed == "fast" if report.speed else self.is_fast,
             report.inference_geo == "us" if report.inference_geo else self.is_in_us,
+            self.is_estimate,
             (_passes(report.iterations) if report.iterations else ()) or self.passes,
         )
 

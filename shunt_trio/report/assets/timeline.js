@@ -62,8 +62,8 @@ function describe(turn, number) {
       turn.source && fact("Source", element("code", turn.source), turn.tier && `, ${turn.tier} tier`),
       turn.signals && fact("Signals", signalWords(turn.signals)),
       turn.judge && fact("Judge", OUTCOMES[turn.judge]),
-      fact("Tokens", `${count(turn.prompt)} in, ${count(turn.output)} out`),
-      fact("Cost", isPaid ? dollars(turn.cost, fineCents) : "on your subscription"),
+      fact("Tokens", `${count(turn.prompt)} in, ${count(turn.output)} out`, turn.estimated && " (est.)"),
+      fact("Cost", isPaid ? dollars(turn.cost, fineCents) : "on your subscription", isPaid && turn.estimated && " (est.)"),
       isPaid && turn.tier && fact("All capable", dollars(turn.baseline, fineCents), turn.baseline && " (est.)"),
     ),
   ];

@@ -5,7 +5,6 @@ import re
 from msgspec import Raw
 from msgspec.structs import replace
 
-from shunt_trio.upstream.translate.estimate import BYTES_PER_TOKEN
 from shunt_trio.upstream.translate.events import Delta, EventWriter, OpenBlock, StopReason
 from shunt_trio.upstream.translate.names import CallIds, random_id, server_id
 from shunt_trio.upstream.translate.options import thinks
@@ -14,7 +13,7 @@ from shunt_trio.upstream.translate.think_tags import ThinkTags, unfinished
 from shunt_trio.upstream.translate.tools import NO_SEARCH, Toolbox, must_search
 from shunt_trio.wire.rawjson import ABSENT, encode, view
 from shunt_trio.wire.request import Request
-from shunt_trio.wire.usage import Usage
+from shunt_trio.wire.usage import BYTES_PER_TOKEN, Usage
 
 
 class Stops:
@@ -109,6 +108,14 @@ class Answer:
     def pending(self) -> int:
         undecided = len(self._stops.pending) if self._stops else 0
         return self.kept + self.events.pending + self.reasoning.size + undecided
+
+    @property
+    def used(self) -> Usage:
+        """What the upstream has reported, or for want of that, the output so far."""
+        usage = replace(self.usage, searches=self._searches)
+        if usage.output or not self._written:
+            return usage
+        return usage.with_output_of(-(-self._written // BYTES_PER_TOKEN))
 
     def start(self, id: str | None) -> None:
         if not id or _is_reused_id(id):
@@ -271,6 +278,7 @@ class Answer:
 
     def _finish(self, reason: StopReason, sequence: str | None) -> None:
         self._carry()
-        usage = self.usage if self.usage.prompt else Usage(self._estimate, self.usage.output)
-        output = usage.output or -(-self._written // BYTES_PER_TOKEN)
-        self.events.finish(reason, sequence, replace(usage, output=output, searches=self._searches))
+        used = self.used
+        self.events.finish(
+            reason, sequence, used if used.prompt else replace(used, input=self._estimate)
+        )

@@ -110,13 +110,13 @@ class ChatTranslator(Translator):
             return
         chunk = decode(_CHUNK, data)
         groq, has_failed = chunk.x_groq, chunk.base_resp and chunk.base_resp.status_code
+        if usage := chunk.usage or (groq and groq.usage):
+            self.answer.count(usage_in(usage))
         if chunk.error or chunk.object == "error" or has_failed or (groq and groq.error):
             self.report(data)
             return
         if not self.answer.events.started:
             self.answer.start(chunk.id)
-        if usage := chunk.usage or (groq and groq.usage):
-            self.answer.count(usage_in(usage))
         if chunk.choices:
             self._read_choice(chunk.choices[0])
 
@@ -133,11 +133,11 @@ class ChatTranslator(Translator):
         self.answer.finish(self._reason or StopReason.TOOL_USE)
 
     def _read_choice(self, choice: _Choice) -> None:
+        if choice.usage:
+            self.answer.count(usage_in(choice.usage))
         if choice.error:
             self.report(encode({"error": choice.error}))
             return
-        if choice.usage:
-            self.answer.count(usage_in(choice.usage))
         if choice.delta:
             self._read_delta(choice.delta)
         if (

@@ -1,16 +1,19 @@
 """A token count without a tokenizer. Text is measured as it lies in the body, escapes and all."""
 
+import re
+
 from shunt_trio.upstream.translate.content import MEDIA_TYPES
 from shunt_trio.upstream.translate.tools import Tool, tools_of
 from shunt_trio.wire.message import Block, blocks_in
 from shunt_trio.wire.rawjson import is_array
 from shunt_trio.wire.request import Request
+from shunt_trio.wire.usage import BYTES_PER_TOKEN
 
-BYTES_PER_TOKEN = 4
 _TOKENS_PER_MESSAGE = 4
 _TOKENS_PER_TOOL = 8
 _TOKENS_PER_MEDIUM = 1600
 _QUOTES = len('""')
+_INLINE_MEDIUM = re.compile(rb';base64,[^"]*')
 
 
 def estimate_tokens(request: Request, tools: list[Tool] | None = None) -> int:
@@ -22,6 +25,12 @@ def estimate_tokens(request: Request, tools: list[Tool] | None = None) -> int:
         size += len(tool.name) + max(len(tool.description) - _QUOTES, 0) + len(tool.input_schema)
     framing = _TOKENS_PER_MESSAGE * len(request.messages) + _TOKENS_PER_TOOL * len(tools)
     return max(-(-size // BYTES_PER_TOKEN) + framing, 1)
+
+
+def estimate_responses_tokens(request: Request) -> int:
+    """Of a request in OpenAI's Responses protocol, whose items are not decoded."""
+    media = [found.end() - found.start() for found in _INLINE_MEDIUM.finditer(request.body)]
+    return (request.size - sum(media)) // BYTES_PER_TOKEN + _TOKENS_PER_MEDIUM * len(media)
 
 
 def _size(blocks: list[Block], *, nested: bool = False) -> int:

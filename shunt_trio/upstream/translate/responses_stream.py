@@ -119,6 +119,8 @@ class ResponsesTranslator(Translator):
             return
         kind = event.type = event.type or name.decode(errors="replace")
         response = event.response
+        if response and response.usage:
+            self.answer.count(usage_in(response.usage))
         if kind in _FAILURES or event.error or (response and response.error):
             self.report(data)
             return
@@ -234,7 +236,6 @@ class ResponsesTranslator(Translator):
 
     def _finish(self, event: _Event) -> None:
         response, answer = event.response or _Response(), self.answer
-        answer.count(usage_in(response.usage))
         why = (response.incomplete_details or _Incomplete()).reason
         status = "incomplete" if event.type == "response.incomplete" else response.status
         reason = reason_for(why or status or "completed")

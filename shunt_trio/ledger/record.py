@@ -124,7 +124,7 @@ class Record(Struct):
         for answer in self.facts(Answered):
             purpose = Purpose.JUDGE if answer.caller is Caller.ROUTER else Purpose.DISCARDED
             purpose = Purpose.ANSWER if answer is served else purpose
-            yield from self._bills_of(purpose, answer.backend, answer.usage)
+            yield from self._bills_of(purpose, answer.backend, answer.usage, answer.account)
         if served is None:
             yield Bill(Purpose.ANSWER, printable(self.target), "", "", Payer.NOBODY, Usage(), 0.0)
             return
@@ -132,10 +132,9 @@ class Record(Struct):
         baseline: Baseline | Answered = next(reversed(self.facts(Baseline)), served)
         yield from self._bills_of(Purpose.BASELINE, baseline.backend, baseline.usage)
 
-    def _bills_of(self, purpose: Purpose, backend: Backend, usage: Usage) -> Iterator[Bill]:
-        attempts = self.facts(Responded)
-        accounts = [fact.account for fact in attempts if fact.backend.place == backend.place]
-        account = accounts[-1].name if accounts and accounts[-1] else ""
+    def _bills_of(
+        self, purpose: Purpose, backend: Backend, usage: Usage, account: str = ""
+    ) -> Iterator[Bill]:
         payer = Payer.of(backend, self.turn.hints)
         for model, used in by_model(backend.model, usage):
             if used.cache_creation_1h is None:

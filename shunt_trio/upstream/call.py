@@ -55,6 +55,7 @@ class Answered(Fact):
     caller: Caller
     usage: Usage
     ending: Ending | None  # of a stream
+    account: str = ""
 
 
 class Walked(Fact):
@@ -99,6 +100,10 @@ class Call(Struct, frozen=True):
     caller: Caller = Caller.CLIENT
     max_bytes: int = MAX_ANSWER_BYTES
     max_idle_seconds: float = math.inf
+    account: str = ""  # that this attempt is signed with
+
+    def note_answer(self, backend: Backend, usage: Usage, ending: Ending | None = None) -> None:
+        self.facts.append(Answered(backend, self.model, self.caller, usage, ending, self.account))
 
     @property
     def is_probe(self) -> bool:

@@ -20,7 +20,6 @@ from shunt_trio.upstream.accounts import (
     rotation_for,
 )
 from shunt_trio.upstream.call import (
-    Answered,
     Attempted,
     Call,
     Caller,
@@ -41,7 +40,6 @@ from shunt_trio.upstream.translate.errors import error_message
 from shunt_trio.upstream.translate.estimate import estimate_tokens
 from shunt_trio.wire.facts import Fact
 from shunt_trio.wire.headers import Headers, back_in, legal
-from shunt_trio.wire.monitor import Ending
 from shunt_trio.wire.response import ApiError, Response
 
 # The statuses that move on to the next backend. If all fail, the client gets the lowest rank.
@@ -91,12 +89,8 @@ class Upstreams:
             yield backend, reply
         finally:
             if 200 <= reply.raw_status < 300:
-                ending = (
-                    (reply.events.monitor.ending or Ending.CLIENT_DISCONNECT)
-                    if reply.events
-                    else None
-                )
-                call.facts.append(Answered(backend, call.model, call.caller, reply.usage, ending))
+                ending = reply.events.ending if reply.events else None
+                (reply.attempt or call).note_answer(backend, reply.usage, ending)
             if reply.events:
                 await reply.events.aclose()
 
@@ -268,6 +262,7 @@ class Upstreams:
         note(incoming.status)
         if account and backend.upstream.is_pool and call.is_turn:
             self.pools.hear(backend, account, incoming.headers, began)
+        call = replace(call, account=account.name) if account else call
         return await receive(incoming, call, backend, outbound.translator, can_move_on=can_move_on)
 
     async def _connect(

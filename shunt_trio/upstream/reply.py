@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from shunt_trio.config.resolved import Backend, Chain
 from shunt_trio.net.client import Cut, Incoming, Oversized
-from shunt_trio.upstream.call import Answered, Attempted, Call, Caller, with_prompt
+from shunt_trio.upstream.call import Attempted, Call, Caller, with_prompt
 from shunt_trio.upstream.responses_monitor import ResponsesMonitor, usage_of_response
 from shunt_trio.upstream.stamps import Stamper
 from shunt_trio.upstream.translate.errors import (
@@ -81,11 +81,15 @@ class Events:
         is_refused = has_failed and not (monitor.has_content or used.output)
         return used if is_refused else with_prompt(used, self._call, self._backend)
 
+    @property
+    def ending(self) -> Ending:
+        """For when no more will be read."""
+        return self.monitor.ending or Ending.CLIENT_DISCONNECT
+
     def note_dropped(self) -> None:
         """No reply will hold these events, but the provider may bill them."""
-        call, ending = self._call, self.monitor.ending or Ending.CLIENT_DISCONNECT
         if (usage := self.usage) != Usage():
-            call.facts.append(Answered(self._backend, call.model, call.caller, usage, ending))
+            self._call.note_answer(self._backend, usage, self.ending)
 
     async def hidden_error(self) -> "Reply | None":
         """Read on to the first block. If an error comes before it, give that as a refusal."""
@@ -162,6 +166,7 @@ class Reply(Struct):
     is_oversized: bool = False
     is_garbled: bool = False
     whole_usage: Usage = Usage()
+    attempt: Call | None = None  # that an upstream gave it for
 
     @classmethod
     def error(cls, error: ApiError) -> Self:
@@ -228,6 +233,7 @@ async def receive(
     finally:
         if reply is None or reply.events is None:
             await incoming.aclose()
+    reply.attempt = call
     return reply
 
 
@@ -267,7 +273,7 @@ async def _relayed(incoming: Incoming, call: Call, backend: Backend, can_move_on
     try:
         body = stamper.whole(body) if stamper else body
     except ApiError as error:
-        call.facts.append(Answered(backend, call.model, call.caller, usage_of(body, Usage()), None))
+        call.note_answer(backend, usage_of(body, Usage()))
         return Reply.error(error)
     response = Response(status, headers, body if asked == backend.model else renamed(body, asked))
     return Reply(response, status, whole_usage=usage_of(body, Usage()))

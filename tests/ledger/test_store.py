@@ -10,8 +10,11 @@ from pathlib import Path
 import pytest
 import trio
 
-from shunt_trio.ledger.store import FORMAT, Store
+from shunt_trio import clock
+from shunt_trio.ledger.store import FORMAT, Store, default_path
 from shunt_trio.server import saving
+from shunt_trio.wire.usage import Usage
+from tests.report import made_up
 from tests.routing.rig import FAILING, NOTES, QUIET, Rig
 from tests.support.anthropic_streams import limit_headers
 from tests.support.configs import CAPABLE, EFFICIENT, TODAYS, table, tiers
@@ -41,6 +44,12 @@ async def running(path, config=ADAPTIVE, api=None):
         await nursery.start(rig.gateway.saving.run, path)
         yield rig
         nursery.cancel_scope.cancel()
+
+
+def a_new_process(path, *options):
+    """Its clock starts from the date as it is now."""
+    clock._start.set(None)
+    return running(path, *options)
 
 
 async def until(rig, condition):
@@ -133,13 +142,40 @@ async def test_a_turn_that_had_no_price_gets_one_when_the_catalog_does(path, has
     assert path.exists() == has_file
 
 
-async def test_turns_older_than_400_days_go(path, suspend):
-    for days in (0, 2, 399):
-        suspend(days * 86_400)
-        async with running(path) as rig:
-            await rig.route()
-            await trio.sleep(0.1)
-    assert turns_in(path) == 2
+def forget(path):
+    with closing(Store(path, 1)) as store:
+        while store.forget_some():
+            pass
+
+
+def test_the_last_400_days_that_have_turns_are_kept(tmp_path):
+    rows = [made_up.row("s", time.time() - 2 * days * made_up.DAY, 1, 1) for days in range(410)]
+    made_up.write(tmp_path, [("s", "api", rows)])
+    forget(path := default_path({"HOME": str(tmp_path)}))
+    assert turns_in(path) == 1 + 400
+
+
+async def test_a_date_far_ahead_erases_no_turn_no_pin_and_no_part_of_a_budget(path, suspend):
+    config, years = table("[budget]", month=100) + ADAPTIVE, 2 * 365 * 86_400
+    async with running(path, config) as rig:
+        await rig.route()
+        await rig.request("POST", "/pin", {"tier": "capable", "session_id": "session-1"})
+        [budget] = (await rig.status())["allowances"]
+
+    def is_as_before(status):
+        return status["allowances"][0]["used"] == pytest.approx(budget["used"])
+
+    suspend(years)
+    async with running(path, config) as rig:
+        await rig.route(session="under the wrong date")
+        forget(path)
+        suspend(-years)
+        await rig.subscriber(session="under the right date")
+        await until(rig, is_as_before)
+    async with a_new_process(path, config) as rig:
+        assert is_as_before(status := await rig.status())
+        assert (status["turns"], len(status["history"])) == (3, 1)
+        assert await rig.route(QUIET) == (CAPABLE, "pinned")
 
 
 async def test_a_locked_store_stops_no_turn_and_catches_up(path):
@@ -218,3 +254,40 @@ async def test_a_store_of_format_1_opens_whole(path, suspend):
         0.00036525
     )
     assert [(each["name"], each["used"]) for each in status["allowances"]] == [("5h", 0.4)]
+
+
+async def test_after_the_clock_is_put_right_times_are_shown_and_stored_by_the_date(path, suspend):
+    config = table("[budget]", day=100) + ADAPTIVE
+    async with running(path, config) as rig:
+        suspend(7200)
+        suspend(-7200)
+        rig.api.headers = limit_headers(h5=(0.3, 600))
+        await rig.subscriber(session="subscriber")
+        await rig.sources(FAILING, f"{FAILING} Edit")
+        await rig.request("POST", "/pin", {"tier": "capable", "session_id": "b", "seconds": 600})
+        await rig.route(session="b")
+        shown = [await rig.status()]
+    async with a_new_process(path, config, rig.api) as rig:
+        assert await rig.sources(f"{FAILING} Edit Edit") == "sticky"
+        shown.append(await rig.status())
+        suspend(301)
+        assert await rig.sources(f"{FAILING} Edit Edit Edit") == "cache_cold"
+        suspend(-301)
+    now = time.time()
+    for status in shown:
+        (window, budget), sessions = status["allowances"], status["sessions"]
+        [pin] = filter(None, (each["pin"] for each in sessions))
+        [stay] = filter(None, (each["latest"].get("stay") for each in sessions))
+        times = [window["resets_at"], pin["until"], stay["moved_at"]]
+        assert times == pytest.approx([now + 600, now + 600, now], abs=60)
+        assert time.localtime(budget["resets_at"] + 30)[3:5] == (0, 0)
+
+
+async def test_a_row_that_cannot_be_written_stops_neither_the_gateway_nor_later_rows(path, caplog):
+    async with running(path) as rig:
+        row = made_up.row("s", time.time(), 1, 1)
+        row.bills[0].usage = Usage(output=2**64)
+        rig.gateway.enter(row)
+        await until(rig, lambda status: "a fault in the gateway: OverflowError" in caplog.text)
+        await rig.route()
+    assert turns_in(path) == 1

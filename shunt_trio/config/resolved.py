@@ -33,6 +33,7 @@ class Backend(Struct, frozen=True, dict=True):
     effort: str | None
     service_tier: str | None
     login: str = ""  # of a ChatGPT plan, once the pool has picked one
+    is_other_origin: bool = False  # a passthrough that the caller's credential is not meant for
 
     def __str__(self) -> str:
         return f"{self.model} at {self.upstream.name}"
@@ -147,6 +148,18 @@ class Backend(Struct, frozen=True, dict=True):
 Chain = tuple[Backend, ...]
 
 
+def _with_origins_marked(backends: list[Backend]) -> Chain:
+    """The caller's credential is for one origin: that of the chain's first passthrough.
+
+    Each backend carries the answer, so it still holds when a turn uses only a part of the chain.
+    """
+    first = next((each.upstream.origin for each in backends if each.is_passthrough), None)
+    return tuple(
+        replace(each, is_other_origin=each.is_passthrough and each.upstream.origin != first)
+        for each in backends
+    )
+
+
 class Config(Struct, frozen=True, dict=True):
     file: File
     upstreams: dict[str, Upstream]  # in failover order
@@ -200,9 +213,8 @@ class Config(Struct, frozen=True, dict=True):
     def explicit_chain(self, model: ModelId) -> Chain:
         """Empty for an id that falls to the default provider."""
         if (entry := self.models.get(model)) and (mapped := entry.upstream_model):
-            return tuple(
-                self.backend(name, mapped[name]) for name in self.upstreams if name in mapped
-            )
+            names = [name for name in self.upstreams if name in mapped]
+            return _with_origins_marked([self.backend(name, mapped[name]) for name in names])
         if route := self.routes.get(model):
             return (self.backend(route.provider, route.upstream_model or model, route),)
         for rule in self.file.route_prefixes:

@@ -8,7 +8,7 @@ import re
 
 from msgspec.structs import replace
 
-from shunt_trio.config.resolved import Backend, Chain
+from shunt_trio.config.resolved import Chain
 from shunt_trio.ledger.record import Record
 from shunt_trio.routing.base import Decision, Plan, Turn
 from shunt_trio.server.gateway import Runtime
@@ -43,24 +43,19 @@ def _plan(runtime: Runtime, turn: Turn) -> tuple[Plan, Chain]:
     turn.is_side = True
     if turn.model:
         targets = [dispatcher.plan(turn).target, *(dispatcher.tiers(turn.model) or ())]
-        backends = [backend for target in targets for backend in _trusted(config.chain(target))]
+        backends = [backend for target in targets for backend in config.chain(target)]
     else:
         targets = [*dispatcher.current_targets(turn.hints.session)]
-        named = [backend for target in targets for backend in _trusted(config.chain(target))]
+        named = [backend for target in targets for backend in config.chain(target)]
         backends = [replace(backend, model="") for backend in named if backend.is_claude]
         backends.append(config.backend(config.server.default_provider, ""))
+    backends = [backend for backend in backends if not backend.is_other_origin]
     relayed = [backend for backend in backends if backend.upstream.kind == "anthropic"]
     if not relayed:
         why = f"{backends[0]} does not speak Anthropic's protocol, so it has no such path"
         raise ApiError(404, why)
     backend = next((each for each in relayed if each.is_claude), relayed[0])
     return Plan.fixed(Decision(backend.model, None)), (backend,)
-
-
-def _trusted(chain: Chain) -> list[Backend]:
-    """Less the backends that would get the caller's credential alone, but not in their chain."""
-    origin = next((each.upstream.origin for each in chain if each.is_passthrough), None)
-    return [each for each in chain if not each.is_passthrough or each.upstream.origin == origin]
 
 
 def _was_billed(record: Record) -> bool:

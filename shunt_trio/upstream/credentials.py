@@ -42,19 +42,14 @@ def forwarded(headers: Headers, config: Config, chain: Chain, backend: Backend) 
     """The client's headers as the `anthropic` upstream of `backend` may see them."""
     kept = _passable(headers, config)
     own = [pair for pair in kept if pair[0] in CREDENTIALS]
-    allowed = _without_tokens(own, config) if _is_trusted(backend, chain) else []
+    is_meant_for_it = backend.is_passthrough and not backend.is_other_origin
+    allowed = _without_tokens(own, config) if is_meant_for_it else []
     bearer = bare_credential(find(allowed, b"authorization"))
     if len(allowed) > 1 and bearer.startswith(LOGIN_PREFIX):
         allowed = [pair for pair in allowed if pair[0] != b"x-api-key"]
     if len(allowed) < len(own):
         kept = [pair for pair in kept if pair[0] not in CREDENTIALS or pair in allowed]
     return kept if allowed else without_betas(kept, (b"oauth-",))
-
-
-def _is_trusted(backend: Backend, chain: Chain) -> bool:
-    """The caller's credential is for one origin: that of the chain's first passthrough."""
-    origins = (each.upstream.origin for each in chain if each.is_passthrough)
-    return backend.is_passthrough and backend.upstream.origin == next(origins)
 
 
 def _without_tokens(credentials: Headers, config: Config) -> Headers:

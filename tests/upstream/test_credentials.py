@@ -94,3 +94,11 @@ async def test_a_gateway_token_or_a_key_beside_a_login_is_dropped(sent, kept):
 async def test_oauth_betas_go_with_the_callers_credential(auth, betas, kept):
     [arrived] = await arrivals(upstream("http://up", auth=auth), CALLER | {"anthropic-beta": betas})
     assert arrived.get("anthropic-beta") == kept
+
+
+async def test_a_used_up_budget_does_not_hand_the_callers_credential_to_the_next_origin():
+    config = upstream("https://first") + upstream("https://second", "second")
+    config += table("[[models]]", id="m", upstream_model={"anthropic": "dear", "second": "free"})
+    config += table("[catalog.free]", input_price=0, output_price=0) + table("[budget]", day=0)
+    [arrived] = await arrivals(config, CALLER)
+    assert (arrived["host"], credentials(arrived)) == ("second", {})

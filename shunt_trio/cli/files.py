@@ -14,11 +14,6 @@ def claude_home() -> Path:
     return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
 
 
-def cache_home() -> Path:
-    given = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return given if given.is_absolute() else Path.home() / ".cache"
-
-
 def this_program() -> list[str]:
     """The command that runs this very `shunt`, from any folder and with any PATH."""
     if getattr(sys, "frozen", False):

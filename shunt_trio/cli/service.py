@@ -11,7 +11,8 @@ from shunt_trio.cli import Failure, complain
 from shunt_trio.cli.files import refuse_existing, this_program, write_all
 from shunt_trio.config.address import Address
 from shunt_trio.config.errors import ConfigError
-from shunt_trio.config.load import Location, config_home
+from shunt_trio.config.folders import config_home
+from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.secrets import read_text, shown
 

@@ -7,6 +7,7 @@ exit Claude Code prints a command to resume with, which names a settings file bu
 
 import hashlib
 import json
+import os
 import re
 import time
 from collections.abc import Callable
@@ -16,8 +17,9 @@ from pathlib import Path
 import msgspec
 
 from shunt_trio.cli import Failure
-from shunt_trio.cli.files import cache_home, write_all
+from shunt_trio.cli.files import write_all
 from shunt_trio.cli.settings import Object, OwnSettings
+from shunt_trio.config.folders import cache_folder
 from shunt_trio.config.secrets import read_text
 
 KEPT_SECONDS = 30 * 86400  # as long as Claude Code keeps a session that can be resumed
@@ -81,7 +83,7 @@ def merged(theirs: Object, ours: Object) -> Object:
 def save(settings: Object) -> Path:
     """Named by its content, so that no start changes the file of a session that is running."""
     text = json.dumps(settings, indent=2) + "\n"
-    folder = cache_home() / "shunt"
+    folder = cache_folder(os.environ)
     path = folder / f"claude-{hashlib.sha256(text.encode()).hexdigest()[:12]}.json"
     write_all({path: text})
     for other in folder.glob("claude-*.json"):

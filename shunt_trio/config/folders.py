@@ -1,4 +1,4 @@
-"""Where shunt keeps what it must remember between runs."""
+"""The user's folders, by the XDG rules."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,10 +6,22 @@ from pathlib import Path
 from shunt_trio.config.errors import ConfigError
 
 
+def config_home(environ: Mapping[str, str]) -> Path:
+    return _home(environ, "XDG_CONFIG_HOME", ".config")
+
+
 def state_folder(environ: Mapping[str, str]) -> Path:
-    if (given := Path(environ.get("XDG_STATE_HOME", ""))).is_absolute():
-        return given / "shunt"
+    return _home(environ, "XDG_STATE_HOME", ".local/state") / "shunt"
+
+
+def cache_folder(environ: Mapping[str, str]) -> Path:
+    return _home(environ, "XDG_CACHE_HOME", ".cache") / "shunt"
+
+
+def _home(environ: Mapping[str, str], variable: str, usual: str) -> Path:
+    if (given := Path(environ.get(variable, ""))).is_absolute():
+        return given
     try:
-        return Path(environ.get("HOME") or Path.home()) / ".local/state/shunt"
+        return Path(environ.get("HOME") or Path.home()) / usual
     except RuntimeError:
-        raise ConfigError("", "there is no home folder; set HOME or XDG_STATE_HOME") from None
+        raise ConfigError("", f"there is no home folder; set HOME or {variable}") from None

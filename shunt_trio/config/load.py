@@ -15,6 +15,7 @@ from shunt_trio.config.address import Address
 from shunt_trio.config.catalog import build_catalog
 from shunt_trio.config.checks import check, check_exposure, routing_tables
 from shunt_trio.config.errors import ConfigError
+from shunt_trio.config.folders import config_home
 from shunt_trio.config.network import unused_variables
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import public_id
@@ -87,12 +88,6 @@ def _stamp(name: bytes) -> object:
     except OSError as error:
         return error.errno
     return found.st_ino, found.st_size, found.st_ctime_ns
-
-
-def config_home(environ: Mapping[str, str]) -> Path:
-    home = Path(environ.get("HOME") or Path.home())
-    given = Path(environ.get("XDG_CONFIG_HOME", ""))
-    return given if given.is_absolute() else home / ".config"
 
 
 def parse(

@@ -414,3 +414,13 @@ DOCS = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
 def test_each_config_in_the_manual_loads_without_a_warning(text):
     environ = dict.fromkeys(re.findall(r"[A-Z_]+_(?:KEY|TOKENS)", DOCS), "me:dummy")
     assert not checks.warnings(parse(text, environ))
+
+
+def test_a_user_without_a_home_needs_only_the_xdg_variable(monkeypatch):
+    def no_home():
+        raise RuntimeError
+
+    monkeypatch.setattr(Path, "home", no_home)
+    assert Location.find(None, {"XDG_CONFIG_HOME": "/x"}).path == Path("/x/shunt/shunt.toml")
+    with pytest.raises(ConfigError, match="set HOME or XDG_CONFIG_HOME"):
+        Location.find(None, {})

@@ -17,13 +17,14 @@ from shunt_trio.cli.files import claude_home
 from shunt_trio.cli.settings import (
     WITHOUT_GATEWAY,
     Object,
-    Offer,
     OwnSettings,
     added_settings,
+    ask_for_offer,
     is_set,
     read_own,
     variables,
 )
+from shunt_trio.config.offer import Offer
 
 # Claude Code knows these commands only as its first argument. After an option they are a prompt.
 _FIRST_WORD_COMMANDS = ("attach", "kill", "logs", "respawn", "rm", "stop")
@@ -79,7 +80,7 @@ def _settings(access: Access, args: list[str], *, is_plain: bool) -> Object:
 
 def _ask(access: Access, model: str | None, *, is_plain: bool) -> Offer:
     try:
-        offer = Offer.from_gateway(access, model)
+        offer = ask_for_offer(access, model)
     except Failure as failure:
         is_exported = os.environ.get("ANTHROPIC_BASE_URL") == access.url
         first = "unset ANTHROPIC_BASE_URL and " * is_exported
@@ -88,7 +89,7 @@ def _ask(access: Access, model: str | None, *, is_plain: bool) -> Offer:
         if not is_plain:
             raise Failure(why) from None
         complain(f"warning: {why}")
-        return Offer.from_config(access.config, model)
+        return Offer.of(access.config, model)
     if access.problem:
         complain(f"warning: the gateway keeps its last good config. {access.problem}")
     return offer

@@ -14,8 +14,9 @@ from contextlib import suppress
 from shunt_trio.cli import Failure, complain
 from shunt_trio.cli.access import Access, claude_command
 from shunt_trio.cli.files import claude_home
-from shunt_trio.cli.settings import Object, Offer, added_settings, read_own, variables
+from shunt_trio.cli.settings import Object, added_settings, ask_for_offer, read_own, variables
 from shunt_trio.config.load import Location
+from shunt_trio.config.offer import Offer
 
 
 def main(arguments: Namespace) -> None:
@@ -32,10 +33,10 @@ def main(arguments: Namespace) -> None:
 
 def _settings(access: Access) -> Object:
     """For the user's own settings file, so no project's settings count."""
-    offer = Offer.from_config(access.config, None)
+    offer = Offer.of(access.config, None)
     if access.problem:  # only a running gateway still knows the routers
         with suppress(Failure):
-            offer = Offer.from_gateway(access, None)
+            offer = ask_for_offer(access, None)
     return added_settings(access, offer, [read_own(claude_home() / "settings.json")])
 
 

@@ -10,7 +10,6 @@ import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
@@ -18,7 +17,7 @@ from msgspec import Struct
 
 from shunt_trio.cli.access import Access
 from shunt_trio.config.errors import ConfigError
-from shunt_trio.config.resolved import Config
+from shunt_trio.config.offer import Offer, OfferedRouter
 from shunt_trio.config.secrets import read_text
 
 Object = dict[str, object]
@@ -46,39 +45,15 @@ _LEAST_SETTING = 100_000
 _LEAST_WINDOW = 60_000  # in less, it would compact on every turn
 
 
-class Router(Struct):
-    model: str
-    label: str
-    targets: list[str]
-    behaves_as: str | None = None
-
-
-class Offer(Struct):
-    """What a gateway has for Claude Code. `server/model_list.py` works it out."""
-
-    routers: list[Router] = []
-    background_model: str | None = None
-    model: str = ""  # the session's
-    windows: dict[str, int] = {}  # in tokens, by id
-
-    @classmethod
-    def from_gateway(cls, access: Access, model: str | None) -> "Offer":
-        """For a session on `model`, or else on the first router."""
-        routes = access.get(f"/routes?{urlencode({'session_model': model or ''})}", _Routes)
-        # A gateway that has run since before an upgrade may not know the question.
-        return routes.claude_code or cls.from_config(access.config, model)
-
-    @classmethod
-    def from_config(cls, config: Config, model: str | None) -> Self:
-        # Imported here because it brings the whole server, which is slow to import.
-        from shunt_trio.server.model_list import offer_to_claude_code
-
-        return msgspec.convert(offer_to_claude_code(config, model), cls)
-
-
 class _Routes(Struct):
     data: list[object]
     claude_code: Offer | None = None
+
+
+def ask_for_offer(access: Access, model: str | None) -> Offer:
+    routes = access.get(f"/routes?{urlencode({'session_model': model or ''})}", _Routes)
+    # A gateway that has run since before an upgrade may not know the question.
+    return routes.claude_code or Offer.of(access.config, model)
 
 
 class OwnSettings(Struct, rename="camel"):
@@ -144,7 +119,7 @@ def _windows(offer: Offer, own: list[OwnSettings]) -> dict[str, int]:
     }
 
 
-def _picker(routers: list[Router], own: list[OwnSettings]) -> Object:
+def _picker(routers: list[OfferedRouter], own: list[OwnSettings]) -> Object:
     """The user's rows, then ours. Claude Code reads only the strongest picker, and merges none."""
     picker = next((each.model_picker for each in own if each.model_picker is not None), {})
     given = picker.get("options")
@@ -161,7 +136,7 @@ def _picker(routers: list[Router], own: list[OwnSettings]) -> Object:
     return picker | {"options": rows}
 
 
-def _carried(router: Router, own: list[OwnSettings]) -> Object:
+def _carried(router: OfferedRouter, own: list[OwnSettings]) -> Object:
     """The user's settings for the capable model, such as effort. `behavesAs` leaves them behind."""
     carried: Object = {}
     settled: set[str] = set()  # keys for which a stronger setting already applies to the router

@@ -5,14 +5,11 @@ from urllib.parse import parse_qs
 
 from msgspec.structs import asdict
 
-from shunt_trio.config.catalog import undated
-from shunt_trio.config.resolved import Config
+from shunt_trio.config.offer import Offer
 from shunt_trio.config.routers import (
     Auto,
-    Conditional,
     Noop,
     Pinned,
-    Prefill,
     RouterTable,
     Stage,
     public_id,
@@ -25,10 +22,6 @@ from shunt_trio.upstream.model_list import provider_models
 from shunt_trio.wire.response import Response
 
 _Object = dict[str, object]
-
-HAIKU = "claude-haiku-5-5"  # what Claude Code runs background jobs on, without a gateway
-# Claude Code turns these into Claude ids before it asks for them.
-_CLIENT_ALIASES = ("default", "best", "fable", "opus", "opusplan", "sonnet", "haiku")
 
 _LISTED_FIELDS = (
     "id",
@@ -89,7 +82,7 @@ async def list_routes(gateway: Gateway, exchange: Exchange) -> None:
     routers = [_describe_router(runtime, m.id, m.router) for m in file.models if m.router]
     answer = _known([("data", routes), ("routers", routers or None)])
     if asked := parse_qs(exchange.query, keep_blank_values=True).get("session_model"):
-        answer["claude_code"] = offer_to_claude_code(runtime.config, asked[0])
+        answer["claude_code"] = Offer.of(runtime.config, asked[0])
     await exchange.respond(Response.json(answer))
 
 
@@ -107,50 +100,3 @@ def _describe_router(runtime: Runtime, model: str, table: RouterTable) -> _Objec
     elif not isinstance(table, Noop):
         fields |= _default_answer(runtime, model)
     return _known(fields.items())
-
-
-def offer_to_claude_code(config: Config, model: str | None) -> _Object:
-    """What `shunt claude` tells the client, for a session on `model` or on the first router."""
-    routers = {each.id: each.router for each in config.models.values() if each.router}
-    rows = [
-        {
-            "model": name,
-            "label": config.models[name].display_name or name,
-            "targets": list(dict.fromkeys(table.answerers)),
-            "behaves_as": _capable_claude_model(config, table),
-        }
-        for name, table in routers.items()
-    ]
-    model = public_id(model or next(iter(routers), "default"))
-    windows = {id: size for id in (*config.models, *config.routes) if (size := config.window(id))}
-    background = _background_model(config, model)
-    return {"routers": rows, "background_model": background, "model": model, "windows": windows}
-
-
-def _capable_claude_model(config: Config, table: RouterTable) -> str | None:
-    """Claude Code has no description of any other maker's models."""
-    capable = config.chain(table.answerers[0])[0].model if table.answerers else ""
-    return undated(capable) if "claude" in capable else None
-
-
-def _background_model(config: Config, model: str) -> str | None:
-    """Haiku, if it is served where the session goes anyway. Else the session's cheapest model.
-
-    Titles and prompt hooks hold the conversation's text, so they must reach no further provider.
-    """
-    entry = config.models.get(model)
-    if entry and isinstance(entry.router, Conditional | Prefill):
-        targets, cheapest = entry.router.answerers, model  # their order says nothing of price
-    elif entry and entry.router:
-        targets, cheapest = entry.router.answerers, (model, *entry.router.answerers)[-1]
-    elif model in _CLIENT_ALIASES:
-        targets, cheapest = (f"claude-{model}",), None  # the client then uses the session's model
-    else:
-        targets, cheapest = (model,), model
-    serving_claude = {
-        backend.upstream.name
-        for backend in (config.chain(target)[0] for target in targets)
-        if backend.is_claude and backend.model.startswith("claude-")  # by Anthropic's own names
-    }
-    stays_there = all(backend.upstream.name in serving_claude for backend in config.chain(HAIKU))
-    return HAIKU if stays_there else cheapest

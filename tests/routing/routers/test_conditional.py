@@ -7,11 +7,11 @@ import pytest
 
 from shunt_trio import clock
 from shunt_trio.config import checks
+from shunt_trio.config.offer import Offer
 from shunt_trio.config.routers import Conditional, Rule, When
 from shunt_trio.replay.simulation import why_not_replayable
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.state import State
-from shunt_trio.server.model_list import offer_to_claude_code
 from tests.cli.commands import User
 from tests.config.test_fuzz import outcomes
 from tests.config.test_refusals import AT, refusal
@@ -197,7 +197,7 @@ def test_check_says_what_a_rule_over_the_clock_costs():
 
 def test_background_jobs_do_not_go_around_the_rules():
     config = parsed(conditional(rule(TAGGED, "far"), default_target="near"))
-    assert offer_to_claude_code(config, None)["background_model"] == "claude-auto"
+    assert Offer.of(config, None).background_model == "claude-auto"
 
 
 def test_replay_leaves_it_out_with_a_reason():

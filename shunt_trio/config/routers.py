@@ -1,7 +1,7 @@
 """The tables of `[models.router]` and `[models.subagents]`.
 
 They are frozen and hold every effective value. So two tables are equal exactly if nothing in them
-was edited, and the table itself serves as its router's *fingerprint*.
+was edited. A pin keeps its router's table, and by that a reload tells whether the pin still holds.
 """
 
 import math

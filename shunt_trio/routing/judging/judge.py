@@ -37,7 +37,7 @@ class Judge:
     def calls(self, turn: Turn) -> JudgeCalls:
         """Without a session it is new each time, and so bounds only this request."""
         calls = self._calls.get(turn.conversation_key)
-        if calls is None or calls.fingerprint != self._table or self._has_lapsed(calls, turn):
+        if calls is None or calls.router != self._table or self._has_lapsed(calls, turn):
             calls = JudgeCalls(self._table, turn.now)
         calls.last_turn = turn.now
         return self._calls.put(turn.conversation_key, calls)

@@ -15,7 +15,7 @@ from shunt_trio.cost.allowances import NEAR_LIMIT, Allowance
 from shunt_trio.cost.prices import Payer
 from shunt_trio.cost.prompt_cache import input_cost
 from shunt_trio.routing.base import Key, Release, Source, Tier, Turn, whole_session
-from shunt_trio.routing.routers.stage_router import Choice, PinnedRouter
+from shunt_trio.routing.pinned import Choice, PinnedRouter
 from shunt_trio.routing.signals import Signals, batch_failed, estimate
 from shunt_trio.routing.state import Context
 from shunt_trio.routing.state.pins import Pin

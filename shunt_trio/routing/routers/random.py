@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from shunt_trio.config.routers import ModelId, Random
 from shunt_trio.routing.base import Decision, Plan, Source, Turn
-from shunt_trio.routing.state import Context, Dice
+from shunt_trio.routing.state import Context, Draws
 
 
 class RandomRouter:
@@ -17,15 +17,15 @@ class RandomRouter:
         self._table = table
         self._totals = list(accumulate(table.shares))
         self._salt = (table.seed or 0).to_bytes(8, "little") + context.model.encode()
-        self._dice = context.state.dice.setdefault(context.model, Dice(table.seed))
+        self._draws = context.state.draws.setdefault(context.model, Draws(table.seed))
         self.default = Decision(self._target(0), Source.RANDOM)
 
     def plan(self, turn: Turn) -> Plan:
         if self._table.affinity == "session" and turn.hints.session_id:
             draw = int.from_bytes(hashlib.sha256(self._salt + turn.hints.session_id).digest()[:8])
             return Plan.fixed(Decision(self._target(draw), Source.RANDOM_SESSION))
-        decision = Decision(self._target(self._dice.upcoming), Source.RANDOM)
-        return Plan.fixed(decision, self._dice.roll)
+        decision = Decision(self._target(self._draws.upcoming), Source.RANDOM)
+        return Plan.fixed(decision, self._draws.advance)
 
     def _target(self, draw: int) -> ModelId:
         total = self._totals[-1]

@@ -1,7 +1,7 @@
 """All that routing remembers of sessions. No router keeps a table of its own.
 
 A *conversation* is one agent's history under one model id: a session has its main one, and one for
-each sub-agent. Every table is a `SessionTable`, and so bounded. Times are those of `clock.now`.
+each sub-agent. A `SessionTable` is bounded. Times are those of `clock.now`.
 
 | Table | Written | A reload | Expires | A restart |
 |---|---|---|---|---|
@@ -10,7 +10,7 @@ each sub-agent. Every table is a `SessionTable`, and so bounded. Times are those
 | `hand_pins` | By the user | Kept | At their time, or after an idle day | Kept |
 | `plan_mode` | By a hook, or before the call | Kept | Never | Kept |
 | `subscriptions` | After any response | Kept | At each window's reset | Kept |
-| `dice` | Before the call | Kept, unless its targets, weights or seed changed | Never | Forgets |
+| `draws` | Before the call | Kept, unless its targets, weights or seed changed | Never | Forgets |
 | `notes` | Before the call | Kept | Never | Keeps those whose text is the config's |
 | `overflows`, `refused_media` | After the refusal | Forgets | When the history no longer has the cause | Forgets |
 | `failures`, `tier_rests` | After the refusal | Forgets | With an answer; at the time given | Forgets |
@@ -22,8 +22,8 @@ What a turn teaches is written only once its answer has come whole, so the retry
 failed finds things as they were. Pins and counts of judge calls are the exception, because turns
 that run at the same time must see them.
 
-`saved` has the form in which tables outlive a restart. Which account of a pool a session is on is no
-matter of routing, and is kept by `upstream/accounts.py`.
+`saved` has the form in which tables outlive a restart. A session's account in a pool is not a matter
+of routing, and is kept by `upstream/accounts.py`.
 
 A reload makes a new `State`, which shares the tables that are kept. Turns that are still running
 write to the old one, so nothing that an old router decided reaches a new one.
@@ -116,7 +116,7 @@ class KeptNotes(Struct):
 class JudgeCalls(Struct):
     """What a conversation has used of `max_judge_calls`."""
 
-    fingerprint: Bounded
+    router: Bounded  # an edit to it starts the count again
     last_turn: float
     made: int = 0
     was_refused: bool = False
@@ -141,14 +141,14 @@ class Redo(Struct, frozen=True):
     note: Note
 
 
-class Dice:
-    """The next draw is made ahead, so that a plan can read it without a write."""
+class Draws:
+    """Of a `random` router. The next is made ahead, so that `plan` can read it without a write."""
 
     def __init__(self, seed: int | None) -> None:
         self._generator = random.Random(seed)
-        self.roll()
+        self.advance()
 
-    def roll(self) -> None:
+    def advance(self) -> None:
         self.upcoming = self._generator.getrandbits(64)
 
 
@@ -174,7 +174,7 @@ class State:
         self.pins = Pins()
         self.pin_judge_calls: SessionTable[JudgeCalls] = SessionTable()
         self.conversations: SessionTable[Conversation] = SessionTable()
-        self.dice: dict[ModelId, Dice] = {}
+        self.draws: dict[ModelId, Draws] = {}
         self.hand_pins: SessionTable[HandPin] = SessionTable()
         self.plan_mode: SessionTable[bool] = SessionTable()  # as the client's hooks report it
         self.subscriptions: SessionTable[Reading] = SessionTable()  # by upstream and account
@@ -182,9 +182,7 @@ class State:
         self.overflows: SessionTable[Overflow] = SessionTable()
         self.refused_media: SessionTable[RefusedMedia] = SessionTable()
         self.failures: SessionTable[Failures] = SessionTable()
-        self.tier_rests: SessionTable[float] = (
-            SessionTable()
-        )  # their ends, by target and credential
+        self.tier_rests: SessionTable[float] = SessionTable()  # until; by target and credential
         self.routers: defaultdict[ModelId, RouterState] = defaultdict(RouterState)
 
     def reloaded(self, old: Config, new: Config) -> Self:
@@ -194,7 +192,7 @@ class State:
         state.conversations, state.notes = self.conversations, self.notes
         state.hand_pins, state.plan_mode = self.hand_pins, self.plan_mode
         state.subscriptions = self.subscriptions
-        state.dice = {m: dice for m, dice in self.dice.items() if _odds(old, m) == _odds(new, m)}
+        state.draws = {m: each for m, each in self.draws.items() if _odds(old, m) == _odds(new, m)}
         return state
 
     def forget_edited(self, config: Config) -> None:
@@ -202,7 +200,7 @@ class State:
         tables = {model.id: model.router for model in config.models.values()}
 
         def is_current(key: Key, value: Pin | JudgeCalls) -> bool:
-            return value.fingerprint == tables.get(key.model)
+            return value.router == tables.get(key.model)
 
         self.pins.keep_only(is_current)
         self.pin_judge_calls.keep_only(is_current)

@@ -9,7 +9,7 @@ import math
 from collections import OrderedDict
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shunt_trio.config.routers import Routing
 from shunt_trio.routing.base import Key, Source, Tier
@@ -21,16 +21,16 @@ class Pin(Struct):
     dwell: int  # turns served on this tier
     capable_turns_left: int  # of `capable_hold_turns`
     by_judge: bool
-    compacted: bool  # the latch: the session has been compacted while this pin lived
+    compacted: bool  # the session has been compacted since it was first pinned
     last_seen: float
     expires: float
-    fingerprint: Any  # its router's table
+    router: Any = field(name="fingerprint")  # its table in the config; in the store, a checksum
     sequence: int  # the order in which turns were decided
     moved_by: Source = Source.NO_SIGNAL  # why it came to this tier
     moved_at: float = 0.0
     has_room: bool = False  # it is on the capable tier because its allowances are on pace
     was_asked: bool = False  # its latest prompt asks for the capable tier
-    owed_note: str | None = None  # a handoff note that no answer has yet been given to
+    owed_note: str | None = None  # a handoff note, sent with each turn until one is answered
 
 
 class Pins(SessionTable[Pin]):
@@ -39,9 +39,9 @@ class Pins(SessionTable[Pin]):
         self.next_sequence = itertools.count().__next__
         self._none_expires_before = math.inf  # spares a full store a sweep at each insert
 
-    def live(self, key: Key | None, fingerprint: Routing, now: float) -> Pin | None:
+    def live(self, key: Key | None, router: Routing, now: float) -> Pin | None:
         pin = self.get(key)
-        return pin if pin and now <= pin.expires and pin.fingerprint == fingerprint else None
+        return pin if pin and now <= pin.expires and pin.router == router else None
 
     def write(self, key: Key | None, pin: Pin) -> Pin | None:
         """Store `pin`, and give the live pin that it replaced.
@@ -49,7 +49,7 @@ class Pins(SessionTable[Pin]):
         If a turn that was decided later has written already, `pin` is dropped. Either way, a
         compaction that one of the two has seen is remembered.
         """
-        stored, live = self.get(key), self.live(key, pin.fingerprint, pin.last_seen)
+        stored, live = self.get(key), self.live(key, pin.router, pin.last_seen)
         if live:
             live.compacted = pin.compacted = live.compacted or pin.compacted
         if stored and stored.sequence > pin.sequence:

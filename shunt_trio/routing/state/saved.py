@@ -70,8 +70,8 @@ def dump(state: State, keys: Iterable[Key]) -> Iterator[Saved]:
         for table in _SHAPES:
             value = _moved(getattr(state, table).get(key), -ahead)
             if isinstance(value, Pin):
-                is_kept, checksum = isinstance(value.fingerprint, Adaptive), _sum(value.fingerprint)
-                value = replace(value, fingerprint=checksum, owed_note=None) if is_kept else None
+                is_kept, checksum = isinstance(value.router, Adaptive), _sum(value.router)
+                value = replace(value, router=checksum, owed_note=None) if is_kept else None
             elif isinstance(value, KeptNotes):
                 placed = [
                     _SavedNote(
@@ -94,9 +94,9 @@ def restore(state: State, config: Config, note_texts: Iterable[str], rows: list[
         value = _moved(view(data or b"", _SHAPES[table]), ahead) if table in _SHAPES else None
         if isinstance(value, Pin):
             router = config.models[key.model].router if key.model in config.models else None
-            is_same = value.fingerprint == _sum(router)
+            is_same = value.router == _sum(router)
             if is_same and not state.pins.get(key):
-                state.pins.write(key, replace(value, fingerprint=router, sequence=-1))
+                state.pins.write(key, replace(value, router=router, sequence=-1))
         elif value is not None and getattr(state, table).get(key) is None:
             is_notes = isinstance(value, _SavedNotes)
             getattr(state, table).put(key, _notes(value, texts) if is_notes else value)

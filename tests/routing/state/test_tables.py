@@ -131,6 +131,6 @@ def test_the_compaction_latch_survives_a_race_whichever_write_comes_first(order)
     pins, key, table = Pins(), Key("claude-auto", b"session"), Noop(type="noop")
     for sequence in order:
         state = {"compacted": sequence == 1, "last_seen": 0, "expires": 1, "sequence": sequence}
-        pins.write(key, Pin(Tier.CAPABLE, 1, 0, by_judge=False, fingerprint=table, **state))
+        pins.write(key, Pin(Tier.CAPABLE, 1, 0, by_judge=False, router=table, **state))
     survivor = pins.live(key, table, now=0)
     assert (survivor.sequence, survivor.compacted) == (2, True)

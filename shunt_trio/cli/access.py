@@ -25,7 +25,7 @@ from shunt_trio.wire.rawjson import view
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 10  # the call may be what makes systemd start the gateway
+TIMEOUT_SECONDS = 10  # the call may be what makes systemd start the gateway
 MAX_ANSWER_BYTES = 16 << 20
 
 _SALVAGED_KEYS = ("server.bind", "server.auth.header", "server.auth.tokens_env")
@@ -36,7 +36,7 @@ class _Error(Struct):
     message: str
 
 
-class _Refusal(Struct):
+class _ErrorBody(Struct):
     error: _Error
 
 
@@ -70,15 +70,14 @@ class Access(Struct, frozen=True):
             status, body = self._fetch(path, posting)
             if status == HTTPStatus.OK:
                 return msgspec.json.decode(body, type=shape)
-            refusal = view(body, _Refusal)
             if status == HTTPStatus.UNAUTHORIZED:
                 why = f"the gateway at {self.url} wants a token that this config does not give"
-            elif refusal:
-                why = refusal.error.message
+            elif said := view(body, _ErrorBody):
+                why = said.error.message
             else:
                 why = f"{self.url} answered with status {status}"
         except TimeoutError:
-            why = f"{self.url} gave no answer in {PATIENCE_SECONDS} s"
+            why = f"{self.url} gave no answer in {TIMEOUT_SECONDS} s"
         except OSError:
             why = (
                 f"no gateway answers at {self.url}; start one with `shunt run`, or as a service"
@@ -90,7 +89,7 @@ class Access(Struct, frozen=True):
 
     def _fetch(self, path: str, body: bytes | None) -> tuple[int, bytes]:
         """`http.client` knows no proxy and follows no redirect, so the token goes nowhere else."""
-        connection = HTTPConnection(urlsplit(self.url).netloc, timeout=PATIENCE_SECONDS)
+        connection = HTTPConnection(urlsplit(self.url).netloc, timeout=TIMEOUT_SECONDS)
         with closing(connection):
             connection.request("POST" if body else "GET", path, body, self.headers)
             response = connection.getresponse()

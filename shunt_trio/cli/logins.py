@@ -8,7 +8,7 @@ from contextlib import aclosing
 import trio
 
 from shunt_trio.cli import Failure
-from shunt_trio.config.errors import left_out
+from shunt_trio.config.errors import why_not_built
 from shunt_trio.config.load import Location
 from shunt_trio.config.plan import PLAN
 from shunt_trio.config.upstreams import Logins
@@ -23,7 +23,7 @@ Job = Callable[[LoginFile, HttpClient, Network], Awaitable[None]]
 def run_with_login(arguments: Namespace, job: Job) -> None:
     """The config need not load, but `shunt.env` counts, as it does for the gateway."""
     if arguments.provider != PLAN:
-        why = left_out(arguments.provider)
+        why = why_not_built(arguments.provider)
         raise Failure(f"the only login is {PLAN}" + (f". {why}" if why else ""))
     logins = Logins.find(Location.find(arguments.config, os.environ).variables())
 

@@ -46,7 +46,7 @@ def _run(arguments: Namespace, supervisor: Supervisor) -> None:
     sockets = supervisor.inherited_sockets()
     bind = _most_exposed(sockets) if sockets else arguments.bind
     location = Location.find(arguments.config, os.environ, bind)
-    stamp, config = location.stamp(), location.load()
+    revision, config = location.revision(), location.load()
     sockets = sockets or [_listen(Address.parse(config.server.bind))]
     gateway = Gateway(
         config,
@@ -54,7 +54,7 @@ def _run(arguments: Namespace, supervisor: Supervisor) -> None:
         knows_users=peer.is_possible(),
         predictors=load_predictors(config, location.path, say=log.info),
     )
-    reloader = Reloader(gateway, location, supervisor, stamp)
+    reloader = Reloader(gateway, location, supervisor, revision)
     process.tune()
     store = default_path(os.environ) if config.server.ledger else None
     gateway.claude_command = _claude_command(gateway, location)

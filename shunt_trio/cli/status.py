@@ -44,7 +44,6 @@ class _Style(StrEnum):
     BOLD = "1"
     DIM = "2"
     BAD = "31"
-    GOOD = "32"
     WARNING = "33"
     CAPABLE = "35"
     EFFICIENT = "36"

@@ -23,11 +23,12 @@ def entry(path: str, label: object) -> str:
 
 def item(path: str, index: int, value: object) -> str:
     """An array's item goes by its id or name if it has one, else by its place from 1."""
-    names = (value.get(key) for key in _LABELS) if isinstance(value, dict) else ()
+    names = (
+        (value.get(key) for key in ("id", "name", "model", "prefix"))
+        if isinstance(value, dict)
+        else ()
+    )
     return entry(path, next((name for name in names if isinstance(name, str)), index + 1))
-
-
-_LABELS = ("id", "name", "model", "prefix")
 
 
 def nearest(word: object, known: Iterable[str]) -> str:
@@ -37,7 +38,7 @@ def nearest(word: object, known: Iterable[str]) -> str:
 
 _POSES = "It works by posing as {}'s own client. Use {} instead"
 # What is not built on purpose -> why, and what to use
-_LEFT_OUT = {
+_NOT_BUILT = {
     "claude claude_oauth": "Anthropic's terms forbid storing or pooling Claude logins. Use"
     ' auth = "passthrough", which passes on the login that Claude Code sends, or API keys',
     "codex chatgpt_oauth": _POSES.format("OpenAI", "the preset `chatgpt-plan` or `openai`"),
@@ -50,10 +51,10 @@ _LEFT_OUT = {
 }
 
 
-def left_out(what: str) -> str | None:
-    return next((why for names, why in _LEFT_OUT.items() if what in names.split()), None)
+def why_not_built(what: str) -> str | None:
+    return next((why for names, why in _NOT_BUILT.items() if what in names.split()), None)
 
 
 def unsupported(what: str) -> str:
-    why = left_out(what)
+    why = why_not_built(what)
     return f"`{what}` is unsupported in shunt-trio" + (f". {why}" if why else "")

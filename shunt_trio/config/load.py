@@ -54,9 +54,9 @@ class Location(Struct, frozen=True, dict=True):
     def _names(self) -> list[bytes]:
         return [bytes(self.path), bytes(self.env_path)]
 
-    def stamp(self) -> object:
+    def revision(self) -> object:
         """It changes whenever one of the two files does."""
-        return list(map(_stamp, self._names))
+        return list(map(_revision, self._names))
 
     @property
     def is_yaml(self) -> bool:
@@ -82,7 +82,7 @@ class Location(Struct, frozen=True, dict=True):
             raise ConfigError(str(self.path), f"cannot be reached: {error.strerror}") from None
 
 
-def _stamp(name: bytes) -> object:
+def _revision(name: bytes) -> object:
     try:
         found = os.stat(name)  # noqa: PTH116 - this runs before every request
     except OSError as error:

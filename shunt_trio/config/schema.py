@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 
 from shunt_trio.config.address import Address
-from shunt_trio.config.errors import ConfigError, entry, left_out
+from shunt_trio.config.errors import ConfigError, entry, why_not_built
 from shunt_trio.config.plan import ACCOUNT_NAME, PLAN_AUTH
 from shunt_trio.config.routers import OverlayTable, RouterTable, Target
 from shunt_trio.config.tables import Count, Fraction, Positive, Table, Text, doc, shaped
@@ -181,7 +181,7 @@ class AccountTable(Table):
 
 def _check_accounts(mode: AuthMode, accounts: tuple[AccountTable, ...]) -> None:
     if mode not in ("api_key", PLAN_AUTH):
-        why = f". {left_out('claude')}" * (mode == "passthrough")
+        why = f". {why_not_built('claude')}" * (mode == "passthrough")
         raise ConfigError("accounts", f'expected only with auth "api_key" or "{PLAN_AUTH}"{why}')
     if not accounts or len({account.name for account in accounts}) < len(accounts):
         raise ConfigError("accounts", "expected one or more accounts, with different names")

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from shunt_trio.config.address import is_loopback, split_url
 from shunt_trio.config.dialects import DIALECTS, PRESETS, Preset, suggested
-from shunt_trio.config.errors import ConfigError, child, entry, left_out, nearest, unsupported
+from shunt_trio.config.errors import ConfigError, child, entry, nearest, unsupported, why_not_built
 from shunt_trio.config.folders import state_folder
 from shunt_trio.config.network import network_for
 from shunt_trio.config.plan import API, ISSUER, PLAN, PLAN_AUTH, may_stand_for
@@ -36,7 +36,7 @@ from shunt_trio.wire.headers import is_value
 from shunt_trio.wire.hints import LOGIN_PREFIX
 
 # These exist without being declared, unless the file has [[upstreams]].
-BUILT_IN = ("anthropic", "openai", "xai")
+_BUILT_IN_PROVIDERS = ("anthropic", "openai", "xai")
 
 REFUSED_PRESETS = ("codex", "grok", "cursor", "kimi-code", "antigravity", "antigravity-cli")
 _REFUSED_KINDS = ("cursor", "gemini", "antigravity", "antigravity_cli")
@@ -47,7 +47,7 @@ _REFUSED_AUTH = [
 ]
 
 
-def refusal(table: dict[str, Any], preset: object, kind: object) -> str | None:
+def _why_unsupported(table: dict[str, Any], preset: object, kind: object) -> str | None:
     """Why an upstream, as written, cannot be served."""
     auth = table.get("auth")
     suspects = [
@@ -114,13 +114,15 @@ def set_aside_unsupported(document: dict[str, Any]) -> dict[str, str]:
     for name, table in list(providers.items()) if isinstance(providers, dict) else ():
         if not isinstance(table, dict):
             continue
-        if why := refusal(table, None if "kind" in table else name, table.get("kind", name)):
+        if why := _why_unsupported(
+            table, None if "kind" in table else name, table.get("kind", name)
+        ):
             refused[name] = why
             del document["providers"][name]
     for table in list(upstreams) if isinstance(upstreams, list) else ():
         if not isinstance(table, dict):
             continue
-        if why := refusal(table, table.get("provider"), table.get("kind")):
+        if why := _why_unsupported(table, table.get("provider"), table.get("kind")):
             refused[str(table.get("name"))] = why
             document["upstreams"].remove(table)
             if not upstreams:  # or the built-in providers would come back
@@ -133,7 +135,7 @@ def resolve_upstreams(file: File, environ: Mapping[str, str]) -> dict[str, Upstr
     if file.upstreams:
         tables = [(entry("upstreams", table.name), table) for table in file.upstreams]
     else:
-        providers = dict.fromkeys(BUILT_IN, ProviderTable()) | file.providers
+        providers = dict.fromkeys(_BUILT_IN_PROVIDERS, ProviderTable()) | file.providers
         tables = [(f"providers.{name}", _as_upstream(name, p)) for name, p in providers.items()]
     for path, table in tables:
         if table.name in upstreams:
@@ -149,7 +151,7 @@ def resolve_upstreams(file: File, environ: Mapping[str, str]) -> dict[str, Upstr
 
 
 def _as_upstream(name: str, provider: ProviderTable) -> UpstreamTable:
-    preset = name if name in (*BUILT_IN, PLAN) else None
+    preset = name if name in (*_BUILT_IN_PROVIDERS, PLAN) else None
     env, header, accounts = provider.api_key_env, provider.api_key_header, provider.accounts
     mode = provider.auth
     if env or header or accounts is not None:
@@ -219,7 +221,9 @@ def _preset(table: UpstreamTable) -> Preset:
 def _dialect(table: UpstreamTable, host: str, port: int) -> str:
     if table.dialect is None:
         # People point the built-in ones at any server that speaks the same protocol.
-        return suggested(host, port, None if table.provider in BUILT_IN else table.provider).name
+        return suggested(
+            host, port, None if table.provider in _BUILT_IN_PROVIDERS else table.provider
+        ).name
     if table.dialect not in DIALECTS:
         problem = f"expected one of {', '.join(DIALECTS)}{nearest(table.dialect, DIALECTS)}"
         raise ConfigError("dialect", problem)
@@ -244,7 +248,9 @@ def _accounts(auth: AuthTable, preset: Preset, environ: Mapping[str, str]) -> tu
         if key and not is_value(key):
             raise ConfigError(where, "expected a key of printable ASCII on one line")
         if key.encode().startswith(LOGIN_PREFIX):
-            raise ConfigError(where, f"this key is a subscription's login. {left_out('claude')}")
+            raise ConfigError(
+                where, f"this key is a subscription's login. {why_not_built('claude')}"
+            )
         account = Account(table.name, Secret(key), table.env or "", table.priority, table.disabled)
         accounts.append(account)
     return tuple(accounts)

@@ -16,10 +16,10 @@ _ENDS = struct.Struct("!HH16s16s")
 _OWNER = struct.Struct("=II")  # a uid and an inode
 _ENDS_AT, _OWNER_AT = _HEAD.size + 4, _HEAD.size + 64
 
-Address = tuple[str, int]
+_End = tuple[str, int]
 
 
-def uid_of(peer: Address, ours: Address) -> int | None:
+def uid_of(peer: _End, ours: _End) -> int | None:
     """None if no process of this machine holds the other end."""
     source, destination = _packed(peer[0]), _packed(ours[0])
     family = socket.AF_INET if len(source) == 4 else socket.AF_INET6

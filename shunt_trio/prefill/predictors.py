@@ -115,7 +115,7 @@ def _load(
     try:
         from shunt_trio.prefill.checkpoint import Checkpoint
         from shunt_trio.prefill.encoder import Encoder
-    except (ImportError, OSError) as error:  # they are there, or the config would not have loaded
+    except (ImportError, OSError) as error:  # the config has checked that they are installed
         problem = f"its libraries are broken ({error}); install `shunt-trio[prefill]` afresh"
         raise ConfigError("type", problem) from None
 

@@ -11,7 +11,7 @@ from shunt_trio.cost.prices import Dollars, plus
 from shunt_trio.ledger.rows import Totals
 from shunt_trio.ledger.sessions import MAX_SESSIONS, Session
 from shunt_trio.replay.recorded import Recorded
-from shunt_trio.replay.simulation import Replayed, Row
+from shunt_trio.replay.simulation import Replayed, TurnRow
 from shunt_trio.report.status import session_json
 from shunt_trio.report.words import spent
 from shunt_trio.text import aligned, counted, dollars, printable, saving, short_id
@@ -187,7 +187,7 @@ def _day(at: float) -> str:
     return time.strftime("%F", time.localtime(at))
 
 
-def turn_table(rows: list[Row]) -> Iterator[str]:
+def turn_table(rows: list[TurnRow]) -> Iterator[str]:
     table = ["turn time agent signals score tier source cost calls".split()]
     for row in rows:
         entry, signals = row.entry, row.entry.signals

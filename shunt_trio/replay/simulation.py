@@ -42,7 +42,7 @@ def why_not_replayable(model: Model) -> str | None:
     return None if model.router and model.router.tiers else "it is not a router with two tiers"
 
 
-class Row(Struct, gc=False):
+class TurnRow(Struct, gc=False):
     entry: Entry
     calls: str  # those whose results the turn brought, with `!` after a failure
 
@@ -54,7 +54,7 @@ class Replayed(Struct):
     flips: int = 0
     last_at: float = float("-inf")
     unpriced: set[str] = set()
-    rows: list[Row] = []  # in the order of time, if they were asked for
+    rows: list[TurnRow] = []  # in the order of time, if they were asked for
 
 
 class _SimulatedDelivery:
@@ -178,7 +178,7 @@ async def replay_session(
             if model == public_id(turn.model):
                 answerer = entry.backend or entry.target
             if keep_rows:
-                replayer.replayed.rows.append(Row(entry, calls))
+                replayer.replayed.rows.append(TurnRow(entry, calls))
         on_turn(turn, answerer)
     for replayer in replayers:
         replayer.replayed.rows.sort(key=lambda row: row.entry.at)

@@ -1,4 +1,4 @@
-"""What routing notes about a turn."""
+"""The facts that routing appends to a turn."""
 
 from shunt_trio.config.resolved import Backend
 from shunt_trio.routing.base import Outcome, Release, Source, Tier

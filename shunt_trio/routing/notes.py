@@ -82,7 +82,7 @@ class Notes:
         return request.replace(messages=[*request.raw_messages(), *_as_messages(note)])
 
     def _place(self, turn: Turn, note: Note) -> None:
-        """Before the call, since the client may keep the thinking of an answer that breaks off."""
+        """Done before the call: the client may keep the thinking of an answer that breaks off."""
         messages = turn.history.messages
         spoken = [at for at, message in enumerate(messages, 1) if message.role != "system"]
         joins_user = note.discarded is None and spoken and messages[spoken[-1] - 1].role == "user"
@@ -149,7 +149,7 @@ def _is_in(placed: PlacedNote, messages: list[Message]) -> bool:
 
 
 def _answer_to(placed: PlacedNote, messages: list[Message]) -> int | None:
-    """Two conversations may begin alike, but their answers have ids and words of their own."""
+    """The fingerprint up to the answer after a note. It tells apart histories that begin alike."""
     later = enumerate(messages[placed.length : placed.length + 3], placed.length + 1)
     length = next((at for at, message in later if message.role == "assistant"), None)
     return length and fingerprint(messages, length)

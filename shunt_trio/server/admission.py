@@ -27,10 +27,6 @@ def keep_out_web_pages(headers: Headers, listening: Address, *, is_for_our_page:
         raise ApiError(403, "the Host header must be localhost or a loopback address")
 
 
-class Untrusted(ApiError):
-    pass
-
-
 class Visitor:
     """Whoever sent a request. Anyone may use a credential of their own; the rest takes trust.
 
@@ -68,11 +64,11 @@ class Visitor:
                 return False
         return True
 
-    def refusal(self) -> Untrusted:
+    def refusal(self) -> ApiError:
         if auth := self._config.server.auth:
-            return Untrusted(401, f"a valid gateway token is required, in {auth.header}")
+            return ApiError(401, f"a valid gateway token is required, in {auth.header}")
         why = "only the gateway's own user may do this; [server.auth] gives tokens to others"
-        return Untrusted(403, why)
+        return ApiError(403, why)
 
 
 def _matches(model: str, pattern: str) -> bool:

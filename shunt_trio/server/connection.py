@@ -29,7 +29,7 @@ STALLED_SECONDS = 60  # for a client that has stopped reading
 LAST_CALL_SECONDS = 0.2  # at shutdown, for a request that is already on its way
 MAX_HEADER_BYTES = 64 << 10
 
-_MESSAGES_AHEAD = 4  # of the app
+_MESSAGES_AHEAD = 4  # pieces of a body that may wait for the app to read them
 _END_OF_BODY = {"type": "http.request", "body": b"", "more_body": False}
 
 
@@ -113,7 +113,7 @@ class _Inbox:
 
 
 class _Connection:
-    """To hypercorn, it is also the task group."""
+    """It also stands in for hypercorn's task group, with `spawn` and `spawn_app`."""
 
     def __init__(self, stream: TcpStream, shared: Connections) -> None:
         self.is_idle = True
@@ -122,7 +122,7 @@ class _Connection:
         self._alive = trio.CancelScope()  # cancelled when the client has gone
         self._head: bytes | None = None  # of a response, while it waits for the body's first piece
         self._backlog = trio.StrictFIFOLock()
-        self._waiting_writes = 0  # one that was cut short counts for good: nothing can follow it
+        self._waiting_writes = 0  # stays above 0 after a write is cut short, so none follows it
 
     def set_idle(self, is_idle: bool) -> None:
         self.is_idle = is_idle

@@ -31,7 +31,7 @@ CHOICES_LISTED = 10
 _Object = dict[str, Raw]
 
 
-class Said(Struct):
+class SessionInfo(Struct):
     """The members that are read, of a hook's input and of the status line's."""
 
     session_id: Raw = ABSENT
@@ -50,23 +50,23 @@ class _PinRequest(Struct, forbid_unknown_fields=True):
     seconds: Annotated[float, Meta(gt=0, le=400 * 86_400)] | None = None
 
 
-async def read_said(exchange: Exchange, max_bytes: int) -> Said:
+async def read_session_info(exchange: Exchange, max_bytes: int) -> SessionInfo:
     body = (await exchange.read_body(max_bytes, lambda size: None)).removeprefix(codecs.BOM_UTF8)
-    return view(body, Said) or view(mend_surrogates(body), Said) or Said()
+    return view(body, SessionInfo) or view(mend_surrogates(body), SessionInfo) or SessionInfo()
 
 
-def learn_names(gateway: Gateway, said: Said) -> bytes:
+def learn_names(gateway: Gateway, info: SessionInfo) -> bytes:
     """Gives the digest of the session's id, or nothing."""
-    session_id = string(said.session_id).encode().strip()
+    session_id = string(info.session_id).encode().strip()
     if not session_id:
         return b""
     session = gateway.ledger.session(key := digest(session_id))
     before = replace(session.names)
     session.know_as(session_id)
-    session.title = printable(string(said.session_name)) or session.title
+    session.title = printable(string(info.session_name)) or session.title
     # `cwd` follows the agent's `cd`, so it counts only while nothing better is known.
-    project = string((view(said.workspace, _Object) or {}).get("project_dir", ABSENT))
-    if folder := project or ("" if session.names.project else string(said.cwd)):
+    project = string((view(info.workspace, _Object) or {}).get("project_dir", ABSENT))
+    if folder := project or ("" if session.names.project else string(info.cwd)):
         session.place_in(folder)
     if session.names != before:
         gateway.saving.named(key)
@@ -76,11 +76,11 @@ def learn_names(gateway: Gateway, said: Said) -> bytes:
 async def hooks(gateway: Gateway, exchange: Exchange) -> None:
     """Whatever comes, the answer lets Claude Code go on."""
     with suppress(ApiError):
-        said = await read_said(exchange, MAX_HOOK_BYTES)
-        if session := learn_names(gateway, said):
-            event = string(said.hook_event_name)
+        info = await read_session_info(exchange, MAX_HOOK_BYTES)
+        if session := learn_names(gateway, info):
+            event = string(info.hook_event_name)
             if event == "UserPromptSubmit":
-                is_planning = string(said.permission_mode) == "plan"
+                is_planning = string(info.permission_mode) == "plan"
                 gateway.state.plan_mode.put(whole_session(session), is_planning)
             elif event == "SessionEnd":
                 gateway.keep_warm.session_ended(session)
@@ -109,7 +109,7 @@ async def pin(gateway: Gateway, exchange: Exchange) -> None:
 
 def _choose(gateway: Gateway, asked: _PinRequest) -> bytes:
     sessions, wanted = gateway.ledger.sessions, asked.session.strip()
-    if not wanted and (key := learn_names(gateway, Said(raw(asked.session_id)))):
+    if not wanted and (key := learn_names(gateway, SessionInfo(raw(asked.session_id)))):
         return key
     recent = {key: session for key, session in sessions.items() if _is_recent(session)}
     if wanted:

@@ -25,7 +25,7 @@ Send = Callable[[Message], Awaitable[None]]
 # A client may not read a refusal until it has sent its whole body, so some of that is drained.
 DRAIN_SECONDS = 5
 DRAIN_BYTES = 64 << 20
-_ALLOTTED_BYTES = 4 << 20  # before they have come
+_ALLOTTED_BYTES = 4 << 20  # the most that is allocated for a body before it has come
 
 
 class ClientLeft(Exception):
@@ -75,7 +75,7 @@ class Exchange:
                 make_room(size + len(piece))
             if not size and not self._has_body_to_read:
                 return piece
-            # One that grows is copied again and again, and each time into fresh pages.
+            # A buffer that grows is copied again and again, and each time into fresh pages.
             body = body or bytearray(min(room, _ALLOTTED_BYTES))
             body[size : size + len(piece)] = piece
             size += len(piece)

@@ -59,7 +59,7 @@ def _plan(runtime: Runtime, turn: Turn) -> tuple[Plan, Chain]:
 
 
 def _was_billed(record: Record) -> bool:
-    """Only then is such a request a turn in the ledger."""
+    """A request to another path is a turn in the ledger only if it used tokens."""
     served = record.served
     return bool(served and served.usage.prompt + served.usage.output)
 

@@ -37,10 +37,10 @@ SURVEY_SECONDS = 8  # a link, or a folder further up, can be swapped without any
 
 class Reloader:
     def __init__(
-        self, gateway: Gateway, location: Location, supervisor: Supervisor, stamp: object = None
+        self, gateway: Gateway, location: Location, supervisor: Supervisor, revision: object = None
     ) -> None:
-        """`stamp` is the location's from before the gateway's config was read."""
-        self._stamp = stamp
+        """`revision` is the location's from before the gateway's config was read."""
+        self._revision = revision
         self._caught_up: trio.Event | None = None  # while an edit is being taken up
         self._worth_waiting_until = 0.0
         self._gateway = gateway
@@ -86,9 +86,9 @@ class Reloader:
 
     def _look(self) -> bool:
         """Whether the files have changed since the last look. If so, a reload follows."""
-        if (stamp := self._location.stamp()) == self._stamp:
+        if (revision := self._location.revision()) == self._revision:
             return False
-        self._stamp, now = stamp, trio.current_time()
+        self._revision, now = revision, trio.current_time()
         self._wait.deadline = now + QUIET_SECONDS
         if self._caught_up is None:
             self._caught_up, self._worth_waiting_until = trio.Event(), now + MAX_WAIT_SECONDS

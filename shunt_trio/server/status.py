@@ -78,10 +78,10 @@ async def status(gateway: Gateway, exchange: Exchange) -> None:
 async def statusline(gateway: Gateway, exchange: Exchange) -> None:
     """Bad input gets a line of text too, since Claude Code shows whatever comes back."""
     try:
-        said = await control.read_said(exchange, MAX_STATUSLINE_BYTES)
-        if not is_string(said.session_id):
+        info = await control.read_session_info(exchange, MAX_STATUSLINE_BYTES)
+        if not is_string(info.session_id):
             raise ApiError(400, "the input must be a JSON object with a session_id")
-        key = control.learn_names(gateway, said)
+        key = control.learn_names(gateway, info)
         line = status_line(gateway.ledger.sessions.get(key), _overview(gateway), _pin(gateway, key))
         code = 200
     except ApiError as error:

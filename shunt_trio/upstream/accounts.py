@@ -38,6 +38,8 @@ MAX_REST_SECONDS = 3600
 
 
 class Rotation(StrEnum):
+    """Why a call moved on from an account. `EXHAUSTED` is for when none is left."""
+
     RATE_LIMIT = auto()
     AUTH = auto()
     SERVER_ERROR = auto()
@@ -101,7 +103,7 @@ class _Rest(NamedTuple):
 
 
 class _Seat(NamedTuple):
-    began: float  # the call that was answered
+    began: float  # when the call that was answered began
     account: str
 
 

@@ -1,6 +1,7 @@
 """The default provider's own list of models."""
 
 import math
+from contextlib import aclosing
 from urllib.parse import quote
 
 import httpx
@@ -44,11 +45,8 @@ async def provider_models(
         for _ in range(MAX_PAGES):
             try:
                 address = f"{upstream.base_url}/v1/models?limit=1000{after}"
-                incoming = await http.call(upstream.network, address, sent)
-                try:
+                async with aclosing(await http.call(upstream.network, address, sent)) as incoming:
                     page = view(await incoming.read_all(math.inf, MAX_PAGE_BYTES), _Page)
-                finally:
-                    await incoming.aclose()
             except (httpx.TransportError, httpx.InvalidURL, Cut):
                 return []
             if incoming.status != 200 or page is None:

@@ -38,8 +38,9 @@ def stamp_of(backend: Backend) -> str:
     return f"{GATEWAY_SIGNATURE}{fingerprint(backend.owner, 8)}."
 
 
-class _Ending(Struct):
-    type: str = ""
+class _Members(Struct):
+    """Those that are read of a delta, or of a whole message."""
+
     signature: str | None = None
     stop_reason: str | None = None
     content: Raw = ABSENT
@@ -78,7 +79,7 @@ class Stamper:
 
     def whole(self, body: bytes) -> bytes:
         """An answer that was not streamed. Raises `ApiError`."""
-        message = view(body, _Ending)
+        message = view(body, _Members)
         if message is None or not message.content:
             return body
         blocks = elements(message.content)
@@ -115,7 +116,7 @@ class Stamper:
         if event.content_block:
             block = self._block(event.content_block)
             return data if block is event.content_block else bytes(edit(data, content_block=block))
-        delta = view(event.delta, _Ending) or _Ending()
+        delta = view(event.delta, _Members) or _Members()
         if delta.signature:
             return bytes(
                 edit(data, delta=edit(event.delta, signature=self._stamp + delta.signature))
@@ -145,7 +146,7 @@ class Stamper:
 
     def _ended(self, holder: Raw) -> Raw:
         """`holder` has the `stop_reason`."""
-        word = (view(holder, _Ending) or _Ending()).stop_reason
+        word = (view(holder, _Members) or _Members()).stop_reason
         if self._owes_search and word in (StopReason.END_TURN, StopReason.TOOL_USE):
             raise Unfinished(NO_SEARCH)
         if not word or word in _CLAUDES_OWN:

@@ -1,4 +1,4 @@
-"""What lower layers note about a turn, as it goes.
+"""What lower layers record of a turn, as it goes.
 
 They count nothing themselves. The ledger, the metrics and the log read the facts when it is over.
 """

@@ -21,14 +21,14 @@ class Need(StrEnum):
     BUILT_IN_TOOL = "tools that Anthropic defines"
 
 
-# Media can be left out, with a word to the model. Without one of these, it would make things up.
+# Media can be left out, with a word to the model. Tools cannot: it would make their results up.
 TOOLS = frozenset({Need.WEB_SEARCH, Need.BUILT_IN_TOOL})
 
 # The gateway stands in for a tool search, and a turn is whole without an advisor.
 _NEEDS_NOTHING = ("custom", "tool_search_tool", "advisor_")
 
 _ONLY_TEXT = r"multi-?modal|content\S* (must be a string|is invalid)|invalid (message|content) "
-_REFUSALS = {
+_WORDS_OF_A_REFUSAL = {
     Need.IMAGE: re.compile(rf"image|\bvision|{_ONLY_TEXT}", re.IGNORECASE),
     Need.DOCUMENT: re.compile(
         rf"\bdocuments?\b|pdf|\bfiles?\b|_file|file_(data|url)|{_ONLY_TEXT}", re.IGNORECASE
@@ -83,7 +83,7 @@ def media_refused(status: int, error: str, messages: list[Message]) -> frozenset
     """The media of a history that a provider's error seems to be about."""
     if status not in (400, 404, 415, 422, 500):
         return frozenset()
-    named = {need for need, words in _REFUSALS.items() if words.search(error)}
+    named = {need for need, words in _WORDS_OF_A_REFUSAL.items() if words.search(error)}
     if Need.DOCUMENT in named:
         named.add(Need.LINKED_DOCUMENT)
     return frozenset(named and named & media_in(messages))

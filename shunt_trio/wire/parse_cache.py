@@ -25,7 +25,7 @@ MAX_BYTES = 32 << 20  # for all conversations; the one that has waited longest g
 SMALLEST_BODY = 16 << 10  # a smaller one is as quickly parsed afresh
 LARGEST_BODY = 8 << 20  # to keep a larger one would hold up other streams
 
-_BYTES_A_BLOCK = 400  # decoded
+_BYTES_A_BLOCK = 400  # in memory, once decoded
 _MARKED_MESSAGES = 8  # a marker further back than this is taken to stay where it is
 _OPENING = b'"messages":['
 _STAND_IN = b"1%d," % secrets.randbits(56)
@@ -34,7 +34,7 @@ _STAND_IN = b"1%d," % secrets.randbits(56)
 class _Kept(NamedTuple):
     segment: Segment
     text: memoryview  # its messages, without the brackets
-    values: int  # at most
+    values: int  # an upper bound on its JSON values
     size: int  # in memory
 
 

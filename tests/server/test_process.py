@@ -56,7 +56,7 @@ async def test_keep_warm_goes_on(start, monkeypatch, autojump_clock, caplog):
 async def test_reloading_goes_on(start, monkeypatch, autojump_clock, caplog):
     rig, announced = await start(), trio.Event()
     monkeypatch.setattr(rig.reloader, "announce", announced.set)
-    fail_once(monkeypatch, Location, "stamp")
+    fail_once(monkeypatch, Location, "revision")
     rig.reloader.demand()
     await trio.sleep(5)
     autojump_clock.autojump_threshold = math.inf  # the config is read in a thread

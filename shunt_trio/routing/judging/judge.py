@@ -35,7 +35,7 @@ class Judge:
         self.reaches: tuple[ModelId, ...] = (*table.answerers, *table.judges)
 
     def calls(self, turn: Turn) -> JudgeCalls:
-        """Without a session it is new each time, and so bounds only this request."""
+        """The conversation's count, renewed. Without a session, each request has its own."""
         calls = self._calls.get(turn.conversation_key)
         if calls is None or calls.router != self._table or self._has_lapsed(calls, turn):
             calls = JudgeCalls(self._table, turn.now)

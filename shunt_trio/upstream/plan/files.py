@@ -73,7 +73,7 @@ class _Versioned(Struct):
 
 
 def names_in(folder: Path) -> list[str]:
-    """Also of those that are signed out."""
+    """The names of the logins in `folder`, signed out or not."""
     names = []
     with suppress(OSError):  # reading the default login will say what is wrong
         names = [path.stem for path in folder.glob("*.json")]
@@ -151,7 +151,7 @@ class LoginFile(Struct, frozen=True):
             os.close(descriptor)
 
     def recover(self) -> Login:
-        """As `read`. But a whole draft was left by a crash, and has the only good refresh token."""
+        """As `read`, but first finish a `write` that a crash cut short: it has the live token."""
         with self._writing(), suppress(FileNotFoundError):
             if view(_start_of(self._draft), Login):
                 self._draft.replace(self.path)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from datetime import datetime
 from typing import Any
 from urllib.parse import urlencode, urlsplit
@@ -42,7 +42,7 @@ _FORM = (b"content-type", b"application/x-www-form-urlencoded")
 
 
 class IssuerError(Exception):
-    """The message is a clause about the issuer."""
+    """Its message can follow "cannot refresh:". `code` is empty if the trouble may pass."""
 
     def __init__(self, message: str, code: str = "", retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -127,10 +127,8 @@ class Issuer:
                 incoming = await self._http.call(
                     self._network, self.url + path, headers, sent, method=method
                 )
-                try:
+                async with aclosing(incoming):
                     body = await incoming.read_all(math.inf, MAX_ANSWER_BYTES)
-                finally:
-                    await incoming.aclose()
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             raise IssuerError(f"there is no connection to {self._host}: {error}") from None
         except (httpx.TransportError, Cut):

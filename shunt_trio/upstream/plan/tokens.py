@@ -43,9 +43,9 @@ def was_refused(file: LoginFile) -> LoginError:
 
 
 class _Refresh(Struct):
-    """The latest of one login. Once it is done, it counts only while the file still has `saved`."""
+    """A login's latest refresh. Once done, it is forgotten if anyone else changes the file."""
 
-    saved: Login
+    saved: Login  # what the file held when we last read or wrote it
     unsaved: Login | None  # newer, but it could not be written
     is_done: trio.Event = field(default_factory=trio.Event)
     failure: LoginError | None = None
@@ -80,7 +80,7 @@ class Tokens:
         if _is_good(login, refused):
             return Secret(login.access_token)
         failure = (refresh and refresh.failure) or was_refused(file)
-        raise LoginError(failure.status, failure.message)  # one that is kept would keep the turn
+        raise LoginError(failure.status, failure.message)  # a copy: its traceback holds the request
 
     def problem(self, file: LoginFile) -> str | None:
         """What the user should know of, though turns may still work."""
@@ -98,7 +98,7 @@ class Tokens:
         return (refresh and refresh.unsaved) or login, refresh
 
     def _keep(self, file: LoginFile, refresh: _Refresh) -> None:
-        """There is one for each login, but logins may come and go."""
+        """The table is bounded, since logins may come and go for as long as the process runs."""
         self._refreshes.pop(file, None)
         self._refreshes[file] = refresh
         if len(self._refreshes) > MAX_LOGINS:

@@ -15,6 +15,7 @@ from shunt_trio.config.address import Address
 from shunt_trio.config.catalog import build_catalog
 from shunt_trio.config.checks import check, check_exposure, routing_tables
 from shunt_trio.config.errors import ConfigError
+from shunt_trio.config.folders import config_home
 from shunt_trio.config.network import unused_variables
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import public_id
@@ -53,9 +54,9 @@ class Location(Struct, frozen=True, dict=True):
     def _names(self) -> list[bytes]:
         return [bytes(self.path), bytes(self.env_path)]
 
-    def stamp(self) -> object:
+    def revision(self) -> object:
         """It changes whenever one of the two files does."""
-        return list(map(_stamp, self._names))
+        return list(map(_revision, self._names))
 
     @property
     def is_yaml(self) -> bool:
@@ -81,18 +82,12 @@ class Location(Struct, frozen=True, dict=True):
             raise ConfigError(str(self.path), f"cannot be reached: {error.strerror}") from None
 
 
-def _stamp(name: bytes) -> object:
+def _revision(name: bytes) -> object:
     try:
         found = os.stat(name)  # noqa: PTH116 - this runs before every request
     except OSError as error:
         return error.errno
     return found.st_ino, found.st_size, found.st_ctime_ns
-
-
-def config_home(environ: Mapping[str, str]) -> Path:
-    home = Path(environ.get("HOME") or Path.home())
-    given = Path(environ.get("XDG_CONFIG_HOME", ""))
-    return given if given.is_absolute() else home / ".config"
 
 
 def parse(

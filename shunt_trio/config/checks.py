@@ -14,10 +14,10 @@ from shunt_trio.config import no_effect, routers
 from shunt_trio.config.address import Address, is_loopback
 from shunt_trio.config.catalog import BUDGETED_AS
 from shunt_trio.config.errors import ConfigError, entry, nearest, unsupported
-from shunt_trio.config.resolved import Config
+from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import Routing, Stage, public_id
 from shunt_trio.config.schema import Budget, File, Model
-from shunt_trio.config.upstreams import REFUSED_PRESETS
+from shunt_trio.config.upstreams import REFUSED_PRESETS, Upstream
 
 
 def check(config: Config) -> None:
@@ -183,17 +183,12 @@ def _of_routers(config: Config) -> Iterator[str]:
 
 def notes(config: Config) -> Iterator[str]:
     """Consequences of the config that could surprise. `shunt check` prints them."""
-    has_budget = config.file.budget != Budget()
+    if config.file.budget != Budget():
+        yield from _budgeted_without_a_price(config)
     for where, table in routing_tables(config.file):
         for target in dict.fromkeys((*table.answerers, *table.judges)):
             for backend in config.chain(target):
-                if not (backend.catalog and backend.catalog.is_priced):
-                    yield (
-                        f"{where}: {backend.model!r} has no price, so its cost is unknown; set"
-                        f" input_price and output_price under [catalog.{json.dumps(backend.model)}]"
-                        + f". Until then a budget counts it as {BUDGETED_AS}"
-                        * (has_budget and not backend.upstream.logins)
-                    )
+                yield from _no_price(config, where, backend)
                 if backend.loses_reasoning:
                     yield f'{where}: {backend} cannot reason with tools; use kind = "responses"'
         stage = table.stage if isinstance(table, routers.Auto) else table
@@ -211,6 +206,51 @@ def notes(config: Config) -> Iterator[str]:
                 f"{where}: its times are UTC{table.utc_offset_hours:+g} all year; a session that"
                 " runs across a rule's boundary changes model, and loses its prompt cache"
             )
+
+
+def _no_price(config: Config, where: str, backend: Backend) -> Iterator[str]:
+    name = backend.model
+    if not ((known := config.catalog_entry(name)) and known.is_priced):
+        is_budgeted = config.file.budget != Budget() and _is_paid(backend.upstream)
+        yield (
+            f"{where}: {name!r} has no price, so its cost is unknown; set"
+            f" input_price and output_price under [catalog.{json.dumps(name)}]"
+            + f". Until then a budget counts it as {BUDGETED_AS}"
+            * is_budgeted
+        )
+
+
+def _budgeted_without_a_price(config: Config) -> Iterator[str]:
+    """Of what is reached without a router."""
+    file, codex = config.file, config.server.codex_endpoint
+    ids = {model.id: "models" for model in file.models if not model.router}
+    ids |= dict.fromkeys(config.routes, "routes")
+    named = [
+        (entry(section, id), backend)
+        for id, section in ids.items()
+        if id not in config.targets
+        for backend in config.chain(id)
+    ]
+    # These take any id that a client asks for, and only Claude's prices are packaged.
+    open_ended = [("server.default_provider", file.server.default_provider, "claude")]
+    open_ended += [
+        (entry("route_prefixes", r.prefix), r.provider, r.prefix) for r in file.route_prefixes
+    ]
+    if codex:
+        open_ended.append(("server.codex_endpoint", codex.provider, ""))
+        for route in codex.routes:
+            backend = config.backend(route.provider, route.upstream_model or route.model)
+            named.append((entry("server.codex_endpoint.routes", route.model), backend))
+    for where, backend in named:
+        if _is_paid(backend.upstream):
+            yield from _no_price(config, where, backend)
+    for where, name, prefix in open_ended:
+        if _is_paid(config.upstreams[name]) and not config.backend(name, prefix).is_claude:
+            yield f"{where}: a budget counts any model without a price as {BUDGETED_AS}"
+
+
+def _is_paid(upstream: Upstream) -> bool:
+    return upstream.auth != "none" and not upstream.logins
 
 
 def _can_descend(table: Stage) -> bool:

@@ -21,7 +21,8 @@ SEARCH_DOLLARS = 0.01
 
 
 class Payer(StrEnum):
-    KEY = auto()
+    KEY = auto()  # only this counts toward a budget
+    GUEST = auto()  # the own key of a caller whom the gateway does not trust
     SUBSCRIPTION = auto()
     NOBODY = auto()
 
@@ -30,7 +31,9 @@ class Payer(StrEnum):
         if backend.upstream.auth == "none":
             return cls.NOBODY
         is_login = backend.upstream.logins or (backend.is_passthrough and hints.is_subscriber)
-        return cls.SUBSCRIPTION if is_login else cls.KEY
+        if is_login:
+            return cls.SUBSCRIPTION
+        return cls.GUEST if hints.is_guest else cls.KEY
 
 
 def costs_money(backend: Backend, hints: Hints) -> bool:

@@ -133,10 +133,10 @@ class Figures(Struct, gc=False):
                 continue
             self.cost = plus(self.cost, bill.dollars)
             self.budgeted += bill.budgeted
-            if bill.payer is Payer.KEY:
-                self.paid += bill.dollars or 0
-            elif bill.payer is Payer.SUBSCRIPTION:
+            if bill.payer is Payer.SUBSCRIPTION:
                 self.subscription += bill.dollars or 0
+            elif bill.payer is not Payer.NOBODY:
+                self.paid += bill.dollars or 0
 
 
 class Row(Struct, gc=False):

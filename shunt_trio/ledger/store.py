@@ -80,7 +80,8 @@ SELECT {key}, SUM(NOT is_refresh), TOTAL(paid), TOTAL(subscription), SUM(cost IS
 FROM turns WHERE {at} >= ? GROUP BY {key}
 """
 _USE_OF_MODELS = """
-SELECT model, SUM(purpose = 'answer'), TOTAL(IIF(payer = 'key', dollars, 0)),
+SELECT model, SUM(purpose = 'answer'),
+    TOTAL(IIF(payer IN ('subscription', 'nobody'), 0, dollars)),
     TOTAL(IIF(payer = 'subscription', dollars, 0)),
     COUNT(DISTINCT IIF(dollars IS NULL, turn, NULL)),
     TOTAL(IIF(purpose = 'refresh', dollars, 0)), NULL,

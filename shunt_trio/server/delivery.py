@@ -23,7 +23,7 @@ from shunt_trio.routing.fallback import SHORT_LIMIT_SECONDS
 from shunt_trio.server.admission import Visitor
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.text import dollars
-from shunt_trio.upstream.call import MESSAGES, Call, Caller
+from shunt_trio.upstream.call import COUNT_TOKENS, MESSAGES, Call, Caller
 from shunt_trio.upstream.chain import Responded, Upstreams
 from shunt_trio.upstream.credentials import for_judge
 from shunt_trio.upstream.reply import Events, Reply
@@ -34,7 +34,7 @@ from shunt_trio.wire.message import read_message, text_of
 from shunt_trio.wire.monitor import Ending, stop_reason_of
 from shunt_trio.wire.rawjson import view
 from shunt_trio.wire.request import Request
-from shunt_trio.wire.response import ApiError, Response
+from shunt_trio.wire.response import ERROR_TYPES, ApiError, Response
 
 # Claude Code gives up on a stream after 300 silent seconds.
 MAX_SILENT_HOLD_SECONDS = 240
@@ -63,9 +63,7 @@ class LiveDelivery:
         self._exchange = exchange
         self._record = record
         self._visitor = visitor
-        # Counting tokens is free, and so is a request that names no model.
-        windows = turn.budget if turn.model and not turn.is_probe else []
-        self._used_up = next((window for window in windows if window.used >= 1), None)
+        self._used_up = [w for w in turn.budget if w.used >= 1 and _may_spend(exchange)]
         self._call = Call(
             record.config,
             turn.model,
@@ -92,16 +90,18 @@ class LiveDelivery:
         return tuple(b for b in chain if not costs_money(b, hints)) if self._used_up else chain
 
     def _over_budget(self, target: ModelId) -> Refusal:
-        window, backend = self._used_up, self._record.chain(target)[0]
-        assert window
+        window = max(self._used_up, key=lambda window: window.resets_at)
+        backend = self._record.chain(target)[0]
+        keys = " and ".join(f"`budget.{each.name}`" for each in self._used_up)
         self._record.is_over_budget = True
         reset = time.strftime("%a %d %b %H:%M", time.localtime(clock.unix(window.resets_at) + 30))
         why = (
             f"shunt: the {window.name}'s budget of {dollars(window.dollars)} is used up, and"
-            f" {backend} costs money. It resets on {reset}. To go on, raise `budget.{window.name}`"
-            " in shunt.toml."
+            f" {backend if backend.model else backend.upstream.name} costs money. It resets on"
+            f" {reset}. To go on, raise {keys} in shunt.toml."
         )
-        response = Response.error(ApiError(402, why)).with_headers([(b"x-should-retry", b"false")])
+        error = ApiError(self._exchange.protocol.over_budget_status, why, ERROR_TYPES[402])
+        response = Response.error(error).with_headers([(b"x-should-retry", b"false")])
         return Refusal(response, 402, backend)
 
     async def serve(
@@ -235,6 +235,12 @@ class LiveDelivery:
                 self._record.stop_reason = held.stop_reason if held else None
                 return held
         return None
+
+
+def _may_spend(exchange: Exchange) -> bool:
+    """A path that we do not know may, as a batch does, unless it only reads or stops something."""
+    is_free = exchange.path == COUNT_TOKENS or exchange.path.endswith("/cancel")
+    return not is_free and exchange.method not in ("GET", "HEAD", "DELETE")
 
 
 def _refusal(backend: Backend, reply: Reply, attempts: Sequence[Responded] = ()) -> Refusal:

@@ -67,6 +67,8 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, kind: TurnKind) -> No
             why = f"the token `{visitor.name}` may not ask for {asked}; see [server.auth.models]"
             raise ApiError(403, why)
         turn.budget = gateway.budget()
+        if turn.budget and not visitor.is_trusted:
+            turn.budget, turn.hints = [], replace(hints, is_guest=True)
         plan, chain = kind.plan(runtime, turn)
         is_admitted = (
             visitor.may_use(chain)

@@ -9,7 +9,7 @@ import trio
 from shunt_trio.config import checks
 from shunt_trio.config.schema import Budget
 from shunt_trio.cost.allowances import of_budget
-from tests.routing.rig import FAILING, QUIET, Rig, capability, parsed
+from tests.routing.rig import AUTH, FAILING, QUIET, Rig, capability, parsed
 from tests.support.anthropic_streams import limit_headers, reply
 from tests.support.configs import CAPABLE, EFFICIENT, table, tiers, upstream
 from tests.support.conversation import headers, request
@@ -150,3 +150,44 @@ async def test_a_budget_resets_at_midnight_also_after_the_clock_was_put_right(su
     suspend(7200)
     suspend(-7200)
     assert b" 00:00." in (await rig.ask()).body
+
+
+async def test_of_two_used_up_budgets_the_refusal_gives_the_later_reset_and_both_keys(suspend):
+    suspend(datetime(2037, 3, 10, 12).timestamp() - time.time())
+    refused = await Rig(table("[budget]", day=0, week=1, month=0) + ADAPTIVE).ask()
+    said = refused.json()["error"]["message"]
+    assert "month's budget" in said and "01 Apr" in said
+    assert "raise `budget.day` and `budget.month` in" in said
+
+
+async def test_a_guests_own_key_neither_uses_up_the_budget_nor_is_stopped_by_it():
+    rig = Rig(AUTH + table("[budget]", day=0.2), answer=costing_30_cents)
+    token = {"x-shunt-token": "gateway-token"}
+    statuses = [
+        (await rig.turn(request(model=CAPABLE), headers() | who)).status
+        for who in ({}, token, token, {})
+    ]
+    assert statuses == [200, 200, 402, 200]
+
+
+@pytest.mark.parametrize("auth", [{"mode": "api_key", "key": "k"}, "none"])
+@pytest.mark.parametrize(
+    ("way", "count"),
+    [
+        (table("[[routes]]", model="cheap", provider="other"), 1),
+        (table("[[routes]]", model="cheap", provider="other", upstream_model=CAPABLE), 0),
+        (table("[[routes]]", model=EFFICIENT, provider="other", upstream_model="m") + ADAPTIVE, 1),
+        (table("[[models]]", id="cheap", upstream_model={"other": "m"}), 1),
+        (table("[[route_prefixes]]", prefix="gpt-", provider="other"), 1),
+        (table("[server]", default_provider="other"), 1),
+        (
+            table("[server.codex_endpoint]", provider="other")
+            + table("[[server.codex_endpoint.routes]]", model="m", provider="other"),
+            2,
+        ),
+    ],
+)
+def test_check_names_each_way_to_a_paid_model_without_a_price(way, count, auth):
+    config = upstream("http://other/v1", "other", "responses", auth) + way
+    notes = checks.notes(parsed(config + table("[budget]", day=1)))
+    assert sum("a budget counts" in note for note in notes) == (auth != "none") * count

@@ -19,7 +19,7 @@ from tests.support.upstream import sse_answer
 def stage(serve, launch):
     """The key that serves the first turn is then at its limit."""
 
-    async def stage(*plays):
+    async def stage(*plays, more=""):
         script, keys = in_order(*plays), []
 
         async def handler(seen):
@@ -37,7 +37,7 @@ def stage(serve, launch):
             + table("[server.codex_endpoint]", provider="openai")
             + table("[catalog.gpt-test]", input_price=1000, output_price=0)
         )
-        return await launch(config), mock
+        return await launch(config + more), mock
 
     return stage
 
@@ -53,18 +53,29 @@ async def check_the_bill(claude, shunt, mock):
     assert {"2", "$2.00"} <= set(row)
 
 
-async def test_codex_cli_finishes_a_task(claude, stage):
-    shunt, mock = await stage(tool_use("exec_command", cmd="echo made > file"), "All done.")
+async def codex(claude, shunt):
     provider = {"name": "shunt", "base_url": f"{shunt.url}/v1", "env_key": "SHUNT_TOKEN"}
     (claude.home / ".codex").mkdir()
     (claude.home / ".codex/config.toml").write_text(
         table("", model="gpt-test", model_provider="shunt", sandbox_mode="danger-full-access")
         + table("[model_providers.shunt]", wire_api="responses", **provider)
     )
-
-    done = await claude.attempt(
+    return await claude.attempt(
         CODEX, "exec", "--skip-git-repo-check", "Make a file.", env={"SHUNT_TOKEN": "dummy"}
     )
+
+
+async def test_codex_cli_shows_a_used_up_budget_and_does_not_retry(claude, stage):
+    shunt, _ = await stage(more=table("[budget]", day=0))
+    done = await codex(claude, shunt)
+    assert b"`budget.day`" in done.stderr
+    assert (await shunt.status())["turns"] == 1
+
+
+async def test_codex_cli_finishes_a_task(claude, stage):
+    shunt, mock = await stage(tool_use("exec_command", cmd="echo made > file"), "All done.")
+
+    done = await codex(claude, shunt)
 
     assert done.stdout == b"All done.\n", done.stderr.decode()
     assert (claude.project / "file").read_text() == "made\n"

@@ -117,7 +117,8 @@ async def test_a_turn_is_priced_and_counts_against_the_budget(answer):
     assert b'"error":{' not in (await post(shunt)).body
     assert (await status(shunt))["spend"] == pytest.approx(0.003)
     refused = await post(shunt)
-    assert (refused.status, len(mock.seen)) == (402, 1)
+    assert (refused.status, len(mock.seen)) == (400, 1)
+    assert refused.json()["error"]["type"] == "billing_error"
     assert "gpt at openai costs money" in refused.json()["error"]["message"]
 
 

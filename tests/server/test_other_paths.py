@@ -102,3 +102,20 @@ async def test_an_answer_that_is_no_message_is_relayed_as_it_came(kind, body):
     shunt, _ = gateway(play=Answer(body, 200, {"content-type": kind}))
     received = await shunt.get("/v1/messages/batches/1/results", headers())
     assert (received.status, received.body) == (200, body)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "status"),
+    [
+        ("POST", "batches", 402),
+        ("PUT", "not-invented-yet", 402),
+        ("GET", "batches/1/results", 200),
+        ("POST", "batches/1/cancel", 200),
+        ("DELETE", "batches/1", 200),
+    ],
+)
+async def test_a_used_up_budget_refuses_all_that_may_spend(method, path, status):
+    shunt, mock = gateway(CONFIG + table("[budget]", day=0))
+    received = await shunt.request(method, f"/v1/messages/{path}", {"requests": []}, headers())
+    assert (received.status, len(mock.seen)) == (status, status == 200)
+    assert status == 200 or b"and anthropic costs money" in received.body

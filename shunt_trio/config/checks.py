@@ -209,7 +209,7 @@ def notes(config: Config) -> Iterator[str]:
 
 
 def _no_price(config: Config, where: str, backend: Backend) -> Iterator[str]:
-    name = backend.model
+    name = backend.priced_as
     if not ((known := config.catalog_entry(name)) and known.is_priced):
         is_budgeted = config.file.budget != Budget() and _is_paid(backend.upstream)
         yield (

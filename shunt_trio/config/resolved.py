@@ -23,6 +23,9 @@ from shunt_trio.config.secrets import Secret
 from shunt_trio.config.upstreams import Upstream
 from shunt_trio.wire.needs import Need
 
+# Any other is the usual one.
+SERVICE_TIERS: dict[str | None, str] = {"priority": "priority", "fast": "priority", "flex": "flex"}
+
 
 class Backend(Struct, frozen=True, dict=True):
     """A model behind an upstream. A chain is the backends of one id, in failover order."""
@@ -33,6 +36,7 @@ class Backend(Struct, frozen=True, dict=True):
     effort: str | None
     service_tier: str | None
     login: str = ""  # of a ChatGPT plan, once the pool has picked one
+    alias: str = ""  # its id in the catalog, if `model` is Claude's name for another model
 
     def __str__(self) -> str:
         return f"{self.model} at {self.upstream.name}"
@@ -41,6 +45,13 @@ class Backend(Struct, frozen=True, dict=True):
     def place(self) -> tuple[str, str]:
         """The same for a copy that was made `without` some media."""
         return self.upstream.name, self.model
+
+    @cached_property
+    def priced_as(self) -> str:
+        """Its id in the ledger, and in the catalog for prices. Each service tier has its own."""
+        name, kind = self.alias or self.model, self.kind
+        has_tiers = kind == "openai_chat" or (kind == "responses" and self.dialect.openai_extras)
+        return f"{name}@{self.service_tier}" if self.service_tier and has_tiers else name
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -214,12 +225,16 @@ class Config(Struct, frozen=True, dict=True):
         upstream = self.upstreams[name]
         tier = (route and route.service_tier) or upstream.service_tier
         is_alias = model.startswith("claude") and not DIALECTS[upstream.dialect].serves_claude
+        alias, written = f"{model}@{name}" if is_alias else "", self.file.catalog
+        if model in written and alias not in written:
+            alias = ""
         return Backend(
             upstream,
             model,
-            None if is_alias and model not in self.file.catalog else self.catalog_entry(model),
+            self.catalog_entry(alias or model),
             effort=(route and route.effort) or upstream.effort,
-            service_tier={"fast": "priority", "default": None}.get(tier or "", tier),
+            service_tier=SERVICE_TIERS.get(tier),
+            alias=alias,
         )
 
     def names(self, model: ModelId) -> bool:

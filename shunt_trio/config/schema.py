@@ -25,7 +25,10 @@ _EFFORT = doc(
     "Reasoning effort for a translated kind: `low`, `medium`, `high`, `xhigh`, `max`, or `off` "
     "for a model that does not reason. Other text is sent as written."
 )
-_SERVICE_TIER = doc("Service tier for a translated kind. `fast` is `priority`; `default` is none.")
+_SERVICE_TIER = doc(
+    "Service tier for a translated kind. `fast` is `priority`; `default` is none. "
+    "A tier's prices go in the catalog under `MODEL@priority` or `MODEL@flex`."
+)
 _KEY = doc("The key itself, best written as `${file:/path}`.")
 _NO_EFFECT = doc("Accepted so that a config of the Rust shunt loads. No effect.")
 

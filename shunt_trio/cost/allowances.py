@@ -60,6 +60,13 @@ def of_subscription(headers: Headers, now: float) -> Iterator[Allowance]:
             yield Allowance(name, used, seconds, now + left)
 
 
+def is_overage(headers: Headers) -> bool:
+    """Whether a subscription's answer was served beyond its limits, and so is charged for."""
+    status, overage = (find(headers, UNIFIED + name) for name in (b"status", b"overage-status"))
+    is_beyond = status == b"rejected" and overage.startswith(b"allowed")
+    return is_beyond or find(headers, UNIFIED + b"overage-in-use") == b"true"
+
+
 def of_key(headers: Headers, now: float) -> list[Allowance]:
     """The rate limits that a response reports. One that makes no sense is left out."""
     found = []

@@ -24,6 +24,7 @@ class Payer(StrEnum):
     KEY = auto()  # only this counts toward a budget
     GUEST = auto()  # the own key of a caller whom the gateway does not trust
     SUBSCRIPTION = auto()
+    OVERAGE = auto()  # a subscriber, for use beyond the plan's limits
     NOBODY = auto()
 
     @classmethod

@@ -189,7 +189,7 @@ def _session(session: Session, overview: Overview) -> Iterator[str]:
         yield from (
             (model, why) if latest.has_failed or latest.failures or latest.spilled else (model,)
         )
-    is_subscriber = latest.payer is Payer.SUBSCRIPTION or totals.subscription
+    is_subscriber = latest.payer in (Payer.SUBSCRIPTION, Payer.OVERAGE) or totals.subscription
     if is_subscriber:
         yield from (str(window) for window in overview.allowances if window.upstream)
     if totals.paid or not is_subscriber:

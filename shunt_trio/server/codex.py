@@ -3,7 +3,9 @@
 Its turns are turns like any other. No router sees them, and only their `model` may change.
 """
 
-from shunt_trio.config.resolved import Chain
+from msgspec.structs import replace
+
+from shunt_trio.config.resolved import SERVICE_TIERS, Chain
 from shunt_trio.routing.base import Decision, Plan, Turn
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway, Runtime
@@ -38,7 +40,8 @@ def _plan(runtime: Runtime, turn: Turn) -> tuple[Plan, Chain]:
     assert table  # the endpoints do not exist without it
     route = next((route for route in table.routes if route.model == model), None)
     backend = config.backend((route or table).provider, (route and route.upstream_model) or model)
-    return Plan.fixed(Decision(turn.model, None)), (backend,)
+    tier = SERVICE_TIERS.get(turn.request.get("service_tier", str))  # the client's alone is sent
+    return Plan.fixed(Decision(turn.model, None)), (replace(backend, service_tier=tier),)
 
 
 KIND = TurnKind(Request.parse, _hints, _plan, upstream_path=RESPONSES)

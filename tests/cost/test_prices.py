@@ -9,8 +9,11 @@ from shunt_trio.cli import main
 from shunt_trio.config import checks
 from tests.routing.rig import Rig, parsed
 from tests.support.anthropic_streams import message
-from tests.support.configs import OPUS, SONNET, tiers
-from tests.support.conversation import MARKER, history
+from tests.support.configs import OPUS, SONNET, table, tiers, upstream
+from tests.support.conversation import MARKER, headers, history, request
+from tests.support.gateway import gateway_with, playing
+from tests.support.openai_streams import chat_stream, responses_stream
+from tests.support.upstream import sse_answer
 
 HAIKU = "claude-haiku-5-5"
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
@@ -68,3 +71,39 @@ async def test_replay_prices_a_recorded_turn_as_it_was_billed(tokens, body, tmp_
 def test_check_names_a_tier_without_a_price():
     [note] = checks.notes(parsed(tiers("adaptive", efficient_target="homemade")))
     assert "'homemade' has no price" in note
+
+
+KEY = {"mode": "api_key", "key": "ours"}
+OK = [{"type": "text", "text": "ok"}]
+STREAMS = {"responses": responses_stream(OK), "openai_chat": chat_stream(OK)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "model", "priced_as"),
+    [
+        ("anthropic", {"dialect": "deepseek"}, OPUS, f"{OPUS}@other"),
+        ("anthropic", {"service_tier": "fast"}, "gpt", "gpt"),
+        ("responses", {"service_tier": "fast"}, "gpt", "gpt@priority"),
+        ("responses", {"service_tier": "default"}, "gpt", "gpt"),
+        ("responses", {"service_tier": "fast", "dialect": "xai"}, "gpt", "gpt"),
+        ("openai_chat", {"service_tier": "flex"}, "gpt", "gpt@flex"),
+    ],
+)
+async def test_an_alias_or_a_service_tier_has_a_price_of_its_own(kind, keys, model, priced_as):
+    config = upstream("http://claude") + upstream("http://other", "other", kind, KEY, **keys)
+    config += table("[[routes]]", model=model, provider="other") + table("[budget]", day=9)
+    config += table("[catalog.gpt]", input_price=1, output_price=1)
+    play = sse_answer(STREAMS[kind]) if kind in STREAMS else 200
+    shunt, _ = gateway_with(config, playing(lambda seen: play))
+
+    async def after_a_turn():
+        await shunt.turn(request(model=model), headers())
+        return (await shunt.get("/status")).json()
+
+    status, is_known = await after_a_turn(), priced_as == "gpt"
+    assert status["unpriced_models"] == ([] if is_known else [priced_as])
+    assert bool(status["paid"]) == is_known
+    if not is_known:
+        assert f'[catalog."{priced_as}"]' in next(checks.notes(shunt.gateway.runtime.config))
+        shunt.reload(config + table(f'[catalog."{priced_as}"]', input_price=2, output_price=2))
+        assert (await after_a_turn())["paid"]

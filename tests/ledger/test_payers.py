@@ -1,8 +1,10 @@
 """Whose money a call is."""
 
+import pytest
+
 from tests.routing.rig import EASY, Rig, capability
-from tests.support.anthropic_streams import error, frame, frames, message
-from tests.support.configs import CAPABLE, EFFICIENT, table, upstream
+from tests.support.anthropic_streams import error, frame, frames, limit_headers, message
+from tests.support.configs import CAPABLE, EFFICIENT, table, tiers, upstream
 from tests.support.upstream import sse_answer
 
 POOL = upstream("http://pool", "pool", auth={"mode": "api_key"}) + "".join(
@@ -47,3 +49,25 @@ async def test_a_judges_call_is_billed_to_its_own_key():
     first, _, last = map(key_of, rig.sent)
     assert first != last
     assert [(b.purpose, b.account) for b in bills] == [("judge", first), ("answer", last)]
+
+
+@pytest.mark.parametrize(
+    ("said", "is_paid"),
+    [
+        ({"status": "rejected", "overage-status": "allowed"}, True),
+        ({"status": "rejected", "overage-status": "allowed_warning"}, True),
+        ({"overage-in-use": "true"}, True),
+        ({"status": "allowed", "overage-status": "allowed"}, False),
+        ({"status": "rejected", "overage-status": "rejected"}, False),
+    ],
+)
+async def test_a_subscribers_overage_is_paid_but_is_no_part_of_a_budget(said, is_paid):
+    rig = Rig(table("[budget]", day=1e-6) + tiers("adaptive"))
+    rig.api.headers = limit_headers(h5=(1.2, 3000))
+    rig.api.headers |= {f"anthropic-ratelimit-unified-{name}": v for name, v in said.items()}
+    for _ in range(2):
+        await rig.subscriber()
+    status, total = await rig.status(), rig.billing.total
+    expected = (total, 0) if is_paid else (0, total)
+    assert (status["paid"], status["subscription"]) == pytest.approx(expected)
+    assert "5h 120%" in (line := await rig.line()) and ("$" in line) == is_paid

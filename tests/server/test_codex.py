@@ -198,3 +198,10 @@ async def test_without_the_table_the_error_names_it_and_a_reload_adds_the_endpoi
 def test_its_upstreams_must_exist_and_speak_responses(old, new, complaint):
     with pytest.raises(ConfigError, match=complaint):
         parse(CONFIG.replace(old, new), {})
+
+
+@pytest.mark.parametrize(("tier", "unpriced"), [("priority", ["gpt@priority"]), ("auto", [])])
+async def test_the_clients_service_tier_has_a_price_of_its_own(tier, unpriced):
+    shunt, _ = gateway()
+    await post(shunt, json.loads(BODY) | {"service_tier": tier})
+    assert (await status(shunt))["unpriced_models"] == unpriced

@@ -117,7 +117,8 @@ async def test_a_turn_is_priced_and_counts_against_the_budget(answer):
     assert b'"error":{' not in (await post(shunt)).body
     assert (await status(shunt))["spend"] == pytest.approx(0.003)
     refused = await post(shunt)
-    assert (refused.status, len(mock.seen)) == (402, 1)
+    assert (refused.status, len(mock.seen)) == (400, 1)
+    assert refused.json()["error"]["type"] == "billing_error"
     assert "gpt at openai costs money" in refused.json()["error"]["message"]
 
 
@@ -197,3 +198,10 @@ async def test_without_the_table_the_error_names_it_and_a_reload_adds_the_endpoi
 def test_its_upstreams_must_exist_and_speak_responses(old, new, complaint):
     with pytest.raises(ConfigError, match=complaint):
         parse(CONFIG.replace(old, new), {})
+
+
+@pytest.mark.parametrize(("tier", "unpriced"), [("priority", ["gpt@priority"]), ("auto", [])])
+async def test_the_clients_service_tier_has_a_price_of_its_own(tier, unpriced):
+    shunt, _ = gateway()
+    await post(shunt, json.loads(BODY) | {"service_tier": tier})
+    assert (await status(shunt))["unpriced_models"] == unpriced

@@ -4,6 +4,10 @@ A refresh costs one read of the prompt, and buys four more minutes. If the user 
 a write of the whole prompt is spared. If not, the refreshes were wasted. The *horizon* is the
 number of refreshes that would have done best over the last pauses, and it is 0 if none would have
 paid.
+
+Coming back in time is not enough: the next turn may go to another model, or begin differently. So a
+pause that refreshes did bridge is worth only the share of its prompt that was then read. The others
+are taken to be like those.
 """
 
 import math
@@ -26,6 +30,7 @@ ENDLESS = MAX_REFRESHES * INTERVAL + SHORT_LIFE + 1
 class Pause(Struct, frozen=True, array_like=True):
     seconds: float
     tokens: int
+    share_read: float | None = None  # by the next turn; known only if refreshes kept the cache
 
     def refreshes(self, horizon: int) -> int:
         return min(horizon, math.ceil(self.seconds / INTERVAL) - 1) if self.seconds > 0 else 0
@@ -58,12 +63,14 @@ class Pauses(Struct):
             return 0
         if len(self.past) < ENOUGH_PAUSES:
             return FIRST_HORIZON
+        # One whole read is assumed, so that a single miss does not settle the matter.
+        shares = [1.0, *(pause.share_read for pause in self.past if pause.share_read is not None)]
+        usual = sum(shares) / len(shares)
 
-        def gain(horizon: int) -> float:
-            return sum(
-                pause.tokens
-                * (pause.is_bridged(horizon) * rewrite - pause.refreshes(horizon) * read)
-                for pause in self.past
+        def gain(pause: Pause, horizon: int) -> float:
+            spared = rewrite * (usual if pause.share_read is None else pause.share_read)
+            return pause.tokens * (
+                pause.is_bridged(horizon) * spared - pause.refreshes(horizon) * read
             )
 
-        return max(range(MAX_REFRESHES + 1), key=gain)
+        return max(range(MAX_REFRESHES + 1), key=lambda n: sum(gain(p, n) for p in self.past))

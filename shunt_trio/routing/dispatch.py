@@ -5,7 +5,7 @@ hand around it. `carry_out` settles the plan, adds a bookmark and notes, has the
 the other tier if need be, and commits what the answer taught.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -144,6 +144,16 @@ class Dispatcher:
             conversation = self.state.conversations.get(Key(model, session))
             if conversation and conversation.last_target:
                 yield conversation.last_target
+
+    def next_targets(self, key: Key, now: float) -> Sequence[ModelId]:
+        """All that could serve a conversation's next turn."""
+        entry = self._config.models.get(key.model)
+        if entry and entry.subagents and key.agent:
+            return entry.subagents.answerers
+        tiers, pin = self.tiers(key.model), self.state.hand_pin(key.session, now)
+        if tiers and pin:
+            return [pin.tier.of(tiers)]
+        return entry.router.answerers if entry and entry.router else [key.model]
 
     def plan(self, turn: Turn) -> Plan:
         """Where the turn would go, and all that it may call. Nothing is written yet."""

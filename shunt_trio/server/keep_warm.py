@@ -28,6 +28,7 @@ from shunt_trio.report.log import log
 from shunt_trio.routing.base import Key, Turn
 from shunt_trio.server import faults
 from shunt_trio.text import dollars, printable, short_id
+from shunt_trio.upstream.call import Caller
 from shunt_trio.upstream.chain import Responded
 from shunt_trio.upstream.credentials import signed
 from shunt_trio.wire.markers import SHORT_LIFE
@@ -93,23 +94,22 @@ class KeepWarm:
             return None
         if turn.is_side and turn.hints.request_class != b"compaction":
             return None
-        paused = self._forget(who)
-        self.pauses.add(Pause(min(turn.now - paused.since, ENDLESS), paused.tokens))
-        return paused
+        return self._forget(who)
 
     def turn_ended(self, record: Record, ended: Paused | None) -> float:
         """Start on the next pause. Gives the dollars that refreshes in the `ended` one spared."""
         turn, served = record.turn, record.served
         if served and self._may_keep(record):
             self._keep(record, served.backend, served.usage)
-        if (
-            not (served and ended and ended.refreshes)
-            or served.backend.place != ended.backend.place
-        ):
+        if ended is None:
             return 0.0
-        if not Pause(turn.now - ended.since, ended.tokens).is_bridged(ended.refreshes):
-            return 0.0
-        return rewrite_cost(served.backend.catalog, min(served.usage.cache_read, ended.tokens))
+        pause, read = Pause(min(turn.now - ended.since, ENDLESS), ended.tokens), 0
+        if served and pause.is_bridged(ended.refreshes):
+            if served.backend.place == ended.backend.place:
+                read = min(served.usage.cache_read, ended.tokens)
+            pause = replace(pause, share_read=read / ended.tokens)
+        self.pauses.add(pause)
+        return rewrite_cost(ended.backend.catalog, read)
 
     def session_ended(self, session: bytes) -> None:
         """Its last turn may be recorded only after this, so the time is kept for a while."""
@@ -148,8 +148,8 @@ class KeepWarm:
 
     def _keep(self, record: Record, backend: Backend, usage: Usage) -> None:
         turn = record.turn
-        who, sent = (turn.hints.session, turn.hints.agent), record.facts(Responded)
-        last = next(fact for fact in reversed(sent) if fact.sent and fact.backend is backend)
+        who, attempts = (turn.hints.session, turn.hints.agent), reversed(record.facts(Responded))
+        last = next(fact for fact in attempts if fact.sent and fact.caller is Caller.CLIENT)
         assert turn.conversation_key
         if who in self._paused:  # turns that overlapped
             self._forget(who)
@@ -214,6 +214,10 @@ class KeepWarm:
             return None
         if paused.refreshes >= self.pauses.horizon(paused.backend.catalog):
             return None
+        runtime = self._gateway.runtime
+        chains = map(runtime.config.chain, runtime.dispatcher.next_targets(paused.key, now))
+        if not any(each.place == paused.backend.place for chain in chains for each in chain):
+            return None  # a pin by hand or a reload has sent the next turn elsewhere
         assert paused.last and paused.last.sent
         return _as_refresh(Request(members(b"".join(paused.last.sent.body))))
 
@@ -227,22 +231,21 @@ class KeepWarm:
             faults.log_fault(error)
             status, usage = 500, Usage()
         paused.is_refreshing = False
-        if status == 200 and usage.cache_read and not usage.cache_creation:
+        if why := _why_missed(status, usage):
+            self._missed(who, paused, why)
+        else:
             self._misses, paused.refreshes, paused.warmed_at = 0, paused.refreshes + 1, began
             conversation = self._gateway.state.conversations.get(paused.key)
             if conversation and self._paused.get(who) is paused:
                 conversation.cache.renew(began)
                 self._gateway.saving.changed(paused.key)
-        else:
-            self._missed(who, paused, status)
         self._schedule()
 
-    def _missed(self, who: Who, paused: Paused, status: int) -> None:
+    def _missed(self, who: Who, paused: Paused, why: str) -> None:
         if self._paused.get(who) is paused:
             self._stop(who)
         self._misses += 1
         if self._misses >= MISSES_IN_A_ROW and not self.problem:
-            why = "found no cache to read" if status == 200 else f"failed with status {status}"
             self.problem = f"keep-warm is off until a reload: two refreshes missed; the last {why}"
             log.warning("%s", self.problem)
             for each in list(self._warm):
@@ -296,6 +299,15 @@ class KeepWarm:
 
 def _due(paused: Paused) -> float:
     return paused.warmed_at + INTERVAL
+
+
+def _why_missed(status: int, usage: Usage) -> str | None:
+    """None for a refresh that only read the cache."""
+    if status != 200:
+        return f"failed with status {status}"
+    if usage.output:  # a proxy may take `max_tokens: 0` for no limit
+        return "was answered in full"
+    return None if usage.cache_read and not usage.cache_creation else "found no cache to read"
 
 
 def _as_refresh(request: Request) -> Request | None:

@@ -30,6 +30,14 @@ def test_the_horizon_is_what_would_have_done_best_over_the_last_pauses(pauses, h
     assert known.horizon(OPUS) == horizon
 
 
+@pytest.mark.parametrize(
+    ("shares", "horizon"), [([0], 2), ([0] * 20, 0), ([0.05] * 50, 0), ([0, 1] * 10, 2)]
+)
+def test_a_pause_pays_only_as_far_as_kept_caches_have_been_read(shares, horizon):
+    tried = [Pause(700, 1000, share) for share in shares]
+    assert Pauses(tried + [Pause(700, 1000)] * 100).horizon(OPUS) == horizon
+
+
 @pytest.mark.parametrize("entry", [None, CatalogEntry(input_price=1, output_price=1)])
 def test_without_a_price_for_reads_no_refresh_pays(entry):
     assert Pauses().horizon(entry) == 0

@@ -6,11 +6,11 @@ import trio.testing
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shunt_trio.cost.pauses import FIRST_HORIZON, MAX_REFRESHES
+from shunt_trio.cost.pauses import ENOUGH_PAUSES, FIRST_HORIZON, MAX_REFRESHES
 from shunt_trio.server.keep_warm import MAX_CONVERSATIONS
-from tests.routing.rig import FAILING, Rig
+from tests.routing.rig import FAILING, Rig, overlay
 from tests.support.anthropic_streams import error, frames, message, reply, tool_use
-from tests.support.configs import CAPABLE, OPUS, SONNET, TODAYS, table, tiers
+from tests.support.configs import CAPABLE, OPUS, SONNET, TODAYS, router, table, tiers, upstream
 from tests.support.conversation import MARKER, headers, history, request
 from tests.support.upstream import CUT, sse_answer
 
@@ -26,6 +26,12 @@ def warm(nursery):
         return rig
 
     return start
+
+
+def keyed(key="key"):
+    """Sonnet, on a key of the gateway's."""
+    own = upstream("http://own", "own", auth={"mode": "api_key", "key": key})
+    return own + table("[[routes]]", model=SONNET, provider="own")
 
 
 def refreshes(rig):
@@ -72,6 +78,15 @@ async def test_a_refresh_goes_to_the_same_account_of_a_pool(warm, autojump_clock
     await trio.sleep(250)
     used = [(s.headers["x-claude-code-session-id"], s.headers["authorization"]) for s in rig.sent]
     assert sorted(used[:6]) == sorted(used[6:]) and len({key for _, key in used}) == 2
+
+
+async def test_a_judge_on_the_same_backend_is_not_what_is_kept_warm(warm, autojump_clock):
+    config = keyed() + router("advisor", executor_target=SONNET, advisor_target=SONNET)
+    rig = warm(config, answer=lambda seen: "done" if "tools" in seen.json else "APPROVE")
+    await rig.route(history("Read Edit Bash", TASK))
+    await trio.sleep(250)
+    work, _review, refresh = rig.sent
+    assert refresh.json["messages"] == work.json["messages"]
 
 
 UNATTENDED = {"user-agent": "claude-cli/2.1.358 (external, sdk-cli)"}
@@ -143,7 +158,31 @@ async def failed(rig, suspend):
     await rig.ask("text")
 
 
-@pytest.mark.parametrize("stop", [ended, compacted, suspended, turned_off, out_of_budget, failed])
+async def pin(rig, tier):
+    await rig.request("POST", "/pin", {"tier": tier, "session_id": "session-1"})
+
+
+async def pinned_elsewhere(rig, suspend):
+    await pin(rig, "capable")
+
+
+async def routed_elsewhere(rig, suspend):
+    rig.reload(tiers("adaptive"))
+
+
+@pytest.mark.parametrize(
+    "stop",
+    [
+        ended,
+        compacted,
+        suspended,
+        turned_off,
+        out_of_budget,
+        failed,
+        pinned_elsewhere,
+        routed_elsewhere,
+    ],
+)
 async def test_refreshing_stops(warm, autojump_clock, suspend, stop):
     rig = warm()
     await rig.route()
@@ -151,6 +190,17 @@ async def test_refreshing_stops(warm, autojump_clock, suspend, stop):
     await stop(rig, suspend)
     await trio.sleep(10_000)
     assert len(refreshes(rig)) == 1
+
+
+@pytest.mark.parametrize(("tier", "agent"), [("efficient", None), ("capable", "a")])
+async def test_a_pin_that_leaves_a_conversation_where_it_is_stops_nothing(
+    warm, autojump_clock, tier, agent
+):
+    rig = warm(ADAPTIVE + overlay(type="passthrough", target=SONNET), answer=tool_use("Bash"))
+    await rig.route(agent=agent)
+    await pin(rig, tier)
+    await trio.sleep(10_000)
+    assert len(refreshes(rig)) == FIRST_HORIZON
 
 
 async def test_an_answer_that_took_nearly_the_caches_life_gets_no_refresh(warm, autojump_clock):
@@ -163,10 +213,20 @@ async def test_an_answer_that_took_nearly_the_caches_life_gets_no_refresh(warm, 
 
 
 WRITE = {"input_tokens": 0, "cache_creation_input_tokens": 1000, "output_tokens": 0}
+READ = {"input_tokens": 0, "cache_read_input_tokens": 1000, "output_tokens": 0}
 
 
-@pytest.mark.parametrize("miss", [lambda seen: error(529), lambda seen: reply(seen, [], WRITE)])
-async def test_after_two_misses_it_is_off_until_a_reload_and_says_so(warm, autojump_clock, miss):
+@pytest.mark.parametrize(
+    ("miss", "why"),
+    [
+        (lambda seen: error(529), "status 529"),
+        (lambda seen: reply(seen, [], WRITE), "no cache"),
+        (lambda seen: reply(seen, "ok", READ | {"output_tokens": 400}), "answered in full"),
+    ],
+)
+async def test_after_two_misses_it_is_off_until_a_reload_and_says_so(
+    warm, autojump_clock, miss, why
+):
     rig = warm(strict=False)
     rig.answer = lambda seen: (
         miss(seen) if seen.json["max_tokens"] == 0 else reply(seen, "ok", WRITE)
@@ -176,6 +236,7 @@ async def test_after_two_misses_it_is_off_until_a_reload_and_says_so(warm, autoj
         await trio.sleep(2000)
         assert len(refreshes(rig)) == expected
     assert "keep-warm off" in await rig.line()
+    assert why in (await rig.status())["keep_warm_problem"]
     rig.reload(ADAPTIVE)
     await rig.route()
     await trio.sleep(2000)
@@ -201,6 +262,23 @@ async def test_only_the_latest_conversations_are_kept(warm, autojump_clock):
     await trio.sleep(250)
     kept = {int(seen.headers["x-claude-code-session-id"]) for seen in refreshes(rig)}
     assert kept == set(range(5, MAX_CONVERSATIONS + 5))
+
+
+@pytest.mark.parametrize(
+    ("body", "goes_on"),
+    [
+        (lambda n: {"model": OPUS}, True),
+        (lambda n: {"model": (OPUS, SONNET)[n % 2]}, False),
+        (lambda n: {"model": OPUS, "system": f"It is {n} o'clock."}, False),
+    ],
+    ids=["read", "another model", "another start"],
+)
+async def test_it_goes_on_only_if_the_kept_cache_is_read(warm, autojump_clock, body, goes_on):
+    rig = warm()
+    for n in range(40):
+        await rig.ask(history("text " * n, "A task. " * 3000), body=body(n))
+        await trio.sleep(700)
+    assert len(refreshes(rig)) == 2 * (40 if goes_on else ENOUGH_PAUSES)
 
 
 def refreshes_in(pauses):

@@ -10,6 +10,7 @@ subscription's login is never kept, and never sent.
 
 import math
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import httpx
@@ -85,6 +86,7 @@ class KeepWarm:
         self._warm: dict[Who, Paused] = {}  # those of them that are being refreshed
         self._ended_at: dict[bytes, float] = {}
         self._misses = 0
+        self._is_closed = False
         self._wait = trio.CancelScope()
 
     def turn_began(self, turn: Turn) -> Paused | None:
@@ -179,13 +181,14 @@ class KeepWarm:
         self._stop(who)
         return self._paused.pop(who)
 
+    def close(self) -> None:
+        """No more refreshes begin, and `run` returns once those under way are in the ledger."""
+        self._is_closed = True
+        self._wait.cancel()
+
     async def run(self) -> None:
-        self._wait = trio.CancelScope()  # a fault may have used the last one up
-        self._schedule()
         async with trio.open_nursery() as refreshes:
-            while True:
-                with self._wait:
-                    await trio.sleep_forever()
+            while not self._is_closed:
                 self._wait = trio.CancelScope()
                 now = clock.now() + _ROUNDING
                 for who, paused in list(self._paused.items()):
@@ -200,6 +203,8 @@ class KeepWarm:
                         else:
                             self._stop(who)
                 self._schedule()
+                with self._wait:
+                    await trio.sleep_forever()
 
     def _schedule(self) -> None:
         times = [paused.since + ENDLESS for paused in self._paused.values()]
@@ -225,9 +230,14 @@ class KeepWarm:
     async def _refresh(self, who: Who, paused: Paused, last: Responded, request: Request) -> None:
         """The next turn neither waits for it nor cancels it, since it is paid for either way."""
         began = clock.now()
+        # If no answer comes in time, or before the gateway stops, the read is still likely billed.
+        status, usage = 504, Usage(cache_read=paused.tokens, is_estimate=True)
         try:
-            status, usage = await self._send(last, request)
-            self._enter(paused, last, status, usage)
+            try:
+                with suppress(TooSlow, Cut):
+                    status, usage = await self._send(last, request)
+            finally:
+                self._enter(paused, last, status, usage)
         except Exception as error:  # this task must not take the process with it
             faults.log_fault(error)
             status, usage = 500, Usage()
@@ -265,7 +275,7 @@ class KeepWarm:
                 body = await incoming.read_all(REFRESH_SECONDS, MAX_ANSWER_BYTES)
             finally:
                 await incoming.aclose()
-        except (httpx.TransportError, TooSlow, Cut):
+        except httpx.TransportError:
             return 502, Usage()
         return incoming.status, usage_of(body, Usage())
 
@@ -286,6 +296,7 @@ class KeepWarm:
             output=usage.output,
             cost=cost,
             baseline=cost,
+            estimated=usage.is_estimate,
         )
         gateway.enter(
             Row(paused.key.session, printable(paused.key.model), False, entry, figures, [bill])

@@ -66,14 +66,15 @@ async def serve(
             background.start_soon(keep_running, reloader.run)
             background.start_soon(keep_running, supervisor.feed_watchdog)
             async with gateway.upstreams.tokens.refreshing(), trio.open_nursery() as clients:
+                clients.start_soon(keep_running, gateway.keep_warm.run)
                 async with trio.open_nursery() as accepting:
-                    accepting.start_soon(keep_running, gateway.keep_warm.run)  # and stops with it
                     accept = partial(trio.serve_listeners, handler_nursery=clients)
                     await accepting.start(accept, connections.serve, listeners)
                     for line in greeting:
                         log.info("%s", line)
                     reloader.announce()
                     await stop.wait()
+                    gateway.keep_warm.close()
                     accepting.cancel_scope.cancel()
                 seconds = gateway.started_with.shutdown_timeout_seconds
                 supervisor.stopping()

@@ -269,6 +269,8 @@ class Answer:
         if reason in (StopReason.END_TURN, StopReason.TOOL_USE):
             if is_empty and reason is StopReason.TOOL_USE:
                 raise Unfinished("said that it had called a tool, but sent no call")
+            if is_empty and self._tags.is_open and not self.thinks:
+                raise Unfinished(f"ended its answer inside {self._tags.tag}")
             if any(call.is_broken for call in self.calls):
                 raise Unfinished("sent a tool call whose arguments are not a whole JSON object")
             if self._owes_search:

@@ -104,6 +104,7 @@ class ChatTranslator(Translator):
         self._reason: StopReason | None = None
         self._slots: dict[int | None, _Slot] = {}
         self._latest: ToolCall | None = None
+        self._has_content = False
 
     def read(self, name: bytes, data: bytes) -> None:
         if name in (b"ping", b"keepalive"):
@@ -144,6 +145,10 @@ class ChatTranslator(Translator):
             choice.message and not self.answer.events.blocks
         ):  # all at once, though we asked to stream
             self._read_delta(choice.message)
+        elif choice.message and choice.finish_reason:  # it supplies what the deltas did not
+            content = None if self._has_content else choice.message.content
+            calls = None if self._slots else choice.message.tool_calls
+            self._read_delta(_Delta(content, tool_calls=calls))
         if word := choice.finish_reason:
             if (reason := reason_for(word)) is None:
                 raise Unfinished(f"gave up on the answer: {word}")
@@ -163,6 +168,7 @@ class ChatTranslator(Translator):
             answer.reasoning.next.members["reasoning_opaque"] = raw(delta.reasoning_opaque)
         if delta.extra_content and answer.thinks and b"signature" in bytes(delta.extra_content):
             answer.reasoning.next.members["extra_content"] = delta.extra_content.copy()
+        self._has_content |= bool(delta.content)
         if isinstance(delta.content, list):
             self._read_parts(delta.content)
         elif text := delta.content or delta.refusal:

@@ -1,7 +1,7 @@
 """Responses events, read into an answer.
 
 Servers differ in what they stream and what they only state once it is complete, so an item's
-`done` event supplies whatever its deltas did not.
+`done` event supplies whatever its deltas did not, and the final `output` whatever had no events.
 """
 
 from collections.abc import Callable
@@ -105,6 +105,9 @@ class ResponsesTranslator(Translator):
         self._summary_index: int | None = None
         self._calls: dict[object, ToolCall] = {}  # under each key by which an event may refer to it
         self._latest: ToolCall | None = None
+        self._by_call_id: dict[str | None, list[ToolCall]] = {}
+        self._told = 0  # characters of text
+        self._has_searched = False
         self._phase: str | None = None  # of the message that is being read
         self._cited: dict[str, str | None] | None = {}  # None once a search has given links
 
@@ -132,7 +135,11 @@ class ResponsesTranslator(Translator):
     def _text(self, event: _Event) -> None:
         if event.delta:
             self._streams_text = True
-            self.answer.text(event.delta)
+            self._tell(event.delta)
+
+    def _tell(self, text: str) -> None:
+        self._told += len(text)
+        self.answer.text(text)
 
     def _text_done(self, event: _Event) -> None:
         self.answer.end_text()
@@ -173,6 +180,7 @@ class ResponsesTranslator(Translator):
         self.answer.kept += len(item.id or "") + len(item.call_id or "")
         keys = (item.id or item.call_id, index, (item.call_id, index))
         self._calls |= {key: call for key in keys if key is not None}
+        self._by_call_id.setdefault(item.call_id, []).append(call)
         return call
 
     def _call_of(self, event: _Event) -> ToolCall:
@@ -221,7 +229,7 @@ class ResponsesTranslator(Translator):
         if not self._streams_text:
             if untold:
                 answer.phase(untold, is_late=False)
-            answer.text(_said(item.content, ""))
+            self._tell(_said(item.content, ""))
         answer.end_text()
         if self._streams_text and untold:
             answer.phase(untold, is_late=True)
@@ -230,9 +238,29 @@ class ResponsesTranslator(Translator):
     def _search_done(self, item: _Item) -> None:
         action = {key: value for key, value in (item.action or {}).items() if key != "sources"}
         failure = {"type": "web_search_tool_result_error", "error_code": "unavailable"}
+        self._has_searched = True
         if links := _links(item):
             self._cited = None
         self.answer.web_search(item.id, action, failure if item.status == "failed" else links)
+
+    def _read_output(self, items: list[_Item]) -> None:
+        """Pass on what no event has. Items' ids and places need not be those of the events."""
+        answer, told = self.answer, self._told
+        calls = sum(item.type == "function_call" for item in items)
+        is_past = {"reasoning": bool(answer.events.blocks), "web_search_call": self._has_searched}
+        for item in items:
+            size = len(_said(item.content, ""))
+            if item.type == "function_call":
+                if begun := self._by_call_id.get(item.call_id):
+                    self._end_call(begun.pop(0), item.arguments)
+                elif len(answer.calls) < calls:
+                    self._end_call(self._open_call(item, None), item.arguments)
+                    self._by_call_id[item.call_id].clear()  # some servers give all calls one id
+            elif item.type == "message" and (told > 0 or not size):
+                told -= size
+            elif not is_past.get(item.type):
+                self._streams_text = False
+                self._item_done(_Event(item=item))
 
     def _finish(self, event: _Event) -> None:
         response, answer = event.response or _Response(), self.answer
@@ -242,9 +270,7 @@ class ResponsesTranslator(Translator):
         if reason is None:
             raise Unfinished(f"gave up on the answer: {why or status}")
         answer.end_text()
-        if not answer.events.blocks:
-            for index, item in enumerate(view(response.output, list[_Item]) or ()):
-                self._item_done(_Event(item=item, output_index=index))
+        self._read_output(view(response.output, list[_Item]) or [])
         if self._cited:  # a server that names no sources has its links only in the citations
             answer.web_search(
                 None, {}, [_link(*pair) for pair in self._cited.items()], is_new=False

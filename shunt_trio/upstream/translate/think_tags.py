@@ -29,6 +29,10 @@ class ThinkTags:
         self._is_closed = False
         self._held = ""
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self.tag) and not self._is_closed
+
     def feed(self, piece: str, *, last: bool) -> tuple[str, str]:
         """The reasoning and the text that are now certain."""
         text, self._held, thought = self._held + piece, "", ""

@@ -236,3 +236,18 @@ def test_every_token_that_is_billed_is_counted_once(report, counts, place):
 
 def test_output_that_nobody_counted_is_estimated():
     assert CHAT.hear(chunk("stop", content="word" * 50)).message["usage"]["output_tokens"] == 50
+
+
+@pytest.mark.parametrize(
+    "streamed",
+    [
+        [],
+        [chunk(content="hi")],
+        [chunk(content="hi"), call_chunk(0, "a", name="Read", arguments=X)],
+    ],
+)
+def test_a_final_message_supplies_what_the_deltas_did_not(streamed):
+    calls = [{"id": "a", "function": {"name": "Read", "arguments": X}}]
+    last = {"message": {"content": "hi", "tool_calls": calls}, "finish_reason": "stop"}
+    chunks = [chunk(reasoning="hm"), *streamed, data({"choices": [last]})]
+    assert CHAT.hear(*chunks, thinking={"type": "adaptive"}).content[1:] == [text("hi"), A]

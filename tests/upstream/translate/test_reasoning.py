@@ -158,6 +158,12 @@ def test_tagged_reasoning_is_no_part_of_the_text_when_thinking_is_off():
     assert CHAT.hear(chunk("stop", content="<think>hm</think>So.")).content == [text("So.")]
 
 
+def test_an_answer_that_is_all_hidden_in_an_open_tag_is_an_error():
+    begun = chunk(content="<think>It is 4.")
+    assert "inside <think>" in CHAT.hear(begun, STOP).error["message"]
+    assert CHAT.hear(begun, chunk("length")).message["stop_reason"] == "max_tokens"
+
+
 @pytest.mark.parametrize(
     "delta",
     [

@@ -43,6 +43,32 @@ def test_arguments_reach_the_client_once_wherever_they_are_stated(events):
     assert heard.frames.count(b"input_json_delta") == 1
 
 
+A, B = READ | {"arguments": X}, READ | {"id": "fc_b", "call_id": "b", "arguments": X}
+HI = event("output_text.delta", delta="hi")
+
+
+@pytest.mark.parametrize(
+    ("events", "output", "content"),
+    [
+        ([HI], [MESSAGE, A], [text("hi"), call("a", x=1)]),
+        ([HI], [MESSAGE, MESSAGE], [text("hi"), text("hi")]),
+        ([ADDED], [A], [call("a", x=1)]),
+        ([FINISHED], [A, MESSAGE], [call("a", x=1), text("hi")]),
+        ([item("done", **B)], [A, B], [call("b", x=1), call("a", x=1)]),
+        ([FINISHED], [B], [call("a", x=1)]),
+    ],
+    ids=["call", "more text", "arguments", "text", "another call", "ids that change"],
+)
+def test_the_final_output_supplies_what_no_event_did(events, output, content):
+    completed = event("completed", response={"output": output})
+    assert RESPONSES.hear(*events, completed).content == content
+
+
+def test_a_call_in_the_final_output_that_the_client_cannot_run_is_an_error():
+    completed = event("completed", response={"output": [MESSAGE, {"type": "shell_call"}]})
+    assert "cannot run" in RESPONSES.hear(HI, completed).error["message"]
+
+
 def test_interleaved_calls_leave_one_after_the_other():
     second = READ | {"id": "fc_b", "call_id": "b"}
     heard = RESPONSES.hear(

@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 
 from shunt_trio.config.resolved import Backend, Chain
 from shunt_trio.net.client import Cut, Incoming, Oversized
+from shunt_trio.upstream.accounts import rotation_for
 from shunt_trio.upstream.call import Answered, Attempted, Call, Caller, with_prompt
 from shunt_trio.upstream.responses_monitor import ResponsesMonitor, usage_of_response
 from shunt_trio.upstream.stamps import Stamper
@@ -93,6 +94,9 @@ class Events:
         try:
             await self._read_opening()
             refusal = self._opening_error()
+            if refusal and self._call.is_responses:  # relayed, unless another account may do better
+                is_final = rotation_for(refusal.raw_status, self._backend.upstream) is None
+                refusal = None if is_final else refusal
             is_dropped = refusal is not None
             return refusal
         finally:

@@ -92,6 +92,14 @@ async def test_a_refused_key_gives_way_to_the_next(refusal):
     assert {seen.headers["authorization"] for seen in mock.seen} == {"Bearer a", "Bearer b"}
 
 
+async def test_a_pool_relays_a_failure_that_no_other_key_would_mend():
+    why = {"code": "context_length_exceeded", "message": "Your input exceeds the context window."}
+    stream = [STREAM[0], event("failed", response={"error": why})]
+    shunt, mock = gateway(sse_answer(stream))
+    received = await post(shunt)
+    assert (received.status, received.body, len(mock.seen)) == (200, b"".join(stream), 1)
+
+
 async def test_requests_without_a_session_keep_to_one_key():
     shunt, mock = gateway()
     for _ in range(3):

@@ -29,6 +29,7 @@ class Session(Struct):
     timeline: deque[Entry] = field(default_factory=lambda: deque(maxlen=MAX_TURNS))
     names: Names = field(default_factory=Names)
     title: str = ""  # it tells of the conversation, so it is never stored
+    ended_at: float | None = None  # by `clock.now`, until it is resumed
 
     @property
     def label(self) -> str:

@@ -79,6 +79,8 @@ async def hooks(gateway: Gateway, exchange: Exchange) -> None:
         said = await read_said(exchange, MAX_HOOK_BYTES)
         if session := learn_names(gateway, said):
             event = string(said.hook_event_name)
+            ended_at = clock.now() if event == "SessionEnd" else None
+            gateway.ledger.sessions[session].ended_at = ended_at
             if event == "UserPromptSubmit":
                 is_planning = string(said.permission_mode) == "plan"
                 gateway.state.plan_mode.put(whole_session(session), is_planning)
@@ -131,6 +133,8 @@ def _choose(gateway: Gateway, asked: _PinRequest) -> bytes:
 
 
 def _is_recent(session: Session) -> bool:
+    if session.ended_at is not None:
+        return False
     return not session.timeline or time.time() - session.timeline[-1].at < HAND_PIN_IDLE_SECONDS
 
 

@@ -119,7 +119,10 @@ class Gateway:
         row = record.row(round(time.time(), 1))
         row.figures.spared = self.keep_warm.turn_ended(record, ended)
         if turn.hints.session:
-            self.ledger.session(turn.hints.session).know_as(turn.hints.session_id)
+            session = self.ledger.session(turn.hints.session)
+            session.know_as(turn.hints.session_id)
+            if session.ended_at is not None and turn.now > session.ended_at:
+                session.ended_at = None
         self.enter(row)
         self.saving.changed(
             turn.key, turn.conversation_key, turn.history_key, whole_session(turn.hints.session)

@@ -206,6 +206,7 @@ class Saving:
                 new = ledger.session(key)
                 new.title, new.names = old.title, old.names if old.names.project else new.names
                 new.names.name = new.names.name or old.names.name
+                new.ended_at = old.ended_at
         for row in self._rows:
             ledger.add(row)
         self._gateway.ledger = ledger

@@ -86,6 +86,26 @@ async def test_without_one_clear_session_the_choices_are_listed(which, problem):
     assert said.startswith(f"! {problem}") and said.endswith("\n  site aaaa2222\n  api aaaa1111")
 
 
+@pytest.mark.parametrize("which", [{"folder": "/home/me/api"}, {"session": "api"}])
+@pytest.mark.parametrize("resumed_by", ["hook", "turn"])
+async def test_a_session_that_has_ended_is_no_choice_until_it_is_resumed(
+    autojump_clock, which, resumed_by
+):
+    async def hook(session, event):
+        said = {"session_id": session, "cwd": "/home/me/api", "hook_event_name": event}
+        await rig.request("POST", "/hooks", said)
+
+    rig = Rig(ADAPTIVE, answer=after(2, "ok"))
+    await hook(SECOND, "UserPromptSubmit")
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(rig.route, "", FIRST)
+        await trio.sleep(1)
+        await hook(FIRST, "SessionEnd")
+    assert (await pin(rig, "capable", **which)).startswith("api aaaa2222 is pinned")
+    await (hook(FIRST, "UserPromptSubmit") if resumed_by == "hook" else rig.route("", FIRST))
+    assert (await pin(rig, "capable", **which)).startswith("! 2 sessions match")
+
+
 @pytest.mark.parametrize("config", [ADAPTIVE, tiers(), capability(), escalation()])
 async def test_a_pin_covers_sub_agents_and_outlives_a_reload_until_auto(config):
     rig = Rig(config)

@@ -225,6 +225,40 @@ async def test_a_store_that_is_deleted_is_begun_again(path):
     assert turns_in(path) == 1
 
 
+async def test_a_gateway_with_all_its_prices_sees_what_another_wrote(path, monkeypatch):
+    monkeypatch.setattr(saving, "SHARED_SECONDS", 0)
+    async with running(path) as first:
+        await first.route(session="warming up")
+        await trio.sleep(0.2)
+        async with running(path) as second:
+            await second.route()
+        await first.route()
+        await until(first, lambda status: status["turns"] == 3)
+
+
+async def test_the_pauses_that_keep_warm_goes_by_outlive_a_restart(path, suspend):
+    async with running(path) as rig:
+        await rig.route()
+        suspend(500)
+        await rig.route("text")
+    [pause] = rig.gateway.keep_warm.pauses.past
+    async with running(path) as rig:
+        assert rig.gateway.keep_warm.pauses.past == [pause]
+
+
+async def test_with_a_budget_the_start_waits_for_a_slow_store(path, monkeypatch):
+    def slow_load(store, since, load=Store.load):
+        time.sleep(0.2)
+        return load(store, since)
+
+    async with running(path) as rig:
+        await rig.route()
+    monkeypatch.setattr(saving, "START_SECONDS", 0)
+    monkeypatch.setattr(Store, "load", slow_load)
+    async with running(path, table("[budget]", day=0.0001) + ADAPTIVE) as rig:
+        assert (await rig.ask()).status == 402
+
+
 async def test_two_gateways_share_a_store_and_see_each_others_turns(path, monkeypatch):
     monkeypatch.setattr(saving, "SHARED_SECONDS", 0)
     async with running(path) as first, running(path) as second:

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shunt_trio.cost.pauses import ENOUGH_PAUSES, FIRST_HORIZON, MAX_REFRESHES
+from shunt_trio.server import keep_warm
 from shunt_trio.server.keep_warm import MAX_CONVERSATIONS
-from tests.routing.rig import FAILING, Rig, overlay
+from tests.routing.rig import FAILING, Rig, after, overlay
 from tests.support.anthropic_streams import error, frames, message, reply, tool_use
 from tests.support.configs import CAPABLE, OPUS, SONNET, TODAYS, router, table, tiers, upstream
 from tests.support.conversation import MARKER, headers, history, request
@@ -279,6 +280,52 @@ async def test_it_goes_on_only_if_the_kept_cache_is_read(warm, autojump_clock, b
         await rig.ask(history("text " * n, "A task. " * 3000), body=body(n))
         await trio.sleep(700)
     assert len(refreshes(rig)) == 2 * (40 if goes_on else ENOUGH_PAUSES)
+
+
+async def test_only_as_many_bytes_are_kept_as_fit(warm, autojump_clock, monkeypatch):
+    monkeypatch.setattr(keep_warm, "MAX_BYTES", len(TASK) * 5 // 2)
+    rig = warm()
+    for session in "123":
+        await rig.route(history("", TASK), session)
+    await trio.sleep(250)
+    assert {seen.headers["x-claude-code-session-id"] for seen in refreshes(rig)} == {"2", "3"}
+
+
+@pytest.mark.parametrize("at", [5, 15], ids=["during the turn", "after it"])
+@pytest.mark.parametrize(("key", "count"), [("old", FIRST_HORIZON), ("new", 0)])
+async def test_a_key_that_a_reload_took_away_is_not_used(
+    warm, autojump_clock, nursery, at, key, count
+):
+    rig = warm(keyed("old") + ADAPTIVE, answer=after(10, "ok"))
+    nursery.start_soon(rig.route)
+    await trio.sleep(at)
+    rig.reload(keyed(key) + ADAPTIVE)
+    await trio.sleep(10_000)
+    assert len(refreshes(rig)) == count
+
+
+async def test_a_turn_that_outlasts_its_session_is_not_kept_warm(warm, autojump_clock, nursery):
+    rig = warm(answer=after(10, "ok"))
+    nursery.start_soon(rig.route)
+    await trio.sleep(5)
+    await ended(rig, None)
+    await trio.sleep(10_000)
+    assert refreshes(rig) == []
+
+
+@pytest.mark.parametrize(
+    ("model", "cut", "count"), [(OPUS, False, 1), (OPUS, True, 0), ("kimi-k2", False, 0)]
+)
+async def test_a_priced_cache_is_kept_only_at_claude_and_after_a_whole_answer(
+    warm, autojump_clock, model, cut, count
+):
+    prices = {"input_price": 4, "output_price": 20, "cache_read_price": 0.2, "cache_write_price": 5}
+    *events, last = frames(message(usage=READ | {"output_tokens": 5}))
+    answer = sse_answer([*events, CUT if cut else last])
+    rig = warm(table("[catalog.kimi-k2]", **prices), strict=False, answer=answer)
+    await rig.ask(body={"model": model})
+    await trio.sleep(250)
+    assert len(refreshes(rig)) == count
 
 
 def refreshes_in(pauses):

@@ -146,3 +146,8 @@ async def test_a_whole_answer_that_the_gateway_turns_down_is_paid_for(autojump_c
     given_up = message(usage=PROMPTED) | {"stop_reason": "gave_up"}
     turn = await send(gateway(json_answer(given_up)), "gpt", stream=False)
     assert (turn["status"], turn["cost"]) == (502, pytest.approx(0.11))
+
+
+async def test_the_events_before_the_first_word_are_not_taken_for_output(autojump_clock):
+    opening = b"".join(frames(message(WRITTEN, usage=PROMPTED), piece=4)[:4])
+    assert (await send(gateway(sse_answer([opening, CUT])), OPUS))["output"] <= 5

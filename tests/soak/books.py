@@ -11,7 +11,7 @@ import msgspec
 from shunt_trio.wire.hints import digest
 from tests.soak import world
 
-KILL_SECONDS = 2  # before a kill, of which the store may know nothing
+KILL_SECONDS = 1  # before a kill, of which the store may know nothing
 
 
 class Fate(StrEnum):

@@ -21,8 +21,10 @@ SEARCH_DOLLARS = 0.01
 
 
 class Payer(StrEnum):
-    KEY = auto()
+    KEY = auto()  # only this counts toward a budget
+    GUEST = auto()  # the own key of a caller whom the gateway does not trust
     SUBSCRIPTION = auto()
+    OVERAGE = auto()  # a subscriber, for use beyond the plan's limits
     NOBODY = auto()
 
     @classmethod
@@ -30,7 +32,9 @@ class Payer(StrEnum):
         if backend.upstream.auth == "none":
             return cls.NOBODY
         is_login = backend.upstream.logins or (backend.is_passthrough and hints.is_subscriber)
-        return cls.SUBSCRIPTION if is_login else cls.KEY
+        if is_login:
+            return cls.SUBSCRIPTION
+        return cls.GUEST if hints.is_guest else cls.KEY
 
 
 def costs_money(backend: Backend, hints: Hints) -> bool:

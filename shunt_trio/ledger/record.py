@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from shunt_trio.config.resolved import Backend, Chain, Config
 from shunt_trio.config.routers import Tiers
+from shunt_trio.cost.allowances import is_overage
 from shunt_trio.cost.prices import Payer, by_model
 from shunt_trio.ledger.rows import (
     CLIENT_LEFT,
@@ -112,7 +113,7 @@ class Record(Struct):
             else None,
             failures=failures,
             upstream=served.backend.upstream.name if served and failures else None,
-            payer=Payer.of(served.backend if served else self.chain(self.target)[0], hints),
+            payer=self._payer(served.backend if served else self.chain(self.target)[0]),
             spilled=bool(served and self._has_spilled(served.backend)),
             over_budget=self.is_over_budget and served is None,
             estimated=any(bill.usage.is_estimate for bill in bills),
@@ -124,7 +125,7 @@ class Record(Struct):
         for answer in self.facts(Answered):
             purpose = Purpose.JUDGE if answer.caller is Caller.ROUTER else Purpose.DISCARDED
             purpose = Purpose.ANSWER if answer is served else purpose
-            yield from self._bills_of(purpose, answer.backend, answer.usage)
+            yield from self._bills_of(purpose, answer.backend, answer.usage, answer.account)
         if served is None:
             yield Bill(Purpose.ANSWER, printable(self.target), "", "", Payer.NOBODY, Usage(), 0.0)
             return
@@ -132,17 +133,24 @@ class Record(Struct):
         baseline: Baseline | Answered = next(reversed(self.facts(Baseline)), served)
         yield from self._bills_of(Purpose.BASELINE, baseline.backend, baseline.usage)
 
-    def _bills_of(self, purpose: Purpose, backend: Backend, usage: Usage) -> Iterator[Bill]:
-        attempts = self.facts(Responded)
-        accounts = [fact.account for fact in attempts if fact.backend.place == backend.place]
-        account = accounts[-1].name if accounts and accounts[-1] else ""
-        payer = Payer.of(backend, self.turn.hints)
-        for model, used in by_model(backend.model, usage):
+    def _bills_of(
+        self, purpose: Purpose, backend: Backend, usage: Usage, account: str = ""
+    ) -> Iterator[Bill]:
+        payer = self._payer(backend)
+        for model, used in by_model(backend.priced_as, usage):
             if used.cache_creation_1h is None:
                 is_long = used.cache_creation and self.turn.cache_life == LONG_LIFE
                 used = replace(used, cache_creation_1h=used.cache_creation if is_long else 0)
             yield Bill(purpose, printable(model), backend.upstream.name, account, payer, used)
             purpose = purpose if purpose is Purpose.BASELINE else Purpose.PASS
+
+    def _payer(self, backend: Backend) -> Payer:
+        payer = Payer.of(backend, self.turn.hints)
+        is_charged = payer is Payer.SUBSCRIPTION and any(
+            fact.status < 300 and fact.backend.place == backend.place and is_overage(fact.headers)
+            for fact in self.facts(Responded)
+        )
+        return Payer.OVERAGE if is_charged else payer
 
     def _failures(self) -> tuple[Failure, ...]:
         failed = (

@@ -76,7 +76,9 @@ class Recorded(Struct):
         ]
         self.cost += sum(filter(None, costs))
         self.unpriced_turns += None in costs
-        if (kept := warming.resume(turn)) and not turn.compacted:
+        last = warming.last.get(turn.hints.agent)
+        is_read = last and last.entry is entry and not turn.compacted
+        if (kept := warming.resume(turn)) and is_read:
             rewritten = min(turn.usage.cache_creation, kept[1] - turn.usage.cache_read)
             self.keep_warm_saving += rewrite_cost(entry, max(rewritten, 0))
         if turn.usage.prompt > turn.usage.input:

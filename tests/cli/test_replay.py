@@ -169,6 +169,13 @@ def test_keep_warm_alone_turns_the_write_after_a_pause_into_reads(replay, folder
     )
 
 
+def test_keep_warm_spares_nothing_if_another_model_follows_the_pause(replay, folder):
+    scribe = Scribe().say().answer(prompt=100_000, model=configs.SONNET)
+    scribe.wait(600).say().answer(prompt=100_000, model=configs.OPUS).save(folder)
+    report = json.loads(replay("--json").out)
+    assert report["keep_warm_cost"] > report["recorded_cost"]
+
+
 def test_keep_warm_is_not_charged_where_nobody_would_come_back(replay, folder):
     scribe = Scribe(entrypoint="sdk-cli").say().answer(prompt=100_000, model=configs.OPUS)
     scribe.wait(600).say().answer(prompt=100_000, model=configs.OPUS).save(folder)

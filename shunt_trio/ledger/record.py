@@ -22,7 +22,7 @@ from shunt_trio.ledger.rows import (
     agent_name,
 )
 from shunt_trio.routing.base import Decision, Source, Tier, Turn
-from shunt_trio.routing.facts import Baseline, Bookmarked, Judged, Staged, Stayed
+from shunt_trio.routing.facts import Baseline, Bookmarked, Judged, Scored, Stayed
 from shunt_trio.text import printable
 from shunt_trio.upstream.call import Answered, Caller
 from shunt_trio.upstream.chain import Responded
@@ -105,7 +105,7 @@ class Record(Struct):
             tier=self.tier,
             source=self.decision.source if self.decision else None,
             agent=agent_name(hints),
-            signals=next((fact.signals for fact in self.facts(Staged)), None),
+            signals=next((fact.signals for fact in self.facts(Scored)), None),
             judge=figures.judge,
             judge_failed_before=bool(judged and judged.has_failed_before),
             stay=Stay(stayed.moved_by, round(stayed.moved_at - ahead), stayed.release)

@@ -24,14 +24,14 @@ _SLACK = 0.01  # a deadline may be this much late, so that few reads have to mov
 _url = lru_cache(maxsize=256)(httpx.URL)
 
 
-class Patience(NamedTuple):
+class WaitLimits(NamedTuple):
     """In seconds."""
 
     upload: float = math.inf  # for each slice of the body, so a slow line is no fault
     headers: float = math.inf  # from the end of the upload
 
 
-_ENDLESS = Patience()
+_ENDLESS = WaitLimits()
 
 
 class TooSlow(Exception):
@@ -50,20 +50,20 @@ class Oversized(Cut):
 class _Outgoing(httpx.AsyncByteStream):
     """A body that moves the call's deadline on as the transport takes it."""
 
-    def __init__(self, parts: Sequence[memoryview], patience: Patience) -> None:
-        self.deadline = trio.move_on_after(patience.upload)
+    def __init__(self, parts: Sequence[memoryview], wait_limits: WaitLimits) -> None:
+        self.deadline = trio.move_on_after(wait_limits.upload)
         self.is_sent = False
         self._parts = parts
-        self._patience = patience
+        self._wait_limits = wait_limits
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         if self.is_sent:  # a transport may begin again on a new connection
-            self.is_sent, self.deadline.relative_deadline = False, self._patience.upload
+            self.is_sent, self.deadline.relative_deadline = False, self._wait_limits.upload
         for part in self._parts:
             for at in range(0, len(part), _SLICE_BYTES):
                 yield part[at : at + _SLICE_BYTES]  # type: ignore[misc]
-                self.deadline.relative_deadline = self._patience.upload
-        self.is_sent, self.deadline.relative_deadline = True, self._patience.headers
+                self.deadline.relative_deadline = self._wait_limits.upload
+        self.is_sent, self.deadline.relative_deadline = True, self._wait_limits.headers
 
 
 class _ReadAhead:
@@ -181,7 +181,7 @@ class HttpClient:
         address: str,
         headers: Headers,
         body: Sequence[memoryview] = (),
-        patience: Patience = _ENDLESS,
+        wait_limits: WaitLimits = _ENDLESS,
         method: str = "GET",
     ) -> Incoming:
         """Raises `httpx.TransportError` or `TooSlow`."""
@@ -192,7 +192,7 @@ class HttpClient:
         if network not in self._transports:
             self._transports[network] = self._open_transport(network)
         url = _url(address)
-        size, outgoing = sum(map(len, body)), _Outgoing(body, patience)
+        size, outgoing = sum(map(len, body)), _Outgoing(body, wait_limits)
         length = [(b"content-length", b"%d" % size)] if size or method != "GET" else []
         request = httpx.Request(
             method,
@@ -204,8 +204,8 @@ class HttpClient:
         with outgoing.deadline:
             return Incoming(await self._transports[network].handle_async_request(request))
         if outgoing.is_sent:
-            raise TooSlow(f"sent no response headers in {patience.headers:g} s")
-        raise TooSlow(f"took no more of the request for {patience.upload:g} s")
+            raise TooSlow(f"sent no response headers in {wait_limits.headers:g} s")
+        raise TooSlow(f"took no more of the request for {wait_limits.upload:g} s")
 
     async def aclose(self) -> None:
         while self._transports:

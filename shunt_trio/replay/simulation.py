@@ -23,7 +23,7 @@ from shunt_trio.ledger.rows import Entry, Totals
 from shunt_trio.replay.requests import RecordedTurn
 from shunt_trio.routing.base import Decision, Refusal, Tier, Turn
 from shunt_trio.routing.dispatch import Answer, Dispatcher
-from shunt_trio.routing.facts import Flipped, Staged
+from shunt_trio.routing.facts import Flipped, Scored
 from shunt_trio.upstream.call import Answered, Caller
 from shunt_trio.wire.message import History
 from shunt_trio.wire.request import Request
@@ -141,7 +141,7 @@ class Replayer:
         replayed.unpriced.update(bill.model for bill in row.bills if bill.dollars is None)
         if self._last_tiers.get(agent) not in (None, entry.tier):
             # A router with pins says so itself: a change after its pin expired is no flip.
-            replayed.flips += not record.facts(Staged) or bool(record.facts(Flipped))
+            replayed.flips += not record.facts(Scored) or bool(record.facts(Flipped))
         replayed.last_at, self._last_tiers[agent] = max(replayed.last_at, recorded.at), entry.tier
         return entry
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from msgspec import Raw, Struct
 
-from shunt_trio.wire.message import REFUSALS, REMINDER, Block, blocks_in
+from shunt_trio.wire.message import DENIAL_OPENINGS, REMINDER, Block, blocks_in
 from shunt_trio.wire.rawjson import ABSENT, is_array, mend_surrogates, raw, view
 
 MAX_LINE_BYTES = 32 << 20  # no request to the API can be larger
@@ -23,7 +23,7 @@ MAX_LINE_BYTES = 32 << 20  # no request to the API can be larger
 SAID = Block("text", raw("."))
 REMINDED = Block("text", raw(REMINDER))
 _ASKED = Block("text", raw("ultrathink"))
-_REFUSAL = raw(REFUSALS[0])
+_REFUSAL = raw(DENIAL_OPENINGS[0])
 _TOOL_REFERENCE = raw([{"type": "tool_reference"}])
 
 
@@ -105,7 +105,7 @@ def _outline(block: Block) -> Block:
         return Block(block.type, id=block.id, name=block.name)
     inner = blocks_in(block.content) if is_array(block.content) else ()
     content = _TOOL_REFERENCE if any(b.type == "tool_reference" for b in inner) else ABSENT
-    content = _REFUSAL if block.was_refused else content
+    content = _REFUSAL if block.was_denied else content
     return Block(
         "tool_result", tool_use_id=block.tool_use_id, is_error=block.failed, content=content
     )

@@ -7,8 +7,8 @@ from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import public_id
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Entry
-from shunt_trio.routing.facts import Bookmarked, Flipped, Judged, Staged
-from shunt_trio.upstream.call import Answered, Attempted, Retried, Rotated, Walked
+from shunt_trio.routing.facts import Bookmarked, Flipped, Judged, Scored
+from shunt_trio.upstream.call import Answered, Attempted, FailoverStep, Retried, Rotated
 from shunt_trio.wire.facts import Fact
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
@@ -85,7 +85,7 @@ class Metrics:
 
     def _count(self, fact: Fact, record: Record, model: str) -> None:
         match fact:
-            case Walked():
+            case FailoverStep():
                 self._failover.labels(fact.upstream, fact.step).inc()
             case Attempted():
                 called = _label(record.config, fact.model)
@@ -98,7 +98,7 @@ class Metrics:
                     self._tokens.labels(provider, called, kind).inc(getattr(fact.usage, kind))
                 if fact.ending:
                     self._streams.labels(provider, called, fact.ending).inc()
-            case Staged():
+            case Scored():
                 self._stages.labels(model, fact.tier, fact.source).inc()
             case Flipped():
                 self._flips.labels(model, fact.before, fact.after).inc()

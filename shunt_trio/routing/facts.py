@@ -7,7 +7,7 @@ from shunt_trio.wire.facts import Fact
 from shunt_trio.wire.usage import Usage
 
 
-class Staged(Fact):
+class Scored(Fact):
     """What tool signals made of the turn."""
 
     tier: Tier

@@ -13,7 +13,7 @@ from msgspec import Struct
 from shunt_trio.config.routers import Pinned, Routing
 from shunt_trio.config.vocabulary import Vocabulary
 from shunt_trio.routing.base import Decision, Models, Note, Plan, Release, Source, Tier, Turn
-from shunt_trio.routing.facts import Flipped, Staged, Stayed
+from shunt_trio.routing.facts import Flipped, Scored, Stayed
 from shunt_trio.routing.judging.capability import CapabilityQuestion
 from shunt_trio.routing.judging.judge import Judge
 from shunt_trio.routing.signals import Signals, extract
@@ -78,7 +78,7 @@ class PinnedRouter(ABC):
             if question and (tier := await question.put(self._judge, turn, models)):
                 dwell = choice.dwell if tier is choice.tier else 1
                 final = Choice(tier, Source.JUDGE, dwell, by_judge=True)
-            turn.facts.append(Staged(final.tier, final.source, signals))
+            turn.facts.append(Scored(final.tier, final.source, signals))
             return self._pin(turn, final, sequence)
 
         target = choice.tier.of(self._tiers)

@@ -37,7 +37,7 @@ class Signals(Struct, frozen=True):
 def batch_failed(batch: Message) -> bool:
     """A denial or an Esc makes errors of the call and its siblings, and none is a failure."""
     errors = [result for result in batch.results if result.failed]
-    return bool(errors) and not batch.is_human and not any(e.was_refused for e in errors)
+    return bool(errors) and not batch.is_human and not any(e.was_denied for e in errors)
 
 
 def extract(

@@ -24,7 +24,7 @@ from shunt_trio.cost.pauses import ENDLESS, INTERVAL, Pause, Pauses, rewrite_cos
 from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Bill, Entry, Figures, Purpose, Row
-from shunt_trio.net.client import Cut, Patience, TooSlow
+from shunt_trio.net.client import Cut, TooSlow, WaitLimits
 from shunt_trio.report.log import log
 from shunt_trio.routing.base import Key, Turn
 from shunt_trio.server import faults
@@ -266,10 +266,13 @@ class KeepWarm:
         assert last.sent
         upstream, http = last.backend.upstream, self._gateway.upstreams.http
         headers = signed(last.sent.headers, upstream, last.account)
-        address, patience = upstream.base_url + last.sent.path, Patience(*[REFRESH_SECONDS] * 2)
+        address, wait_limits = (
+            upstream.base_url + last.sent.path,
+            WaitLimits(*[REFRESH_SECONDS] * 2),
+        )
         try:
             incoming = await http.call(
-                upstream.network, address, headers, request.parts(), patience, "POST"
+                upstream.network, address, headers, request.parts(), wait_limits, "POST"
             )
             try:
                 body = await incoming.read_all(REFRESH_SECONDS, MAX_ANSWER_BYTES)

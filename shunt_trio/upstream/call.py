@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shunt_trio.config.resolved import Backend, Chain, Config
-from shunt_trio.net.client import Patience
+from shunt_trio.net.client import WaitLimits
 from shunt_trio.upstream.accounts import Rotation
 from shunt_trio.upstream.credentials import anonymous, forwarded
 from shunt_trio.upstream.fit import capped, fit, with_schema_as_prose
@@ -58,7 +58,7 @@ class Answered(Fact):
     account: str = ""
 
 
-class Walked(Fact):
+class FailoverStep(Fact):
     upstream: str
     step: Failover
 
@@ -124,10 +124,10 @@ class Call(Struct, frozen=True):
         return min(configured or math.inf, self.max_idle_seconds)
 
     @property
-    def patience(self) -> Patience:
+    def wait_limits(self) -> WaitLimits:
         timeouts = self.config.server.timeouts
         headers = timeouts.upstream_ttfb_ms / 1000 or math.inf
-        return Patience(
+        return WaitLimits(
             min(timeouts.upstream_idle_ms / 1000 or math.inf, MAX_UPLOAD_STALL_SECONDS),
             headers if self.request.stream else max(headers, MIN_UNSTREAMED_SECONDS),
         )
@@ -171,7 +171,7 @@ def able(call: Call, chain: Chain) -> list[Backend]:
     return sorted(backends, key=lambda backend: bool(backend.lacks & media))
 
 
-def prepare(call: Call, chain: Chain, backend: Backend) -> Outbound:
+def prepare(call: Call, backend: Backend) -> Outbound:
     request = call.request
     if call.is_responses:
         if request.model != backend.model:
@@ -180,7 +180,7 @@ def prepare(call: Call, chain: Chain, backend: Backend) -> Outbound:
     if call.caller is Caller.ROUTER and backend.catalog and not backend.catalog.structured_output:
         request = with_schema_as_prose(request)
     if backend.kind == "anthropic":
-        headers = forwarded(call.headers, call.config, chain, backend)
+        headers = forwarded(call.headers, call.config, backend)
         if request.fields:  # a request to another path need not be JSON
             request, headers = fit(request, headers, backend, is_ours=call.caller is Caller.ROUTER)
         return Outbound(call.path, headers, request.parts())

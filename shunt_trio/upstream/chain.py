@@ -24,10 +24,10 @@ from shunt_trio.upstream.call import (
     Call,
     Caller,
     Failover,
+    FailoverStep,
     Outbound,
     Retried,
     Rotated,
-    Walked,
     able,
     by_size,
     prepare,
@@ -48,7 +48,7 @@ _RANKS = {429: 0, 402: 0, 401: 1, 403: 1, 404: 2, **dict.fromkeys(range(500, 100
 _NO_CONNECTION = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
 _MAX_RESTING_BACKENDS = 1024
 
-_Who = tuple[str, str, bytes]  # limits are for one upstream, model and credential
+_LimitKey = tuple[str, str, bytes]  # limits are for one upstream, model and credential
 
 
 class Responded(Fact):
@@ -71,7 +71,7 @@ class Upstreams:
         self.http = HttpClient(open_transport)
         self.pools = AccountPools()
         self.tokens = Tokens(self.http)
-        self._back_at: dict[_Who, float] = {}  # until then, it is tried last
+        self._back_at: dict[_LimitKey, float] = {}  # until then, it is tried last
 
     @asynccontextmanager
     async def send(self, call: Call, chain: Chain) -> AsyncIterator[tuple[Backend, Reply]]:
@@ -96,59 +96,57 @@ class Upstreams:
 
     async def _walk(self, call: Call, chain: Chain) -> tuple[Backend, Reply]:
         now = clock.now()
-        order = sorted(able(call, chain), key=lambda b: self._back_at.get(_who(call, b), 0) > now)
+        order = sorted(
+            able(call, chain), key=lambda b: self._back_at.get(_limit_key(call, b), 0) > now
+        )
         refusals = []
         for backend in order:
             is_last = backend is order[-1]
-            call.facts.append(Walked(backend.upstream.name, Failover.ATTEMPTED))
+            call.facts.append(FailoverStep(backend.upstream.name, Failover.ATTEMPTED))
             can_move_on = call.has_other_tier or not is_last
-            reply = await self._try_backend(call, chain, backend, can_move_on=can_move_on)
+            reply = await self._try_backend(call, backend, can_move_on=can_move_on)
             if media := reply.refused_media(call, chain, backend):
                 plainer = backend.without(media)
-                reply = await self._try_backend(call, chain, plainer, can_move_on=can_move_on)
+                reply = await self._try_backend(call, plainer, can_move_on=can_move_on)
             if reply.raw_status not in _RANKS:
                 return backend, reply
             refusals.append((backend, reply))
             if len(chain) > 1 and (seconds := back_in(reply.response.headers)):
-                self._rest(_who(call, backend), seconds)
+                self._rest(_limit_key(call, backend), seconds)
             step = Failover.EXHAUSTED if is_last else Failover.ADVANCED
-            call.facts.append(Walked(backend.upstream.name, step))
+            call.facts.append(FailoverStep(backend.upstream.name, step))
         answered = [pair for pair in refusals if not pair[1].is_unreached]
         if not answered:
             causes = "; ".join(error_message(reply.response.body) for _, reply in refusals)
             return order[-1], Reply.error(ApiError(502, causes))
         return min(answered, key=lambda pair: _RANKS[pair[1].raw_status])
 
-    def _rest(self, who: _Who, seconds: float) -> None:
-        self._back_at.pop(who, None)
-        self._back_at[who] = clock.now() + min(seconds, MAX_REST_SECONDS)
+    def _rest(self, key: _LimitKey, seconds: float) -> None:
+        self._back_at.pop(key, None)
+        self._back_at[key] = clock.now() + min(seconds, MAX_REST_SECONDS)
         if len(self._back_at) > _MAX_RESTING_BACKENDS:
             del self._back_at[next(iter(self._back_at))]
 
     async def _count(self, call: Call, backend: Backend) -> tuple[Backend, Reply]:
         if backend.upstream.kind == "anthropic":
-            reply = await self._try_backend(call, (backend,), backend, can_move_on=False)
+            reply = await self._try_backend(call, backend, can_move_on=False)
             if reply.raw_status not in (404, 501):
                 return backend, reply
         count = await by_size(call.request.size, lambda: estimate_tokens(call.request))
         return backend, Reply(Response.json({"input_tokens": count}), 200)
 
-    async def _try_backend(
-        self, call: Call, chain: Chain, backend: Backend, *, can_move_on: bool
-    ) -> Reply:
+    async def _try_backend(self, call: Call, backend: Backend, *, can_move_on: bool) -> Reply:
         upstream = backend.upstream
         try:
             if upstream.is_pool:
-                return await self._try_pool(call, chain, backend, can_move_on=can_move_on)
-            outbound = await _prepared(call, chain, backend)
+                return await self._try_pool(call, backend, can_move_on=can_move_on)
+            outbound = await _prepared(call, backend)
             account = next(iter(upstream.accounts), None)
             return await self._attempt(call, backend, outbound, account, can_move_on=can_move_on)
         except TooSlow as why:
             return Reply.error(ApiError(504, f"{backend} {why}"))
 
-    async def _try_pool(
-        self, call: Call, chain: Chain, backend: Backend, *, can_move_on: bool
-    ) -> Reply:
+    async def _try_pool(self, call: Call, backend: Backend, *, can_move_on: bool) -> Reply:
         """Only a turn rests an account: other endpoints have limits of their own."""
         upstream, outbound = backend.upstream, None
         refusals: list[tuple[float, Reply]] = []
@@ -156,9 +154,9 @@ class Upstreams:
         for account in accounts:
             began, has_more = clock.now(), can_move_on or account is not accounts[-1]
             if upstream.logins:
-                reply = await self._try_login(call, chain, backend, account, upstream.logins)
+                reply = await self._try_login(call, backend, account, upstream.logins)
             else:
-                outbound = outbound or await _prepared(call, chain, backend)
+                outbound = outbound or await _prepared(call, backend)
                 reply = await self._attempt(call, backend, outbound, account, can_move_on=has_more)
             status = reply.raw_status
             reason = Rotation.TRANSPORT if reply.is_unreached else rotation_for(status, upstream)
@@ -183,11 +181,11 @@ class Upstreams:
         return min(reversed(refusals), key=lambda refusal: refusal[0])[1]
 
     async def _try_login(
-        self, call: Call, chain: Chain, backend: Backend, account: Account, logins: Logins
+        self, call: Call, backend: Backend, account: Account, logins: Logins
     ) -> Reply:
         """A token that is refused is refreshed, once."""
         file, token = LoginFile(logins.folder, account.name), None
-        outbound = await _prepared(call, chain, replace(backend, login=account.name))
+        outbound = await _prepared(call, replace(backend, login=account.name))
         began = clock.now()
         try:
             for _ in range(2):
@@ -277,7 +275,7 @@ class Upstreams:
         while True:
             try:
                 return await self.http.call(
-                    upstream.network, address, headers, outbound.body, call.patience, call.method
+                    upstream.network, address, headers, outbound.body, call.wait_limits, call.method
                 )
             except _NO_CONNECTION:
                 if not retries:
@@ -287,9 +285,9 @@ class Upstreams:
             retries, backoff_ms = retries - 1, backoff_ms * retry.multiplier
 
 
-async def _prepared(call: Call, chain: Chain, backend: Backend) -> Outbound:
-    return await by_size(call.request.size, lambda: prepare(call, chain, backend))
+async def _prepared(call: Call, backend: Backend) -> Outbound:
+    return await by_size(call.request.size, lambda: prepare(call, backend))
 
 
-def _who(call: Call, backend: Backend) -> _Who:
+def _limit_key(call: Call, backend: Backend) -> _LimitKey:
     return backend.upstream.name, backend.model, call.credential if backend.is_passthrough else b""

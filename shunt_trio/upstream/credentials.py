@@ -1,6 +1,6 @@
 """Which headers, and above all which credential, each upstream gets."""
 
-from shunt_trio.config.resolved import Backend, Chain, Config
+from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.upstreams import Account, Upstream
 from shunt_trio.wire.headers import (
     CREDENTIALS,
@@ -38,7 +38,7 @@ def anonymous(headers: Headers, config: Config) -> Headers:
     return [pair for pair in _passable(headers, config) if pair[0] not in _IDENTITY]
 
 
-def forwarded(headers: Headers, config: Config, chain: Chain, backend: Backend) -> Headers:
+def forwarded(headers: Headers, config: Config, backend: Backend) -> Headers:
     """The client's headers as the `anthropic` upstream of `backend` may see them."""
     kept = _passable(headers, config)
     own = [pair for pair in kept if pair[0] in CREDENTIALS]

@@ -16,8 +16,8 @@ from shunt_trio.upstream.translate.names import (
     FOREIGN_SERVER_ID,
     CallIds,
     ToolNames,
-    fingerprint,
     is_legal,
+    short_hash,
 )
 from shunt_trio.wire.edits import rewrite_blocks
 from shunt_trio.wire.message import (
@@ -51,7 +51,7 @@ def for_claude(request: Request) -> Request:
         if block.type == "tool_use":
             id = block.id or ""
             if id in taken or not is_legal(id):
-                id = f"toolu_{fingerprint(f'{len(taken)} {id}', 24)}"
+                id = f"toolu_{short_hash(f'{len(taken)} {id}', 24)}"
             taken.add(id)
             latest[block.id] = id
             return original if id == block.id else edit(original, id=id)

@@ -34,7 +34,7 @@ async def provider_models(
     account = next((each for each in upstream.accounts if each.key and not each.disabled), None)
     own = [
         pair
-        for pair in forwarded(headers, config, (backend,), backend)
+        for pair in forwarded(headers, config, backend)
         if pair[0] in CREDENTIALS or pair[0] == b"anthropic-beta"
     ]
     if upstream.kind != "anthropic" or not (account or any(n in CREDENTIALS for n, _ in own)):

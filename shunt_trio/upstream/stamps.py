@@ -21,7 +21,7 @@ from shunt_trio.upstream.translate.errors import (
     translate_error,
 )
 from shunt_trio.upstream.translate.events import StopReason
-from shunt_trio.upstream.translate.names import CallIds, ToolNames, fingerprint, server_id
+from shunt_trio.upstream.translate.names import CallIds, ToolNames, server_id, short_hash
 from shunt_trio.upstream.translate.tools import NO_SEARCH, must_search, tools_of
 from shunt_trio.wire import sse
 from shunt_trio.wire.message import GATEWAY_SIGNATURE, Block
@@ -35,7 +35,7 @@ _CLAUDES_OWN = ("end_turn", "stop_sequence", "pause_turn", "compaction")
 
 
 def stamp_of(backend: Backend) -> str:
-    return f"{GATEWAY_SIGNATURE}{fingerprint(backend.owner, 8)}."
+    return f"{GATEWAY_SIGNATURE}{short_hash(backend.owner, 8)}."
 
 
 class _Members(Struct):

@@ -16,7 +16,7 @@ from shunt_trio.wire.rawjson import ABSENT, Json, edit, elements, is_object, is_
 THINKING = ("thinking", "redacted_thinking")
 REMINDER = "<system-reminder>"
 # How Claude Code opens its result for a call that was refused. The user's remark may follow.
-REFUSALS = (
+DENIAL_OPENINGS = (
     "The user doesn't want to ",
     "Permission for this tool use was denied",
     "The agent proposed a plan that was rejected",
@@ -55,8 +55,8 @@ class Block(Struct, gc=False):
         return self.is_error is True
 
     @property
-    def was_refused(self) -> bool:
-        return self.failed and text_of(blocks_in(self.content)[:1]).startswith(REFUSALS)
+    def was_denied(self) -> bool:
+        return self.failed and text_of(blocks_in(self.content)[:1]).startswith(DENIAL_OPENINGS)
 
     @property
     def marked(self) -> bool:

@@ -15,7 +15,7 @@ import trustme
 from shunt_trio.config.network import network_for
 from shunt_trio.config.secrets import Secret
 from shunt_trio.net import Network
-from shunt_trio.net.client import HttpClient, Incoming, Patience, TooSlow
+from shunt_trio.net.client import HttpClient, Incoming, TooSlow, WaitLimits
 from shunt_trio.net.transport import IDLE_SECONDS, open_transport
 from tests.support.gateway import playing
 from tests.support.upstream import CUT, HANG, Answer
@@ -316,7 +316,7 @@ class SlowLine(httpx.AsyncBaseTransport):
 
 
 async def upload(line):
-    body, patience = [memoryview(bytes(20 << 20))], Patience(upload=60, headers=120)
+    body, patience = [memoryview(bytes(20 << 20))], WaitLimits(upload=60, headers=120)
     return await HttpClient(lambda network: line).call(Network(), "http://up", [], body, patience)
 
 

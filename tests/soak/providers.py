@@ -16,8 +16,8 @@ from tests.support import anthropic_streams, chatgpt, openai_streams
 from tests.support.upstream import CUT, HANG, Answer, json_answer, paced, sse_answer
 
 FAULT_CHANCE = 0.7  # for each call of a turn that asks for one
-REFUSALS = ("reset", "status", "forbidden", "overflow")
-FAULTS = (*REFUSALS, "cut", "short", "stall", "trickle", "garbage")
+DENIAL_OPENINGS = ("reset", "status", "forbidden", "overflow")
+FAULTS = (*DENIAL_OPENINGS, "cut", "short", "stall", "trickle", "garbage")
 FLOOD, WAIT = "flood", "wait"
 
 _VERDICTS = {
@@ -147,7 +147,7 @@ class Providers:
         rng, script = self._rng, answer.script
         if not fault:
             return answer, Fate.WHOLE
-        if fault in REFUSALS:
+        if fault in DENIAL_OPENINGS:
             return _refusal(fault, rng), Fate.REFUSED
         is_stream = not isinstance(script, bytes)
         whole = b"".join(script) if is_stream else script

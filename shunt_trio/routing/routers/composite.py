@@ -6,7 +6,7 @@ Tool signals still decide each turn on which they have evidence. There is no pin
 from shunt_trio.config.routers import Composite
 from shunt_trio.config.vocabulary import Vocabulary
 from shunt_trio.routing.base import Decision, Models, Outcome, Plan, Source, Tier, Turn
-from shunt_trio.routing.facts import Judged, Staged
+from shunt_trio.routing.facts import Judged, Scored
 from shunt_trio.routing.judging.capability import CapabilityQuestion
 from shunt_trio.routing.judging.judge import Judge
 from shunt_trio.routing.judging.verdict_cache import VerdictCache
@@ -38,7 +38,7 @@ class CompositeRouter:
             if source is Source.CLASSIFIER_RETAINED:
                 turn.facts.append(Judged(Outcome.RETAINED))
             elif source not in (Source.JUDGE, Source.CLASSIFIER_FAIL_OPEN):
-                turn.facts.append(Staged(tier, source, signals))
+                turn.facts.append(Scored(tier, source, signals))
             return Decision(tier.of(tiers), source)
 
         retained = self._verdicts.get(turn) or Tier.EFFICIENT

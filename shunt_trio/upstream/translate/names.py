@@ -18,7 +18,7 @@ _is_legal_name = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}").fullmatch
 _is_short_id = re.compile(r"[A-Za-z0-9]{9}").fullmatch
 
 
-def fingerprint(text: str, digits: int) -> str:
+def short_hash(text: str, digits: int) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:digits]
 
 
@@ -39,7 +39,7 @@ def random_id(prefix: str) -> str:
 
 
 def server_id(upstream_id: str | None) -> str:
-    return FOREIGN_SERVER_ID + fingerprint(upstream_id or "", 16)
+    return FOREIGN_SERVER_ID + short_hash(upstream_id or "", 16)
 
 
 class ToolNames(dict[str, str]):
@@ -49,9 +49,7 @@ class ToolNames(dict[str, str]):
         fitted = name
         if not _is_legal_name(name):
             legal = _ILLEGAL.sub("_", name)
-            fitted = (
-                f"{(legal if legal[:1].isalpha() else f't{legal}')[:55]}_{fingerprint(name, 8)}"
-            )
+            fitted = f"{(legal if legal[:1].isalpha() else f't{legal}')[:55]}_{short_hash(name, 8)}"
         self[name] = fitted
         return fitted
 
@@ -68,12 +66,12 @@ class CallIds(dict[str, str]):
 
     def __init__(self, backend: Backend) -> None:
         # Only the upstream that made an odd id gets it back: another might refuse it.
-        self._wrapper = f"{_WRAPPED}{fingerprint(backend.upstream.name, 4)}_"
+        self._wrapper = f"{_WRAPPED}{short_hash(backend.upstream.name, 4)}_"
         self._max_length = _MAX_ID[backend.kind]
         self._are_short = backend.dialect.is_strict
 
     def __missing__(self, id: str) -> str:
-        fitted = id if len(id) <= self._max_length else f"call_{fingerprint(id, 24)}"
+        fitted = id if len(id) <= self._max_length else f"call_{short_hash(id, 24)}"
         if self._are_short:
             fitted = id if _is_short_id(id) else _short(id)
         elif id.startswith(self._wrapper):

@@ -6,7 +6,7 @@ from msgspec import Raw, Struct
 
 from shunt_trio.config.resolved import Backend
 from shunt_trio.upstream.translate.content import texts_in
-from shunt_trio.upstream.translate.names import fingerprint
+from shunt_trio.upstream.translate.names import short_hash
 from shunt_trio.upstream.translate.schemas import LISTS, MAPS, SINGLES
 from shunt_trio.wire.message import string
 from shunt_trio.wire.rawjson import ABSENT, raw, view
@@ -144,4 +144,4 @@ def cache_key(request: Request) -> str | None:
     session = (view(user_id.encode(), _User) or _User()).session_id
     if session and len(key := f"shunt-{session}") <= _MAX_CACHE_KEY:
         return key
-    return f"shunt-{fingerprint(session or user_id, 16)}"
+    return f"shunt-{short_hash(session or user_id, 16)}"

@@ -15,7 +15,7 @@ from tests.soak.harness import Plan, Soak
 
 # A run in which one of these never happened has not tested it.
 EXPECTED = (
-    *("turns: status 402", "turns: error event", "turns: client vanished"),
+    *("turns: over the budget", "turns: error event", "turns: client vanished"),
     *("routed by: fallback", "routed by: context_window", "routed by: conditional"),
     *("bills for: judge", "bills for: discarded", "bills for: refresh"),
     *("token refreshes", "whole answers to Codex"),

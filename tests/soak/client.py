@@ -14,7 +14,7 @@ from tests.soak.gateway import PATIENCE
 from tests.soak.sockets import Closed
 from tests.soak.traffic import RESPONSES
 
-WHOLE, OVER_BUDGET = "whole answer", "status 402"
+WHOLE, OVER_BUDGET = "whole answer", "over the budget"
 VANISHED, STOPPED_READING, KILLED = "client vanished", "client stopped reading", "cut by a kill"
 LOST = "a turn was lost outside a kill"
 
@@ -171,4 +171,4 @@ def _error(turn, envelope, outcome):
     assert turn.path == RESPONSES or envelope["type"] == "error"
     assert envelope["error"]["type"]
     assert not _has_secret(envelope["error"]["message"])
-    return outcome
+    return OVER_BUDGET if envelope["error"]["type"] == "billing_error" else outcome

@@ -36,7 +36,7 @@ def soak(tmp_path_factory):
 
 def test_faults_on_every_side_lose_nothing_and_leak_nothing(soak):
     assert soak.findings.examples == {}
-    turns = ("whole answer", "error event", "status 402", "status 502", "client vanished")
+    turns = ("whole answer", "error event", "over the budget", "status 502", "client vanished")
     seen = {*(f"turns: {how}" for how in turns), "whole answers to Codex", "token refreshes"}
     assert seen <= soak.findings.counts.keys()
 

@@ -9,7 +9,6 @@ from shunt_trio import clock
 from shunt_trio.config import checks
 from shunt_trio.config.address import Address
 from shunt_trio.config.resolved import Config
-from shunt_trio.config.schema import Budget
 from shunt_trio.cost import allowances
 from shunt_trio.cost.allowances import Allowance
 from shunt_trio.cost.prices import Payer
@@ -32,8 +31,6 @@ from shunt_trio.server.saving import Saving
 from shunt_trio.text import printable
 from shunt_trio.upstream.chain import Responded, Upstreams
 from shunt_trio.wire.parse_cache import ParseCache
-
-_NO_BUDGET = Budget()
 
 
 class Runtime(Struct, frozen=True):
@@ -109,8 +106,6 @@ class Gateway:
 
     def budget(self) -> list[Allowance]:
         budget = self.runtime.config.file.budget
-        if budget == _NO_BUDGET:
-            return []
         return allowances.of_budget(budget, self.ledger.budgeted, clock.now())
 
     def record(self, record: Record, ended: Paused | None) -> None:

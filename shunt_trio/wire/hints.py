@@ -79,11 +79,20 @@ class _Metadata(Struct):
     user_id: str = ""
 
 
-class _User(Struct):
+class User(Struct):
+    """What Claude Code writes, as JSON, in `metadata.user_id`."""
+
     account_uuid: str = ""
+    session_id: str = ""
+
+
+def user_of(request: Request) -> tuple[str, User]:
+    """`metadata.user_id`, as it came and as it reads."""
+    user_id = (request.get("metadata", _Metadata) or _Metadata()).user_id
+    return user_id, view(user_id.encode(), User) or User()
 
 
 def account_of(request: Request) -> bytes:
     """A digest of the subscriber's account, which outlasts a login's token. It may be empty."""
-    user_id = (request.get("metadata", _Metadata) or _Metadata()).user_id
-    return digest((view(user_id.encode(), _User) or _User()).account_uuid.encode())
+    _, user = user_of(request)
+    return digest(user.account_uuid.encode())

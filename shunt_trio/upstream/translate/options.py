@@ -8,6 +8,7 @@ from shunt_trio.config.resolved import Backend
 from shunt_trio.upstream.translate.content import texts_in
 from shunt_trio.upstream.translate.names import short_hash
 from shunt_trio.upstream.translate.schemas import LISTS, MAPS, SINGLES
+from shunt_trio.wire.hints import user_of
 from shunt_trio.wire.message import string
 from shunt_trio.wire.rawjson import ABSENT, raw, view
 from shunt_trio.wire.request import Request
@@ -30,14 +31,6 @@ class _Format(Struct):
 
 class _OutputConfig(Struct):
     format: Raw = ABSENT
-
-
-class _Metadata(Struct):
-    user_id: str = ""
-
-
-class _User(Struct):
-    session_id: str = ""
 
 
 def present(**fields: object) -> dict[str, object]:
@@ -138,10 +131,10 @@ def _is_loose_object(schema: dict[str, Any]) -> bool:
 
 
 def cache_key(request: Request) -> str | None:
-    user_id = (request.get("metadata", _Metadata) or _Metadata()).user_id
+    user_id, user = user_of(request)
     if not user_id:
         return None
-    session = (view(user_id.encode(), _User) or _User()).session_id
+    session = user.session_id
     if session and len(key := f"shunt-{session}") <= _MAX_CACHE_KEY:
         return key
     return f"shunt-{short_hash(session or user_id, 16)}"

@@ -270,4 +270,4 @@ def test_a_declined_call_is_still_known_for_one(tmp_path):
     Scribe().say().call(("Edit", True, "declined"), ("Bash", True)).answer().save(tmp_path)
     [recording] = find_recordings([tmp_path], [])
     *_, last = SessionReader(recording, []).turns()
-    assert [r.was_refused for r in next(last.history.latest_batches()).results] == [True, False]
+    assert [r.was_denied for r in next(last.history.latest_batches()).results] == [True, False]

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from queue import SimpleQueue
 
+from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Entry
 from shunt_trio.routing.facts import Bookmarked, Judged, PredictionFailed
@@ -46,6 +47,7 @@ def log_turn(record: Record, entry: Entry) -> None:
         "out": usage and usage.output,
         "cost": dollars(entry.cost, 4),
         "estimated": "true" if entry.estimated else None,
+        "payer": entry.payer if entry.payer in (Payer.GUEST, Payer.OVERAGE) else None,
         "baseline": record.tiers and dollars(entry.baseline, 4),
         "time": f"{record.seconds:.2f}s",
         "session": short_id(hints.session) or None,

@@ -45,7 +45,20 @@ class Visitor:
     def is_trusted(self) -> bool:
         if self._config.server.auth:
             return self.name is not None
-        return not self._knows_users or peer.uid_of(*self._exchange.ends) in (0, os.geteuid())
+        return not self._knows_users or self._is_own_user
+
+    @property
+    def is_guest(self) -> bool:
+        """Whether it is someone else. The owner may lack a token, or still have an old one."""
+        if self.is_trusted:
+            return False
+        auth = self._config.server.auth
+        has_token = auth and find(self._exchange.headers, auth.header.lower().encode())
+        return not (has_token or self._is_own_user)
+
+    @cached_property
+    def _is_own_user(self) -> bool:
+        return self._knows_users and peer.uid_of(*self._exchange.ends) in (0, os.geteuid())
 
     def may_ask_for(self, model: str) -> bool:
         auth = self._config.server.auth

@@ -67,7 +67,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, kind: TurnKind) -> No
             why = f"the token `{visitor.name}` may not ask for {asked}; see [server.auth.models]"
             raise ApiError(403, why)
         turn.budget = gateway.budget()
-        if turn.budget and not visitor.is_trusted:
+        if turn.budget and visitor.is_guest:
             turn.budget, turn.hints = [], replace(hints, is_guest=True)
         plan, chain = kind.plan(runtime, turn)
         is_admitted = (

@@ -33,7 +33,7 @@ class Hints(Struct, frozen=True):
     from_claude_code: bool = False
     is_unattended: bool = False  # `claude -p`, or a program on its SDK
     is_subscriber: bool = False  # the credential is a Claude subscription's login
-    is_guest: bool = False  # the caller is not trusted, so the budget is not theirs
+    is_guest: bool = False  # the caller is another person, so the budget is not theirs
     credential: bytes = b""  # a digest that tells callers' credentials apart
 
     @classmethod

@@ -170,6 +170,12 @@ async def test_a_guests_own_key_neither_uses_up_the_budget_nor_is_stopped_by_it(
     assert statuses == [200, 200, 402, 200]
 
 
+async def test_an_old_token_does_not_get_past_the_budget():
+    rig = Rig(AUTH + table("[budget]", day=0))
+    old = headers() | {"x-shunt-token": "last-weeks-token"}
+    assert (await rig.turn(request(model=CAPABLE), old)).status == 402
+
+
 @pytest.mark.parametrize("auth", [{"mode": "api_key", "key": "k"}, "none"])
 @pytest.mark.parametrize(
     ("way", "count"),

@@ -149,3 +149,13 @@ async def test_another_user_may_use_only_a_credential_of_their_own(launch, upstr
     done = await trio.run_process(command, capture_stdout=True, env={})
     assert list(map(int, done.stdout.split())) == [200, *[status] * len(guarded)]
     assert len(upstream.seen) == 1 + (status == 200)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can be a second user")
+@pytest.mark.parametrize(("uid", "status"), [(0, 402), (NOBODY, 200)])
+async def test_the_budget_holds_for_its_owner_without_a_token(launch, upstream, uid, status):
+    config = adaptive(upstream) + "[server.auth]\n" + configs.table("[budget]", day=0)
+    shunt = await launch(config, env={"SHUNT_CLIENT_TOKENS": "me:gateway-token"})
+    asked = json.dumps([("POST", "/v1/messages", "claude-auto")])
+    command = [sys.executable, "-c", _ASK, str(uid), shunt.url.removeprefix("http://"), asked]
+    assert int((await trio.run_process(command, capture_stdout=True, env={})).stdout) == status

@@ -38,6 +38,7 @@ class Backend(Struct, frozen=True, dict=True):
     login: str = ""  # of a ChatGPT plan, once the pool has picked one
     is_other_origin: bool = False  # a passthrough that the caller's credential is not meant for
     alias: str = ""  # its id in the catalog, if `model` is Claude's name for another model
+    prices: CatalogEntry | None = None  # the entry of `priced_as`
 
     def __str__(self) -> str:
         return f"{self.model} at {self.upstream.name}"
@@ -240,7 +241,7 @@ class Config(Struct, frozen=True, dict=True):
         alias, written = f"{model}@{name}" if is_alias else "", self.file.catalog
         if model in written and alias not in written:
             alias = ""
-        return Backend(
+        backend = Backend(
             upstream,
             model,
             self.catalog_entry(alias or model),
@@ -248,6 +249,10 @@ class Config(Struct, frozen=True, dict=True):
             service_tier=SERVICE_TIERS.get(tier),
             alias=alias,
         )
+        return self.priced(backend)
+
+    def priced(self, backend: Backend) -> Backend:
+        return replace(backend, prices=self.catalog_entry(backend.priced_as))
 
     def names(self, model: ModelId) -> bool:
         """Whether an entry or the catalog has this very id."""

@@ -22,7 +22,7 @@ SEARCH_DOLLARS = 0.01
 
 class Payer(StrEnum):
     KEY = auto()  # only this counts toward a budget
-    GUEST = auto()  # the own key of a caller whom the gateway does not trust
+    GUEST = auto()  # the own key of another person, who has no token
     SUBSCRIPTION = auto()
     OVERAGE = auto()  # a subscriber, for use beyond the plan's limits
     NOBODY = auto()
@@ -38,7 +38,7 @@ class Payer(StrEnum):
 
 
 def costs_money(backend: Backend, hints: Hints) -> bool:
-    entry = backend.catalog
+    entry = backend.prices
     is_free = entry is not None and entry.input_price == entry.output_price == 0
     return Payer.of(backend, hints) is Payer.KEY and not is_free
 

@@ -173,7 +173,7 @@ class PromptCache(Struct):
 
 def input_cost(backend: Backend, tokens: int, cached: int, life: int) -> Dollars:
     """Of a prompt of which `backend` holds `cached` tokens, and is to keep the rest."""
-    return price(backend.catalog, with_cached(Usage(tokens), min(cached, tokens), life), life)
+    return price(backend.prices, with_cached(Usage(tokens), min(cached, tokens), life), life)
 
 
 def with_cached(usage: Usage, cached: int, life: int, uncached: int = 0) -> Usage:

@@ -41,7 +41,9 @@ def _plan(runtime: Runtime, turn: Turn) -> tuple[Plan, Chain]:
     route = next((route for route in table.routes if route.model == model), None)
     backend = config.backend((route or table).provider, (route and route.upstream_model) or model)
     tier = SERVICE_TIERS.get(turn.request.get("service_tier", str))  # the client's alone is sent
-    return Plan.fixed(Decision(turn.model, None)), (replace(backend, service_tier=tier),)
+    return Plan.fixed(Decision(turn.model, None)), (
+        config.priced(replace(backend, service_tier=tier)),
+    )
 
 
 KIND = TurnKind(Request.parse, _hints, _plan, upstream_path=RESPONSES)

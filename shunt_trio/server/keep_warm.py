@@ -111,7 +111,7 @@ class KeepWarm:
                 read = min(served.usage.cache_read, ended.tokens)
             pause = replace(pause, share_read=read / ended.tokens)
         self.pauses.add(pause)
-        return rewrite_cost(ended.backend.catalog, read)
+        return rewrite_cost(ended.backend.prices, read)
 
     def session_ended(self, session: bytes) -> None:
         """Its last turn may be recorded only after this, so the time is kept for a while."""
@@ -218,7 +218,7 @@ class KeepWarm:
             return None
         if any(window.used >= 1 for window in self._gateway.budget()):
             return None
-        if paused.refreshes >= self.pauses.horizon(paused.backend.catalog):
+        if paused.refreshes >= self.pauses.horizon(paused.backend.prices):
             return None
         runtime = self._gateway.runtime
         chains = map(runtime.config.chain, runtime.dispatcher.next_targets(paused.key, now))

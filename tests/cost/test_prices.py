@@ -7,6 +7,7 @@ import trio
 
 from shunt_trio.cli import main
 from shunt_trio.config import checks
+from shunt_trio.cost.prompt_cache import input_cost
 from tests.routing.rig import Rig, parsed
 from tests.support.anthropic_streams import message
 from tests.support.configs import OPUS, SONNET, table, tiers, upstream
@@ -103,6 +104,7 @@ async def test_an_alias_or_a_service_tier_has_a_price_of_its_own(kind, keys, mod
     status, is_known = await after_a_turn(), priced_as == "gpt"
     assert status["unpriced_models"] == ([] if is_known else [priced_as])
     assert bool(status["paid"]) == is_known
+    assert bool(input_cost(shunt.gateway.runtime.config.chain(model)[0], 9, 0, 300)) == is_known
     if not is_known:
         assert f'[catalog."{priced_as}"]' in next(checks.notes(shunt.gateway.runtime.config))
         shunt.reload(config + table(f'[catalog."{priced_as}"]', input_price=2, output_price=2))

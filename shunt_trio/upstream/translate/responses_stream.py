@@ -106,6 +106,7 @@ class ResponsesTranslator(Translator):
         self._calls: dict[object, ToolCall] = {}  # under each key by which an event may refer to it
         self._latest: ToolCall | None = None
         self._by_call_id: dict[str | None, list[ToolCall]] = {}
+        self._names: dict[ToolCall, str] = {}
         self._told = 0  # characters of text
         self._has_searched = False
         self._phase: str | None = None  # of the message that is being read
@@ -181,6 +182,7 @@ class ResponsesTranslator(Translator):
         keys = (item.id or item.call_id, index, (item.call_id, index))
         self._calls |= {key: call for key in keys if key is not None}
         self._by_call_id.setdefault(item.call_id, []).append(call)
+        self._names[call] = item.name
         return call
 
     def _call_of(self, event: _Event) -> ToolCall:
@@ -248,15 +250,20 @@ class ResponsesTranslator(Translator):
         answer, told = self.answer, self._told
         calls = sum(item.type == "function_call" for item in items)
         is_past = {"reasoning": bool(answer.events.blocks), "web_search_call": self._has_searched}
+        ids = {item.call_id for item in items}
+        renamed = [c for id, calls in self._by_call_id.items() if id not in ids for c in calls]
         for item in items:
             size = len(_said(item.content, ""))
             if item.type == "function_call":
                 if begun := self._by_call_id.get(item.call_id):
                     self._end_call(begun.pop(0), item.arguments)
+                elif same := [call for call in renamed if self._names[call] == item.name]:
+                    renamed.remove(same[0])
+                    self._end_call(same[0], item.arguments)
                 elif len(answer.calls) < calls:
                     self._end_call(self._open_call(item, None), item.arguments)
                     self._by_call_id[item.call_id].clear()  # some servers give all calls one id
-            elif item.type == "message" and (told > 0 or not size):
+            elif item.type == "message" and (told or not size):  # new only if all before it add up
                 told -= size
             elif not is_past.get(item.type):
                 self._streams_text = False

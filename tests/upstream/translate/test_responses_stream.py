@@ -44,6 +44,8 @@ def test_arguments_reach_the_client_once_wherever_they_are_stated(events):
 
 
 A, B = READ | {"arguments": X}, READ | {"id": "fc_b", "call_id": "b", "arguments": X}
+OTHER = READ | {"id": "fc_c", "call_id": "c", "arguments": '{"y": 2}'}
+LONGER = MESSAGE | {"content": [{"type": "output_text", "text": "Let me look."}]}
 HI = event("output_text.delta", delta="hi")
 
 
@@ -56,8 +58,9 @@ HI = event("output_text.delta", delta="hi")
         ([FINISHED], [A, MESSAGE], [call("a", x=1), text("hi")]),
         ([item("done", **B)], [A, B], [call("b", x=1), call("a", x=1)]),
         ([FINISHED], [B], [call("a", x=1)]),
+        ([FINISHED], [B, OTHER], [call("a", x=1), call("c", y=2)]),
+        ([HI], [LONGER, MESSAGE], [text("hi")]),
     ],
-    ids=["call", "more text", "arguments", "text", "another call", "ids that change"],
 )
 def test_the_final_output_supplies_what_no_event_did(events, output, content):
     completed = event("completed", response={"output": output})

@@ -234,6 +234,7 @@ async def receive(
     except Cut as cut:
         error = Response.error(ApiError(502, f"{backend}: {cut}"))
         reply = Reply(error, incoming.status, is_oversized=isinstance(cut, Oversized))
+        reply.whole_usage = Usage() if translator else with_prompt(Usage(), call, backend)
     finally:
         if reply is None or reply.events is None:
             await incoming.aclose()

@@ -16,8 +16,7 @@ from shunt_trio.wire.usage import BYTES_PER_TOKEN, Usage
 
 MAX_RENAMED_FRAME = 64 << 10
 
-_DELTA = b'"content_block_delta"'
-_DELTA_FRAMING_BYTES = 120  # about so much of a `content_block_delta` frame is not the answer
+_DELTA_FRAMING_BYTES = 110  # about so much of a `content_block_delta` frame is not the answer
 _NOTABLE = re.compile(rb"event: ?(message_start|message_delta|message_stop|error)[ \t]*[\r\n]")
 
 
@@ -97,10 +96,10 @@ class Monitor:
 
     def _inspect(self, frames: bytes) -> bytes:
         self.has_content = self.has_content or b"content_block_" in frames
-        if deltas := frames.count(_DELTA):
-            opening = 0 if self._deltas else frames.find(_DELTA)
-            self._deltas += deltas
-            self._delta_bytes += len(frames) - opening
+        for block in frames.split(b"content_block_start"):  # which may hold a search's results
+            if deltas := block.count(b'"content_block_delta"'):
+                self._deltas += deltas
+                self._delta_bytes += len(block) - block.find(b"content_block_delta")
         result, read_to = frames, 0
         for match in _NOTABLE.finditer(frames):
             at = match.start()

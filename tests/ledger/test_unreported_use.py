@@ -18,7 +18,7 @@ from tests.support.openai_streams import (
     event,
     responses_stream,
 )
-from tests.support.upstream import CUT, HANG, json_answer, sse_answer
+from tests.support.upstream import CUT, HANG, Answer, json_answer, sse_answer
 
 KEY = {"mode": "api_key", "key": "ours"}
 CONFIG = (
@@ -151,3 +151,17 @@ async def test_a_whole_answer_that_the_gateway_turns_down_is_paid_for(autojump_c
 async def test_the_events_before_the_first_word_are_not_taken_for_output(autojump_clock):
     opening = b"".join(frames(message(WRITTEN, usage=PROMPTED), piece=4)[:4])
     assert (await send(gateway(sse_answer([opening, CUT])), OPUS))["output"] <= 5
+
+
+async def test_the_results_of_a_search_are_not_taken_for_output(autojump_clock):
+    found = {"type": "web_search_tool_result", "tool_use_id": "s", "content": ["page" * 15_000]}
+    start, *text = frames(message("Found", usage=PROMPTED))[:-3]
+    searched = frame("content_block_start", index=0, content_block=found)
+    stream = b"".join([start, *text, searched, *text])
+    assert (await send(gateway(sse_answer([stream, HANG])), OPUS))["output"] < 50
+
+
+async def test_an_answer_that_is_not_streamed_and_is_cut_is_estimated(autojump_clock):
+    cut = Answer([b'{"content": [', CUT], 200, {"content-type": "application/json"})
+    turn = await send(gateway(cut), "gpt", stream=False)
+    assert (turn["cost"], turn["estimated"]) == (pytest.approx(0.1, rel=0.01), True)

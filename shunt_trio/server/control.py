@@ -63,6 +63,7 @@ def learn_names(gateway: Gateway, info: SessionInfo) -> bytes:
     session = gateway.ledger.session(key := digest(session_id))
     before = replace(session.names)
     session.know_as(session_id)
+    session.ended_at = clock.now() if string(info.hook_event_name) == "SessionEnd" else None
     session.title = printable(string(info.session_name)) or session.title
     # `cwd` follows the agent's `cd`, so it counts only while nothing better is known.
     project = string((view(info.workspace, _Object) or {}).get("project_dir", ABSENT))
@@ -79,8 +80,6 @@ async def hooks(gateway: Gateway, exchange: Exchange) -> None:
         info = await read_session_info(exchange, MAX_HOOK_BYTES)
         if session := learn_names(gateway, info):
             event = string(info.hook_event_name)
-            ended_at = clock.now() if event == "SessionEnd" else None
-            gateway.ledger.sessions[session].ended_at = ended_at
             if event == "UserPromptSubmit":
                 is_planning = string(info.permission_mode) == "plan"
                 gateway.state.plan_mode.put(whole_session(session), is_planning)

@@ -87,7 +87,7 @@ async def test_without_one_clear_session_the_choices_are_listed(which, problem):
 
 
 @pytest.mark.parametrize("which", [{"folder": "/home/me/api"}, {"session": "api"}])
-@pytest.mark.parametrize("resumed_by", ["hook", "turn"])
+@pytest.mark.parametrize("resumed_by", ["/hooks", "/statusline", "turn"])
 async def test_a_session_that_has_ended_is_no_choice_until_it_is_resumed(
     autojump_clock, which, resumed_by
 ):
@@ -102,7 +102,10 @@ async def test_a_session_that_has_ended_is_no_choice_until_it_is_resumed(
         await trio.sleep(1)
         await hook(FIRST, "SessionEnd")
     assert (await pin(rig, "capable", **which)).startswith("api aaaa2222 is pinned")
-    await (hook(FIRST, "UserPromptSubmit") if resumed_by == "hook" else rig.route("", FIRST))
+    if resumed_by == "turn":
+        await rig.route("", FIRST)
+    else:
+        await rig.request("POST", resumed_by, {"session_id": FIRST})
     assert (await pin(rig, "capable", **which)).startswith("! 2 sessions match")
 
 

@@ -11,6 +11,7 @@ are taken to be like those.
 """
 
 import math
+from itertools import accumulate
 
 from msgspec import Struct
 
@@ -35,9 +36,13 @@ class Pause(Struct, frozen=True, array_like=True):
     def refreshes(self, horizon: int) -> int:
         return min(horizon, math.ceil(self.seconds / INTERVAL) - 1) if self.seconds > 0 else 0
 
+    @property
+    def refreshes_needed(self) -> int:
+        return math.ceil((self.seconds - SHORT_LIFE) / INTERVAL)
+
     def is_bridged(self, refreshes: int) -> bool:
         """Whether the cache would have expired, and these refreshes kept it."""
-        return SHORT_LIFE < self.seconds <= refreshes * INTERVAL + SHORT_LIFE
+        return 0 < self.refreshes_needed <= refreshes
 
 
 def rewrite_cost(entry: CatalogEntry | None, tokens: int) -> float:
@@ -66,11 +71,12 @@ class Pauses(Struct):
         # One whole read is assumed, so that a single miss does not settle the matter.
         shares = [1.0, *(pause.share_read for pause in self.past if pause.share_read is not None)]
         usual = sum(shares) / len(shares)
-
-        def gain(pause: Pause, horizon: int) -> float:
-            spared = rewrite * (usual if pause.share_read is None else pause.share_read)
-            return pause.tokens * (
-                pause.is_bridged(horizon) * spared - pause.refreshes(horizon) * read
-            )
-
-        return max(range(MAX_REFRESHES + 1), key=lambda n: sum(gain(p, n) for p in self.past))
+        gains = [0.0] * (MAX_REFRESHES + 1)  # at [n], what the nth refresh would have gained
+        for pause in self.past:
+            for nth in range(1, pause.refreshes(MAX_REFRESHES) + 1):
+                gains[nth] -= pause.tokens * read
+            if pause.is_bridged(MAX_REFRESHES):
+                share = usual if pause.share_read is None else pause.share_read
+                gains[pause.refreshes_needed] += pause.tokens * share * rewrite
+        totals = list(accumulate(gains))
+        return totals.index(max(totals))

@@ -98,12 +98,14 @@ class Saving:
                     await loaded.wait()
                 task_status.started()
             while True:
-                self._has_work = trio.Event()
+                self._has_work, gathering_since = trio.Event(), trio.current_time()
                 if not await self._attempt(self._catch_up):
                     await trio.sleep(RETRY_SECONDS)
                     continue
-                await self._has_work.wait()
-                await trio.sleep(GATHER_SECONDS)
+                if not self._has_work.is_set():
+                    await self._has_work.wait()
+                    gathering_since = trio.current_time()
+                await trio.sleep_until(gathering_since + GATHER_SECONDS)
         finally:
             with trio.CancelScope(shield=True):
                 for _ in range(LAST_TRIES):

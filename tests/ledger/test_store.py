@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import trio
+import trio.testing
 
 from shunt_trio import clock
 from shunt_trio.ledger.store import FORMAT, Store, default_path
@@ -257,6 +258,29 @@ async def test_with_a_budget_the_start_waits_for_a_slow_store(path, monkeypatch)
     monkeypatch.setattr(Store, "load", slow_load)
     async with running(path, table("[budget]", day=0.0001) + ADAPTIVE) as rig:
         assert (await rig.ask()).status == 402
+
+
+async def test_rows_that_gathered_during_a_slow_write_wait_no_longer(path, monkeypatch, mock_clock):
+    async def meanwhile():
+        await rig.route()
+        mock_clock.jump(saving.GATHER_SECONDS)
+        has_stalled.set()
+
+    def slow_write(store, *batch, write=Store.write):
+        if not has_stalled.is_set():
+            trio.from_thread.run(meanwhile)
+        write(store, *batch)
+
+    has_stalled, mock_clock.rate = trio.Event(), 1
+    monkeypatch.setattr(saving, "GATHER_SECONDS", 100)
+    async with running(path) as rig:
+        await trio.sleep(0.05)
+        monkeypatch.setattr(Store, "write", slow_write)
+        await rig.route()
+        await trio.testing.wait_all_tasks_blocked()
+        mock_clock.jump(saving.GATHER_SECONDS)
+        await has_stalled.wait()
+        await until(rig, lambda _: turns_in(path) == 2)
 
 
 async def test_two_gateways_share_a_store_and_see_each_others_turns(path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Claude Code's transcripts: finding them, which belong to one session, and their lines.
+"""Finds Claude Code's transcripts, groups them by session, and reads their lines.
 
 A line is read as an outline, without any of the text that routing and pricing never look at.
 """
@@ -27,31 +27,49 @@ _REFUSAL = raw(DENIAL_OPENINGS[0])
 _TOOL_REFERENCE = raw([{"type": "tool_reference"}])
 
 
-class Said(Struct, gc=False):
+class LineMessage(Struct, gc=False):
+    """The message in a `user` or `assistant` line."""
+
     id: str | None = None
     model: str | None = None
     content: Raw = ABSENT
     usage: Raw = ABSENT
+    stop_reason: str | None = None
+
+    @property
+    def written_bytes(self) -> int:
+        """The length of the text, thinking and tool input in it."""
+        return sum([len(b.text) + len(b.thinking) + len(b.input) for b in blocks_in(self.content)])
 
 
 class Origin(Struct, gc=False):
+    """Who a `user` line came from: a person, or a task that has finished."""
+
     kind: str = ""
 
 
 class Attachment(Struct, rename="camel", gc=False):
+    """A reminder of the client's, or a prompt that was typed while a turn ran."""
+
     type: str = ""
     command_mode: str | None = None
 
 
 class Preserved(Struct):
+    """The lines whose messages a compaction kept."""
+
     uuids: list[str] = []
 
 
 class Compaction(Struct, rename="camel"):
+    """What a `compact_boundary` line says of its compaction."""
+
     preserved_messages: Preserved | None = None
 
 
 class Line(Struct, rename="camel", gc=False):
+    """The fields that replay reads of one line of a transcript."""
+
     type: str
     subtype: str | None = None
     uuid: str | None = None
@@ -63,7 +81,7 @@ class Line(Struct, rename="camel", gc=False):
     cwd: str | None = None
     entrypoint: str | None = None
     # user, assistant
-    message: Said | None = None
+    message: LineMessage | None = None
     origin: Raw = ABSENT
     prompt_cache_requested: Raw = ABSENT
     request_session_id: str | None = None
@@ -77,6 +95,7 @@ class Line(Struct, rename="camel", gc=False):
 
     @property
     def time(self) -> float | None:
+        """When the line was written, as a Unix time. None if it does not say."""
         try:
             return datetime.fromisoformat(self.timestamp or "").timestamp()
         except (ValueError, OverflowError):
@@ -94,11 +113,13 @@ class Line(Struct, rename="camel", gc=False):
 
 
 class _Kind(Struct):
+    """The one field that every line has."""
+
     type: str
 
 
 def _outline(block: Block) -> Block:
-    """A `Raw` would keep its whole line in memory."""
+    """Return a block without its text, since a `Raw` would keep its whole line in memory."""
     if block.type == "text":
         return REMINDED if block.is_reminder else _ASKED if block.says_ultrathink else SAID
     if block.type != "tool_result":
@@ -112,7 +133,7 @@ def _outline(block: Block) -> Block:
 
 
 def read_lines(path: Path) -> Iterator[Line | None]:
-    """None stands for a line that is damaged, or of no transcript."""
+    """Yield the lines of a file, with None for each that is damaged or no transcript's."""
     with path.open("rb", buffering=1 << 18) as file:
         while data := file.readline(MAX_LINE_BYTES):
             if len(data) == MAX_LINE_BYTES and not data.endswith(b"\n"):
@@ -126,6 +147,7 @@ def read_lines(path: Path) -> Iterator[Line | None]:
 
 
 def _read_odd(data: bytes) -> Line | None:
+    """Return what can be read of a line that did not decode as it stands."""
     # The client cuts long output wherever it likes, even between the halves of a character.
     data = mend_surrogates(data)
     kind = view(data, _Kind)
@@ -139,6 +161,8 @@ _MAX_META_BYTES = 1 << 16
 
 
 class Transcript(Struct, frozen=True, order=True, gc=False):
+    """One file, which holds a session's main conversation or a sub-agent's."""
+
     agent: str  # empty for the main conversation
     location: str  # not a `Path`, which is several times the size
     size: int
@@ -146,6 +170,7 @@ class Transcript(Struct, frozen=True, order=True, gc=False):
 
     @property
     def path(self) -> Path:
+        """Where the file is."""
         return Path(self.location)
 
     @property
@@ -158,6 +183,7 @@ class Transcript(Struct, frozen=True, order=True, gc=False):
 
     @property
     def agent_type(self) -> str:
+        """The kind of sub-agent, such as `Explore`, if the file beside this one names it."""
         with suppress(OSError):
             path = self.path.with_suffix(".meta.json")
             if self.agent and path.is_file() and path.stat().st_size <= _MAX_META_BYTES:
@@ -166,6 +192,8 @@ class Transcript(Struct, frozen=True, order=True, gc=False):
 
 
 class _Meta(Struct, rename="camel"):
+    """The `.meta.json` file beside a sub-agent's transcript."""
+
     agent_type: str = ""
 
 
@@ -178,7 +206,10 @@ class Recording(Struct):
 
 
 def find_recordings(paths: Iterable[Path], unreadable: list[OSError]) -> list[Recording]:
-    """A file that is reached by two ways counts once."""
+    """Return the sessions in these files and folders. A file that is reached twice counts once.
+
+    A file or folder that cannot be read is added to `unreadable`.
+    """
     found: dict[tuple[str, str], Recording] = {}
     projects: defaultdict[Path, set[str]] = defaultdict(set)
     seen: set[tuple[int, int]] = set()
@@ -202,6 +233,7 @@ def find_recordings(paths: Iterable[Path], unreadable: list[OSError]) -> list[Re
 
 
 def _files(path: Path, unreadable: list[OSError]) -> Iterator[Path]:
+    """Yield the transcripts in a folder, or one file and those of its sub-agents."""
     if not path.is_dir():
         yield path
         path = path.with_suffix("") / "subagents"
@@ -211,7 +243,7 @@ def _files(path: Path, unreadable: list[OSError]) -> Iterator[Path]:
 
 
 def _identify(path: Path) -> tuple[Path, str, str]:
-    """The project's folder, the session's id and the agent's."""
+    """Return a transcript's project folder, session id and agent id."""
     if not path.stem.startswith("agent-"):
         return path.parent, path.stem if _UUID.fullmatch(path.stem) else _session_in(path), ""
     nest = next((folder for folder in path.parents if folder.name == "subagents"), None)
@@ -220,5 +252,6 @@ def _identify(path: Path) -> tuple[Path, str, str]:
 
 
 def _session_in(path: Path) -> str:
+    """Return the session id in a file's first lines, or else the file's name."""
     opening = islice(read_lines(path), _OPENING_LINES)
     return next((line.session_id for line in opening if line and line.session_id), path.stem)

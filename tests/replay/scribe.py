@@ -40,16 +40,27 @@ class Scribe:
     def say(self, content="Fix the build.", **fields):
         return self.line("user", message={"role": "user", "content": content}, **fields)
 
-    def answer(self, *blocks, prompt=None, output=100, model="claude-auto", id=None, **fields):
+    def answer(
+        self,
+        *blocks,
+        prompt=None,
+        cached=0,
+        output=100,
+        model="claude-auto",
+        id=None,
+        stop_reason="end_turn",
+        **fields,
+    ):
         self.tokens = self.tokens + 1000 if prompt is None else prompt
         usage = {
             "input_tokens": 0,
-            "cache_creation_input_tokens": self.tokens,
-            "cache_read_input_tokens": 0,
-            "cache_creation": {f"ephemeral_{self.ttl}_input_tokens": self.tokens},
+            "cache_creation_input_tokens": self.tokens - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation": {f"ephemeral_{self.ttl}_input_tokens": self.tokens - cached},
             "output_tokens": output,
         }
         message = {"id": id or f"msg_{next(_numbers)}", "role": "assistant", "model": model}
+        message["stop_reason"] = stop_reason
         for block in blocks or [text("Done.")]:
             self.line("assistant", message=message | {"content": [block], "usage": usage}, **fields)
         return self

@@ -63,6 +63,40 @@ def test_results_that_arrive_while_an_answer_streams_are_one_batch(tmp_path):
     assert read(tmp_path, show=lambda step: step.usage.output) == ([3, 100], 0)
 
 
+def usages(path):
+    return read(path, show=lambda step: step.usage)[0]
+
+
+def test_the_last_line_of_an_answer_wins_even_if_it_reports_less(tmp_path):
+    scribe = Scribe().say().answer(id="one", prompt=90_000, output=500)
+    scribe.answer(id="one", prompt=30_000, cached=20_000, output=70)
+    [usage] = usages(scribe.save(tmp_path))
+    assert (usage.prompt, usage.cache_read, usage.output) == (30_000, 20_000, 70)
+
+
+def test_a_last_line_that_reports_nothing_erases_nothing(tmp_path):
+    scribe = Scribe().say().answer(id="one").answer(id="one", prompt=0, output=0)
+    [usage] = usages(scribe.save(tmp_path))
+    assert (usage.prompt, usage.output) == (21_000, 100)
+
+
+@pytest.mark.parametrize(
+    ("output", "stop_reason", "expected"),
+    [(1, None, (2000, True)), (1, "end_turn", (1, False)), (2500, None, (2500, False))],
+)
+def test_only_a_placeholder_for_the_output_is_replaced_by_an_estimate(
+    tmp_path, output, stop_reason, expected
+):
+    blocks = [
+        {"type": "thinking", "thinking": "t" * 2000, "signature": "s" * 9000},
+        text("x" * 2000),
+        tool_use("Write", "a", content="c" * 3984),
+    ]
+    scribe = Scribe().say().answer(*blocks, output=output, stop_reason=stop_reason)
+    [usage] = usages(scribe.save(tmp_path))
+    assert (usage.output, usage.is_estimate) == expected
+
+
 def queued(mode):
     return {"type": "queued_command", "commandMode": mode, "prompt": "Stop."}
 

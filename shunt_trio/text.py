@@ -1,6 +1,11 @@
 """Names and figures as people see them, in a log, a terminal or a page."""
 
+import re
+import time
 from collections.abc import Iterator, Sequence
+from datetime import date, datetime
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 
 
 def printable(text: str, limit: int = 120) -> str:
@@ -33,6 +38,32 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds // length:.0f}{unit}"
     return f"{max(seconds, 0):.0f}s"
+
+
+def parse_duration(text: str) -> float:
+    """Return the seconds in a length of time such as `30m` or `7d`. Raises `ValueError`."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError("expected a time such as 30m, 12h or 7d")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def midnight(day: date) -> float:
+    """Return the Unix time at which `day` begins in the local time zone."""
+    return datetime(day.year, day.month, day.day).timestamp()
+
+
+def period_start(text: str) -> float:
+    """Return the Unix time at which a period began: `today`, or a length of time such as `7d`.
+
+    Raises `ValueError` for any other text.
+    """
+    if text.strip().lower() == "today":
+        return midnight(date.fromtimestamp(time.time()))
+    try:
+        return time.time() - parse_duration(text)
+    except ValueError:
+        raise ValueError("expected `today`, or a time such as 30m, 12h or 7d") from None
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:

@@ -6,10 +6,10 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from shunt_trio import __version__
 from shunt_trio.config.address import Address
 from shunt_trio.config.plan import ACCOUNT_NAME, DEFAULT_LOGIN, PLAN
+from shunt_trio.text import parse_duration, period_start
 
 _CONFIG = "the config file (default: $SHUNT_CONFIG, else ~/.config/shunt/shunt.toml)"
 _BIND = "the gateway's address, whatever the config says"
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _SHARED_OPTIONS = ("--config", "--bind")
 
 
@@ -21,10 +21,17 @@ def _address(text: str) -> Address:
 
 
 def _seconds(text: str) -> float:
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", text.strip().lower())
-    if not match or not float(match[1]):
-        raise ArgumentTypeError("expected a time such as 30m, 12h or 7d")
-    return float(match[1]) * _UNITS[match[2]]
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def _period(text: str) -> float:
+    try:
+        return period_start(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def _account(text: str) -> str:
@@ -151,7 +158,11 @@ def build_parser() -> ArgumentParser:
         " are never added together.",
     )
     usage.add_argument(
-        "--since", metavar="TIME", type=_seconds, default="7d", help="such as 12h (default: 7d)"
+        "--since",
+        metavar="TIME",
+        type=_period,
+        default="7d",
+        help="`today`, or a time such as 12h (default: 7d)",
     )
     usage.add_argument(
         "--by",

@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -30,7 +29,7 @@ def main(arguments: Namespace) -> None:
                     config = Location.find(arguments.config, os.environ).load()
                     while store.price_some(config):
                         pass
-                rows = store.use(time.time() - arguments.since, arguments.by)
+                rows = store.use(arguments.since, arguments.by)
     except (sqlite3.Error, OSError) as error:
         raise Failure(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if arguments.json:

@@ -97,6 +97,8 @@ class Record(Struct):
             status=self.status,
             prompt=served.usage.prompt if served else 0,
             output=served.usage.output if served else 0,
+            cache_read=served.usage.cache_read if served else 0,
+            cache_write=served.usage.cache_creation if served else 0,
             cost=figures.cost,
             baseline=figures.baseline,
             backend=printable(model) if model != self.target else None,

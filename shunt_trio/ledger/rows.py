@@ -1,5 +1,6 @@
 """What is kept of a turn, and the sums of that. None of it is text of a conversation."""
 
+import re
 from datetime import date
 from enum import StrEnum, auto
 from typing import Self
@@ -8,16 +9,18 @@ from msgspec import Struct
 
 from shunt_trio.config.catalog import BUDGETED_AS
 from shunt_trio.config.resolved import Config
+from shunt_trio.cost.miss import Miss
 from shunt_trio.cost.prices import Dollars, Payer, plus, price
 from shunt_trio.routing.base import Outcome, Release, Source, Tier
 from shunt_trio.routing.signals import Signals
 from shunt_trio.text import printable, short_id
-from shunt_trio.wire.hints import Hints
+from shunt_trio.wire.hints import Hints, digest
 from shunt_trio.wire.markers import SHORT_LIFE
 from shunt_trio.wire.monitor import Ending
 from shunt_trio.wire.usage import Usage
 
 CLIENT_LEFT = 499
+NAME_LENGTH = 8
 
 
 class Purpose(StrEnum):
@@ -65,6 +68,18 @@ class Failure(Struct, frozen=True):
     status: int  # 0 for no response at all
 
 
+def session_name(session_id: bytes) -> str:
+    """Return the eight characters by which the log, the commands and the page name a session.
+
+    They are the start of the client's own id. The start of the id's digest is used instead if the
+    id is so short that it would be given away whole, or if it would not read as one word.
+    """
+    start = session_id[:NAME_LENGTH]
+    if len(session_id) > NAME_LENGTH and re.fullmatch(rb"[\w.:-]+", start):
+        return start.decode()
+    return short_id(digest(session_id))
+
+
 def agent_name(hints: Hints) -> str | None:
     return (printable(hints.agent_type, 40) or short_id(hints.agent)) if hints.agent else None
 
@@ -96,6 +111,11 @@ class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
     spilled: bool = False  # a subscription could not serve it, so a key paid
     over_budget: bool = False
     estimated: bool = False  # a call did not report all that it used
+    cache_read: int = 0  # the tokens of `prompt` that were read from the cache
+    cache_write: int = 0  # and those that were written to it
+    miss: Miss | None = None
+    request_id: str | None = None  # the provider's id for the turn's last request
+    error_type: str | None = None  # the provider's code for the error that ended the turn
 
     @property
     def answerer(self) -> str:

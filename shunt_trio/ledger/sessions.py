@@ -3,12 +3,12 @@
 import time
 from collections import OrderedDict, deque
 from datetime import date
-from pathlib import PurePath
+from pathlib import PurePath, PureWindowsPath
 
 from msgspec import Struct, field
 
 from shunt_trio.config.resolved import Backend
-from shunt_trio.ledger.rows import Entry, Figures, Names, Row, Totals, agent_name
+from shunt_trio.ledger.rows import Entry, Figures, Names, Row, Totals, agent_name, session_name
 from shunt_trio.routing.base import Turn
 from shunt_trio.text import printable, short_id
 from shunt_trio.wire.hints import digest
@@ -18,7 +18,6 @@ MAX_TURNS = 500
 MAX_UNPRICED = 20
 MAX_PROJECTS = 100  # on one day; further ones count as having none
 DAYS = 32  # enough for any month's budget
-NAME_LENGTH = 8
 
 
 class Session(Struct):
@@ -36,12 +35,13 @@ class Session(Struct):
         return " ".join(filter(None, (self.names.project, self.names.name or self.id)))
 
     def know_as(self, session_id: bytes) -> None:
-        """An id so short that its start would be all of it stays hidden."""
-        if not self.names.name and len(session_id) > NAME_LENGTH:
-            self.names.name = printable(session_id[:NAME_LENGTH].decode(errors="replace"))
+        """Name the session after the client's id for it, unless it has a name already."""
+        self.names.name = self.names.name or session_name(session_id)
 
     def place_in(self, folder: str) -> None:
-        self.names.project = printable(PurePath(folder).name, 60)
+        """Make `folder` the session's project. A client on Windows gives a Windows path."""
+        path = PurePath(folder) if folder.startswith("/") else PureWindowsPath(folder)
+        self.names.project = printable(path.name, 60)
         self.names.folder = digest(folder.encode())
 
 

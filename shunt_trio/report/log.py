@@ -1,6 +1,6 @@
 """The log: a line for each turn, and how lines look on a terminal and under systemd's journal.
 
-A line has no credential, no id in the clear and nothing of a body.
+A line has no credential, no whole session id and nothing of a body.
 """
 
 import logging
@@ -12,7 +12,7 @@ from queue import SimpleQueue
 
 from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.rows import Entry
+from shunt_trio.ledger.rows import Entry, session_name
 from shunt_trio.routing.facts import Bookmarked, Judged, PredictionFailed
 from shunt_trio.text import dollars, printable, short_id
 from shunt_trio.upstream.call import Attempted
@@ -21,14 +21,16 @@ log = logging.getLogger("shunt")
 
 
 def log_turn(record: Record, entry: Entry) -> None:
+    """Write a finished turn's line, after a warning for each trouble that it met."""
     model, hints, served = printable(record.turn.model), record.turn.hints, record.served
+    session = session_name(hints.session_id)
     for attempt in record.facts(Attempted):
         if attempt.cause:
             log.warning(
                 "upstream %s: %s", attempt.backend.upstream.name, printable(attempt.cause, 300)
             )
     if any(fact.is_first_refusal for fact in record.facts(Judged)):
-        log.warning("%s: session %s has spent `max_judge_calls`", model, short_id(hints.session))
+        log.warning("%s: session %s has spent `max_judge_calls`", model, session)
     for failure in record.facts(PredictionFailed):
         log.warning("%s: the local model failed: %s", model, failure.cause)
     usage = served.usage if served else None
@@ -50,7 +52,7 @@ def log_turn(record: Record, entry: Entry) -> None:
         "payer": entry.payer if entry.payer in (Payer.GUEST, Payer.OVERAGE) else None,
         "baseline": record.tiers and dollars(entry.baseline, 4),
         "time": f"{record.seconds:.2f}s",
-        "session": short_id(hints.session) or None,
+        "session": session or None,
         "agent": short_id(hints.agent) or None,
         "client": record.client,
     }

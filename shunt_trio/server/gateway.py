@@ -63,10 +63,11 @@ class Gateway:
         self.listening = listening or Address.parse(config.server.bind)
         self.upstreams = Upstreams(open_transport)
         self.parse_cache = ParseCache()
-        self.ledger = Ledger()
         self.metrics = Metrics()
-        self.saving = Saving(self)
         self.keep_warm = KeepWarm(self)
+        self.saving = Saving(
+            lambda: self.runtime.config, lambda: self.runtime.dispatcher, self.keep_warm.pauses
+        )
         self.slots = Capacity("concurrent requests", self.metrics.shed.inc)
         self.buffers = Capacity("bytes of request bodies", self.metrics.shed.inc)
         self.running: dict[int, Record] = {}  # turns in progress
@@ -79,6 +80,11 @@ class Gateway:
     @property
     def state(self) -> State:
         return self.runtime.dispatcher.state
+
+    @property
+    def ledger(self) -> Ledger:
+        """The sums and the latest sessions. It may be replaced at any `await`."""
+        return self.saving.ledger
 
     def adopt(self, config: Config, predictors: Predictors | None = None) -> None:
         """Build the whole runtime, and only then swap. If building fails, nothing has changed."""

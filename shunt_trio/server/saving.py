@@ -14,26 +14,26 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import trio
 from msgspec.structs import replace
 
 from shunt_trio import clock
+from shunt_trio.config.resolved import Config
+from shunt_trio.config.schema import Budget
 from shunt_trio.cost.pauses import Pause, Pauses
 from shunt_trio.ledger.rows import Row
 from shunt_trio.ledger.sessions import DAYS, Ledger
 from shunt_trio.ledger.store import Batch, Store, is_damage
 from shunt_trio.report.log import log
 from shunt_trio.routing.base import Key
+from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.state import saved
 from shunt_trio.routing.state.saved import Saved
 from shunt_trio.server import faults
 from shunt_trio.text import printable
 from shunt_trio.wire.rawjson import encode, view
-
-if TYPE_CHECKING:
-    from shunt_trio.server.gateway import Gateway
 
 T = TypeVar("T")
 
@@ -51,10 +51,21 @@ _TROUBLE = (sqlite3.Error, OSError)  # with the file; any other exception is a f
 
 
 class Saving:
-    def __init__(self, gateway: "Gateway") -> None:
+    """Owns the ledger in memory, and keeps it and the store in step."""
+
+    def __init__(
+        self, config: Callable[[], Config], dispatcher: Callable[[], Dispatcher], pauses: Pauses
+    ) -> None:
+        """`config` and `dispatcher` return the ones in force, which a reload replaces.
+
+        The dispatcher's state and keep-warm's `pauses` are saved along with the turns.
+        """
+        self.ledger = Ledger()
         self.problem: str | None = None  # why the store cannot be written
         self.notice: str | None = None  # that a damaged one was set aside
-        self._gateway = gateway
+        self._config = config
+        self._dispatcher = dispatcher
+        self._pauses = pauses
         self._path: Path | None = None
         self._store: Store | None = None
         self._since = time.time() - DAYS * 86_400
@@ -92,9 +103,8 @@ class Saving:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._load_first, loaded := trio.Event())
                 # A budget needs the sums. Otherwise turns may begin, and are added to them later.
-                with trio.move_on_after(
-                    BUDGET_SECONDS if self._gateway.budget() else START_SECONDS
-                ):
+                has_budget = self._config().file.budget != Budget()
+                with trio.move_on_after(BUDGET_SECONDS if has_budget else START_SECONDS):
                     await loaded.wait()
                 task_status.started()
             while True:
@@ -169,14 +179,14 @@ class Saving:
         if not self._is_loaded:
             await self._load()
         await self._write()
-        now, config = clock.now(), self._gateway.runtime.config
+        now, config = clock.now(), self._config()
         is_stale = False
         if self._may_have_prices:
             self._may_have_prices = False
             while await self._in_store(lambda store: store.price_some(config)):
                 is_stale = True
                 await self._write()
-            entries = map(config.catalog_entry, self._gateway.ledger.unpriced)
+            entries = map(config.catalog_entry, self.ledger.unpriced)
             is_stale |= any(entry and entry.is_priced for entry in entries)
         if now - self._loaded_at > SHARED_SECONDS:
             self._loaded_at = now
@@ -191,19 +201,19 @@ class Saving:
                 await self._write()
 
     async def _load(self) -> None:
-        gateway, now = self._gateway, clock.now()
+        now = clock.now()
         rows = await self._in_store(lambda store: store.load_state(time.time()))
-        runtime = gateway.runtime
-        saved.restore(gateway.state, runtime.config, runtime.dispatcher.note_texts, rows)
+        dispatcher = self._dispatcher()
+        saved.restore(dispatcher.state, self._config(), dispatcher.note_texts, rows)
         for table, _, value in rows:
             if table == _PAUSES and (pauses := view(value or b"", Pauses)):
-                gateway.keep_warm.pauses.past = self._saved_pauses = pauses.past
+                self._pauses.past = self._saved_pauses = pauses.past
         self._adopt(await self._in_store(lambda store: store.load(self._since)))
         self._is_loaded, self._loaded_at = True, now
 
     def _adopt(self, ledger: Ledger) -> None:
         """Put `ledger` in place of the gateway's, with what only that one knows."""
-        for key, old in self._gateway.ledger.sessions.items():
+        for key, old in self.ledger.sessions.items():
             if key in ledger.sessions or key in self._named or not old.totals.turns:
                 new = ledger.session(key)
                 new.title, new.names = old.title, old.names if old.names.project else new.names
@@ -211,20 +221,19 @@ class Saving:
                 new.ended_at = old.ended_at
         for row in self._rows:
             ledger.add(row)
-        self._gateway.ledger = ledger
+        self.ledger = ledger
 
     async def _write(self) -> None:
-        gateway = self._gateway
         rows, keys, named = list(self._rows), self._keys, self._named
         self._keys, self._named = {}, set()
-        state = list(saved.dump(gateway.state, keys))
-        if (pauses := gateway.keep_warm.pauses).past != self._saved_pauses:
-            state.append(Saved(_PAUSES, Key("", b""), encode(pauses)))
+        state = list(saved.dump(self._dispatcher().state, keys))
+        if self._pauses.past != self._saved_pauses:
+            state.append(Saved(_PAUSES, Key("", b""), encode(self._pauses)))
         if not (rows or state or named):
             return
-        sessions = gateway.ledger.sessions
+        sessions = self.ledger.sessions
         names = {key: replace(sessions[key].names) for key in named if key in sessions}
-        batch, past = Batch(rows, names, state if self._path else []), pauses.past
+        batch, past = Batch(rows, names, state if self._path else []), self._pauses.past
         self._rows.clear()
         try:
             await self._in_store(lambda store: store.write(batch, time.time()))

@@ -175,5 +175,5 @@ async def test_a_turn_logs_one_line_with_its_route_and_cost_and_nothing_private(
         "model=claude-auto target=claude-sonnet-4-6 source=no_signal upstream=anthropic status=200"
         " in=2000 cached=1000 out=10 cost=$0.0042 baseline=$0.0070 time="
     )
-    assert "private" not in routed and "dummy-key" not in routed
+    assert "private-session" not in routed and "dummy-key" not in routed
     assert odd.isprintable() and "cost=unknown" in odd

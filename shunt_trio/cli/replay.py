@@ -15,7 +15,8 @@ from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import ModelId, public_id
 from shunt_trio.replay import results
-from shunt_trio.replay.recorded import Recorded, Warming
+from shunt_trio.replay.keep_warm import SimulatedKeepWarm
+from shunt_trio.replay.recorded import Recorded
 from shunt_trio.replay.requests import SessionReader
 from shunt_trio.replay.simulation import Replayed, replay_session, why_not_replayable
 from shunt_trio.replay.transcripts import Recording, find_recordings
@@ -62,7 +63,7 @@ class _Replay:
         self.unreadable: list[OSError] = []
         self.skipped_lines = 0
         self.recorded = Recorded()
-        self._warming = Warming()
+        self._keep_warm = SimulatedKeepWarm()
         self._paid_for: set[int] = set()
         self._config, self._models = config, models
         self._shows_turns = arguments.session is not None
@@ -96,9 +97,9 @@ class _Replay:
             self._models,
             reader.turns(progress.advance),
             keep_rows=self._shows_turns or self.timelines is not None,
-            on_turn=lambda turn, model: recorded.take(turn, model, self._config, self._warming),
+            on_turn=lambda turn, model: recorded.take(turn, model, self._config, self._keep_warm),
         )
-        recorded.end_session(self._warming)
+        recorded.end_session(self._keep_warm)
         if replays[0].totals.turns and replays[0].last_at < self._cutoff:
             return
         self.skipped_lines += reader.skipped_lines

@@ -29,45 +29,59 @@ ENDLESS = MAX_REFRESHES * INTERVAL + SHORT_LIFE + 1
 
 
 class Pause(Struct, frozen=True, array_like=True):
+    """The time between two turns of a conversation, and the size of the prompt that was cached."""
+
     seconds: float
     tokens: int
     share_read: float | None = None  # by the next turn; known only if refreshes kept the cache
 
     def refreshes(self, horizon: int) -> int:
+        """Return how many refreshes would be sent in this pause, if at most `horizon` may be."""
         return min(horizon, math.ceil(self.seconds / INTERVAL) - 1) if self.seconds > 0 else 0
 
     @property
     def refreshes_needed(self) -> int:
+        """How many refreshes it takes to keep the cache until the end of this pause."""
         return math.ceil((self.seconds - SHORT_LIFE) / INTERVAL)
 
     def is_bridged(self, refreshes: int) -> bool:
-        """Whether the cache would have expired, and these refreshes kept it."""
+        """Whether the cache would have expired, and this many refreshes keep it."""
         return 0 < self.refreshes_needed <= refreshes
 
 
 def rewrite_cost(entry: CatalogEntry | None, tokens: int) -> float:
-    """What it costs more to write these tokens than to read them. Without prices, nothing."""
+    """Return how much more it costs to write these tokens than to read them, or 0 if unpriced."""
     written = price(entry, Usage(cache_creation=tokens), SHORT_LIFE) or 0
     return written - read_cost(entry, tokens)
 
 
 def read_cost(entry: CatalogEntry | None, tokens: int) -> float:
+    """Return what it costs to read these tokens from the cache, or 0 if they have no price."""
     return price(entry, Usage(cache_read=tokens), SHORT_LIFE) or 0
 
 
+def can_pay(entry: CatalogEntry | None) -> bool:
+    """Whether, at these prices, one refresh costs less than the write that it could spare."""
+    return read_cost(entry, 1000) < rewrite_cost(entry, 1000)
+
+
 class Pauses(Struct):
+    """The user's latest pauses, oldest first. They are saved across a restart."""
+
     past: list[Pause] = []
 
     def add(self, pause: Pause) -> None:
+        """Remember a pause, unless it was too short for a refresh."""
         if pause.seconds > INTERVAL:
             self.past = [*self.past[1 - PAUSES_KEPT :], pause]
 
     def horizon(self, entry: CatalogEntry | None) -> int:
-        read, rewrite = read_cost(entry, 1000), rewrite_cost(entry, 1000)
-        if rewrite <= read:
+        """Return the number of refreshes that the next pause should get, at these prices."""
+        if not can_pay(entry):
             return 0
         if len(self.past) < ENOUGH_PAUSES:
             return FIRST_HORIZON
+        read, rewrite = read_cost(entry, 1000), rewrite_cost(entry, 1000)
         # One whole read is assumed, so that a single miss does not settle the matter.
         shares = [1.0, *(pause.share_read for pause in self.past if pause.share_read is not None)]
         usual = sum(shares) / len(shares)

@@ -1,6 +1,6 @@
 """The one model of the prompt cache: what each backend holds of one conversation.
 
-A backend that answers a request keeps the prompt for five minutes or an hour, counted from the
+A backend that accepts a request keeps the prompt for five minutes or an hour, counted from the
 request's start. A later prompt that begins with the same messages reads them at a fraction of the
 price. So a conversation leaves *prefixes* behind, on every backend that has served it.
 
@@ -8,10 +8,12 @@ A prefix is known by its length and a fingerprint of its last messages, never by
 all it takes to tell growth from a rewind or a compaction: after either, the prefixes that the new
 history still begins with are found, and the others are not.
 
-Bookmarks, the price of a move, keep-warm, the baseline and replay all ask this object.
+Bookmarks, the price of a move, keep-warm, the causes of misses, estimates of unreported use, the
+baseline and replay all ask this model. It knows every conversation, whether it is routed or not.
 
-The baseline reads the latest prefix that the capable model would hold, and writes the rest. Lest it
-invent a saving:
+The *baseline* is what a turn would have cost if the capable model had served every turn. It reads
+the latest prefix that the capable model would hold, and writes the rest. These rules keep it from
+inventing a saving:
 
 | The real request or answer has | The baseline |
 |---|---|
@@ -23,7 +25,8 @@ invent a saving:
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from enum import StrEnum, auto
 from itertools import groupby
 
 from msgspec import Struct
@@ -39,9 +42,38 @@ LOOKBACK = 20  # positions, a marker's own included, in which Anthropic looks fo
 PREFIXES_KEPT = 16  # for each backend; a rewind past them all counts as a loss of the cache
 _FINGERPRINTED_MESSAGES = 3  # an answer, its results, and a system message
 
-Holder = str  # `str` of a backend
+Holder = str  # `str` of a backend, as in saved state: "MODEL at UPSTREAM"
 # Stands for the capable model, had it served every turn.
 _BASELINE: Holder = ""
+
+
+class NotKept(StrEnum):
+    """Why keep-warm sent no refresh for a prefix, or no further one. The ledger stores these."""
+
+    # It does not apply to the conversation.
+    TURNED_OFF = auto()
+    OTHER_CLIENT = auto()  # only Claude Code's conversations are kept warm
+    NOT_CLAUDE = auto()
+    LOGIN = auto()  # the gateway sends no request of its own with a login
+    GUEST = auto()
+    NOTHING_CACHED = auto()
+    LONG_LIFE = auto()  # the one-hour cache
+    UNPRICED = auto()
+    UNATTENDED = auto()  # a sub-agent or a `-p` run that has given its final answer
+    UNSUPPORTED_REQUEST = auto()  # the API would refuse it with `max_tokens: 0`
+    # It stopped.
+    HORIZON = auto()  # further refreshes do not pay, going by the user's pauses
+    TOO_LATE = auto()  # a turn was still running when the refresh was due
+    SLEPT = auto()
+    SESSION_ENDED = auto()
+    COMPACTED = auto()
+    BUDGET = auto()
+    ELSEWHERE = auto()  # the next turn would have tried another backend or account first
+    RELOADED = auto()  # a reload took away the upstream, its key or the caller's token
+    NO_ROOM = auto()  # too many conversations were being kept warm
+    FAILED = auto()  # refreshes met errors until it was too late
+    MISSED = auto()  # a refresh did not just read the cache
+    SUSPENDED = auto()  # for this backend, after refreshes had missed
 
 
 class Prompt(Struct, frozen=True):
@@ -55,17 +87,34 @@ class Prompt(Struct, frozen=True):
 
 
 class Prefix(Struct, frozen=True, gc=False):
+    """The prompt of one turn, as a backend has it cached."""
+
     length: int  # in messages
     fingerprint: int
     note_fingerprint: int
-    tokens: int
-    at: float
+    tokens: int  # of the whole prompt
+    at: float  # the start of the turn, or of the last refresh since
     life: int
+    uncached: int = 0  # the tokens that the backend did not keep, such as those after the marker
+    refreshes: int = 0
+    prolonged: float = 0.0  # the seconds by which refreshes have moved `at`
+
+    @property
+    def cached(self) -> int:
+        """The tokens that the next turn can read."""
+        return self.tokens - self.uncached
+
+    @property
+    def written_at(self) -> float:
+        """The start of the turn that left this prefix."""
+        return self.at - self.prolonged
 
     def is_warm(self, now: float) -> bool:
+        """Whether the backend still holds it."""
         return now - self.at <= self.life
 
     def begins(self, prompt: Prompt) -> bool:
+        """Whether `prompt` starts with this prefix."""
         return (
             self.length <= len(prompt.messages)
             and self.note_fingerprint == _text_fingerprint(prompt.system_note)
@@ -73,30 +122,54 @@ class Prefix(Struct, frozen=True, gc=False):
         )
 
     def is_within_lookback(self, prompt: Prompt) -> bool:
-        """Whether a marker on the last message finds it. Parallel calls or results count once."""
-        types = (b.type for message in prompt.messages[self.length :] for b in message.blocks)
-        positions = sum(
-            1 if type in ("tool_use", "tool_result") else len(list(run))
-            for type, run in groupby(types)
-        )
-        return positions < LOOKBACK
+        """Whether a marker on the last message of `prompt` is near enough to find this prefix."""
+        added = prompt.messages[self.length :]
+        return positions(block.type for message in added for block in message.blocks) < LOOKBACK
+
+
+class LastTurn(Struct, frozen=True, gc=False):
+    """What a conversation's last turn left in the cache, and where."""
+
+    holder: Holder
+    prefix: Prefix
+    not_kept: NotKept | None
+
+    @property
+    def model(self) -> str:
+        """The model that answered, by the id that its upstream knows."""
+        return self.holder.partition(" at ")[0]
+
+    @property
+    def upstream(self) -> str:
+        """The name of the upstream that answered."""
+        return self.holder.partition(" at ")[2]
 
 
 class PromptCache(Struct):
+    """The prefixes that one conversation has left on each backend."""
+
     prefixes: dict[Holder, list[Prefix]] = {}  # the newest last
     latest: Holder | None = None  # who served the last turn
+    not_kept: NotKept | None = None  # why keep-warm is not refreshing the last turn's prefix
 
     def __post_init__(self) -> None:
-        """A saved cache that does not hold together is forgotten."""
+        """Refuse a saved cache that does not hold together, so that it is forgotten."""
         if self.latest is not None and not self.prefixes.get(self.latest):
             raise ValueError("the last turn left no prefix")
 
+    @property
+    def last_turn(self) -> LastTurn | None:
+        """What the last turn left, warm or not. None before the conversation's first answer."""
+        if self.latest is None:
+            return None
+        return LastTurn(self.latest, self.prefixes[self.latest][-1], self.not_kept)
+
     def find(self, backend: Backend, prompt: Prompt) -> Prefix | None:
-        """The newest prefix of `prompt` that `backend` still holds."""
+        """Return the newest prefix of `prompt` that `backend` still holds."""
         return self._find(str(backend), prompt)
 
     def left_behind(self, backend: Backend, prompt: Prompt) -> Prefix | None:
-        """The same, unless it is the last turn's prompt, which the client's own marker finds."""
+        """Return what `find` does, unless it is the last turn's, which needs no bookmark."""
         if self.latest == str(backend):
             last = self.prefixes[self.latest][-1]
             if last.note_fingerprint == _text_fingerprint(prompt.system_note):
@@ -104,7 +177,7 @@ class PromptCache(Struct):
         return self.find(backend, prompt)
 
     def last_tokens(self, backend: Backend, now: float) -> int:
-        """The size of the last prompt that `backend` still holds, whatever its messages were."""
+        """Return the size of the last prompt that `backend` still holds, whatever was in it."""
         prefixes = self.prefixes.get(str(backend), ())
         return prefixes[-1].tokens if prefixes and prefixes[-1].is_warm(now) else 0
 
@@ -118,35 +191,52 @@ class PromptCache(Struct):
 
     @property
     def size(self) -> int:
-        """In tokens, of the last prompt."""
+        """The tokens of the last prompt."""
         return self.prefixes[self.latest][-1].tokens if self.latest else 0
 
     @property
     def life(self) -> int:
+        """The seconds for which the last prompt is kept."""
         return self.prefixes[self.latest][-1].life if self.latest else SHORT_LIFE
 
-    def renew(self, at: float) -> None:
-        """The last prompt has been read again, as keep-warm does."""
-        for name in (self.latest, _BASELINE) if self.latest else ():
-            self.prefixes[name][-1] = replace(self.prefixes[name][-1], at=at)
+    def renew(self, prefix: Prefix, at: float) -> Prefix:
+        """Note that a refresh has read `prefix` again, and return the prefix as it now is.
 
-    def write(self, backend: Backend, prompt: Prompt, usage: Usage) -> None:
-        """`backend` has answered `prompt` in full."""
-        life, kept = self._life(prompt, usage), {}
-        for name, prefixes in () if prompt.is_compacted else self.prefixes.items():
-            if warm := [prefix for prefix in prefixes if prefix.is_warm(prompt.at)]:
-                kept[name] = warm
-        self.prefixes, self.latest = kept, str(backend)
+        The baseline is renewed with it, since keep-warm needs no router.
+        """
+        prolonged = prefix.prolonged + at - prefix.at
+        renewed = replace(prefix, at=at, refreshes=prefix.refreshes + 1, prolonged=prolonged)
+        for prefixes in self.prefixes.values():
+            for index, each in enumerate(prefixes):
+                if (each.at, each.fingerprint) == (prefix.at, prefix.fingerprint):
+                    prefixes[index] = replace(renewed, note_fingerprint=each.note_fingerprint)
+        return renewed
+
+    def write(self, backend: Backend, prompt: Prompt, usage: Usage) -> Prefix:
+        """Note that `backend` has accepted `prompt`, and return the prefix that it now holds."""
         length = len(prompt.messages)
-        known_by = fingerprint(prompt.messages, length)
-        for name, note in ((self.latest, prompt.system_note), (_BASELINE, "")):
-            prefix = Prefix(
-                length, known_by, _text_fingerprint(note), usage.prompt, prompt.at, life
-            )
-            kept[name] = [*kept.get(name, ())[1 - PREFIXES_KEPT :], prefix]
+        prefix = Prefix(
+            length,
+            fingerprint(prompt.messages, length),
+            _text_fingerprint(prompt.system_note),
+            usage.prompt,
+            prompt.at,
+            self._life(prompt, usage),
+            _uncached(backend, usage),
+        )
+        kept = {}
+        for name, prefixes in () if prompt.is_compacted else self.prefixes.items():
+            warm = [each for each in prefixes if each.is_warm(prompt.at)]
+            if warm:
+                kept[name] = warm
+        without_note = replace(prefix, note_fingerprint=_text_fingerprint(""))
+        for name, newest in ((str(backend), prefix), (_BASELINE, without_note)):
+            kept[name] = [*kept.get(name, ())[1 - PREFIXES_KEPT :], newest]
+        self.prefixes, self.latest, self.not_kept = kept, str(backend), None
+        return prefix
 
     def baseline(self, capable: Backend, backend: Backend, prompt: Prompt, usage: Usage) -> Usage:
-        """What `usage` would have been, had `capable` served every turn. Ask before `write`."""
+        """Return what `usage` would be, had `capable` served every turn. Ask before `write`."""
         prefix = self._find(_BASELINE, replace(prompt, system_note=""))
         if str(backend) == str(capable) and self.find(backend, prompt) == prefix:
             return usage
@@ -163,7 +253,7 @@ class PromptCache(Struct):
         return next((p for p in held if p.is_warm(prompt.at) and p.begins(prompt)), None)
 
     def _life(self, prompt: Prompt, usage: Usage) -> int:
-        """A provider may grant less than the markers ask for, and the answer says what it wrote."""
+        """Return the life that the answer reports, which may be less than the markers asked for."""
         if usage.cache_creation_1h is None:
             return prompt.life
         if usage.cache_creation:
@@ -171,13 +261,41 @@ class PromptCache(Struct):
         return self.life if self.latest else prompt.life
 
 
+def is_prompt_reported(usage: Usage) -> bool:
+    """Whether the prompt's counts are the provider's own. An estimate never has cache writes."""
+    has_writes = usage.cache_creation > 0 or usage.cache_creation_1h is not None
+    return has_writes or not usage.is_estimate
+
+
+def _uncached(backend: Backend, usage: Usage) -> int:
+    """Return the tokens of a prompt that the next turn cannot expect to read.
+
+    Claude reports what it writes. Other providers cache a whole prompt unasked or not at all, and
+    only a price for reads, or a read, shows which.
+    """
+    if not is_prompt_reported(usage):
+        return usage.prompt
+    if backend.is_claude or usage.cache_creation:
+        return usage.input
+    has_read_price = backend.prices is not None and backend.prices.cache_read_price is not None
+    return 0 if has_read_price or usage.cache_read else usage.prompt
+
+
+def positions(block_types: Iterable[str]) -> int:
+    """Count the positions of the lookback that blocks take. Parallel calls or results take one."""
+    return sum(
+        1 if type in ("tool_use", "tool_result") else len(list(run))
+        for type, run in groupby(block_types)
+    )
+
+
 def input_cost(backend: Backend, tokens: int, cached: int, life: int) -> Dollars:
-    """Of a prompt of which `backend` holds `cached` tokens, and is to keep the rest."""
+    """Return the price of a prompt of which `backend` reads `cached` tokens and writes the rest."""
     return price(backend.prices, with_cached(Usage(tokens), min(cached, tokens), life), life)
 
 
 def with_cached(usage: Usage, cached: int, life: int, uncached: int = 0) -> Usage:
-    """`usage`, had `cached` tokens been read and the rest written, but for `uncached`."""
+    """Return `usage` as if `cached` tokens were read, and the rest written but for `uncached`."""
     written = usage.prompt - cached - uncached
     return replace(
         usage,
@@ -189,7 +307,10 @@ def with_cached(usage: Usage, cached: int, life: int, uncached: int = 0) -> Usag
 
 
 def fingerprint(messages: Sequence[Message], length: int) -> int:
-    """Of the first `length` messages. Moved markers and dropped thinking do not change it."""
+    """Return a checksum that tells the first `length` messages from those of another history.
+
+    Moved markers and dropped thinking do not change it.
+    """
     last = messages[max(length - _FINGERPRINTED_MESSAGES, 0) : length]
     blocks = (block for message in last for block in message.blocks if block.type not in THINKING)
     return _text_fingerprint("\0".join([b.id or b.tool_use_id or string(b.text) for b in blocks]))

@@ -4,7 +4,7 @@ The simulated backend answers at once with the recorded token counts, and the mo
 cache says how many of them it would have read.
 
 Every recorded turn is routed, whichever model it asked for, and a target is priced at its first
-backend, without keep-warm. A Claude model whose prefix is out of reach, or follows a changed system
+backend. A Claude model whose prefix is out of reach, or follows a changed system
 prompt, reads at most `PREAMBLE_TOKENS`. An answer is paid for once, however many transcripts hold a
 copy, and one without usage is skipped and counted.
 """
@@ -20,6 +20,7 @@ from shunt_trio.config.schema import Model
 from shunt_trio.cost.prompt_cache import Prompt, with_cached
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Entry, Totals
+from shunt_trio.replay.keep_warm import SimulatedKeepWarm
 from shunt_trio.replay.requests import RecordedTurn
 from shunt_trio.routing.base import Decision, Refusal, Tier, Turn
 from shunt_trio.routing.dispatch import Answer, Dispatcher
@@ -122,8 +123,16 @@ class _SimulatedDelivery:
 class Replayer:
     """One router's way through one session."""
 
-    def __init__(self, config: Config, dispatcher: Dispatcher, model: ModelId) -> None:
+    def __init__(
+        self,
+        config: Config,
+        dispatcher: Dispatcher,
+        model: ModelId,
+        keep_warm: SimulatedKeepWarm | None = None,
+    ) -> None:
+        """With `keep_warm`, caches are refreshed in pauses, and that object sums up the cost."""
         self.replayed = Replayed()
+        self._keep_warm = keep_warm
         self._config, self._dispatcher, self._model = config, dispatcher, model
         self._tiers = dispatcher.tiers(model)
         self._last_tiers: dict[bytes, Tier | None] = {}  # by agent
@@ -132,7 +141,12 @@ class Replayer:
         turn = _turn(self._model, recorded)
         record = Record(self._config, turn, tiers=self._tiers, status=200)
         delivery = _SimulatedDelivery(record, self._dispatcher, recorded.usage)
+        ended = self._keep_warm.before(recorded) if self._keep_warm else None
         await self._dispatcher.carry_out(turn, self._dispatcher.plan(turn), delivery)
+        served = record.served
+        if self._keep_warm and served:
+            cache = self._dispatcher.state.conversation(turn).cache
+            self._keep_warm.after(recorded, ended, cache, served.backend, served.usage.cache_read)
 
         replayed, agent = self.replayed, recorded.hints.agent
         row = record.row(recorded.at)

@@ -247,8 +247,9 @@ class KeepWarm:
         else:
             self._misses, paused.refreshes, paused.warmed_at = 0, paused.refreshes + 1, began
             conversation = self._gateway.state.conversations.get(paused.key)
-            if conversation and self._paused.get(who) is paused:
-                conversation.cache.renew(began)
+            last_turn = conversation.cache.last_turn if conversation else None
+            if conversation and last_turn and self._paused.get(who) is paused:
+                conversation.cache.renew(last_turn.prefix, began)
                 self._gateway.saving.changed(paused.key)
         self._schedule()
 

@@ -38,7 +38,7 @@ from msgspec.structs import replace
 from shunt_trio.config.load import parse
 from shunt_trio.cost import allowances
 from shunt_trio.cost.allowances import Allowance
-from shunt_trio.replay.recorded import Warming
+from shunt_trio.replay.keep_warm import SimulatedKeepWarm
 from shunt_trio.replay.requests import SessionReader
 from shunt_trio.replay.simulation import Replayer
 from shunt_trio.replay.transcripts import find_recordings
@@ -99,37 +99,34 @@ def people_in(path, ttl, scratch):
     return list(people.values())
 
 
-def replayer_of(text):
+def replayer_of(text, keep_warm=None):
     config = parse(text, {})
     dispatcher = Dispatcher(config, State())
-    return Replayer(config, dispatcher, MODEL), dispatcher.state, config
+    return Replayer(config, dispatcher, MODEL, keep_warm), dispatcher.state
 
 
 async def saving(people, config_text, ends_known):
     sums = Counter()
     for recordings in people:
-        warming = Warming()
+        keep_warm = SimulatedKeepWarm()
         for recording in recordings:
-            replayer, state, config = replayer_of(config_text)
+            replayer, _ = replayer_of(config_text, None if ends_known is None else keep_warm)
             for turn in SessionReader(recording, []).turns():
-                if ends_known is not None and (kept := warming.resume(turn)):
-                    state.conversations.get(Key(MODEL, turn.hints.session)).cache.renew(kept[0])
                 entry = await replayer.take(turn)
-                warming.pause(turn, config.catalog_entry(entry.target))
                 sums.update(cost=entry.cost, turns=1, capable=entry.target == OPUS)
                 failures = sum(
                     map(batch_failed, itertools.islice(turn.history.latest_batches(), 5))
                 )
                 if failures >= 2 and estimate(entry.signals, 0.5).demands_capable:
                     sums.update(troubled=1, troubled_capable=entry.target == OPUS)
-            warming.end_session(is_known=ends_known is not False)
-        sums["cost"] += warming.cost
+            keep_warm.end_session(is_known=ends_known)
+        sums["cost"] += keep_warm.cost
     return sums
 
 
 async def timeline(recordings, config_text, limits):
     """One person's sessions, side by side as they ran, on a subscription with these limits."""
-    replayer, state, _ = replayer_of(config_text)
+    replayer, state = replayer_of(config_text)
     readers = (SessionReader(recording, []).turns() for recording in recordings)
     ends, used, busiest, sums = dict.fromkeys(WINDOWS, 0), Counter(), Counter(), Counter()
     for turn in heapq.merge(*readers, key=lambda turn: turn.at):

@@ -1,0 +1,172 @@
+"""Cache misses: whether a turn had one, what it cost, and what caused it.
+
+A turn has *missed* if it read clearly less from the prompt cache than the conversation's last turn
+had left there. A miss gets one cause: the first member of `Cause` that applies.
+
+The model of the prompt cache shows the first few causes by itself, and that is all that replay has.
+The others take a comparison of the two requests, which only a running gateway can make. A cause
+that was not seen is never named.
+"""
+
+from collections.abc import Callable
+from enum import StrEnum, auto
+from typing import Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shunt_trio.config.catalog import undated
+from shunt_trio.config.resolved import Backend
+from shunt_trio.cost.prices import Dollars, price
+from shunt_trio.cost.prompt_cache import LastTurn, NotKept, Prompt, is_prompt_reported
+from shunt_trio.wire.usage import Usage
+
+# A read may fall short by a twentieth, within these bounds, since providers round what they cache.
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 512, 4096
+
+
+class Cause(StrEnum):
+    """Why a cache was missed. The first that applies wins."""
+
+    COMPACTED = auto()
+    MODEL_CHANGED = auto()
+    ACCOUNT_CHANGED = auto()
+    EXPIRED = auto()
+    TOOLS_CHANGED = auto()
+    SYSTEM_CHANGED = auto()
+    SETTINGS_CHANGED = auto()
+    HISTORY_CHANGED = auto()
+    OUT_OF_REACH = auto()
+    UNKNOWN = auto()
+
+
+class Switch(StrEnum):
+    """What was different about the account that answered."""
+
+    UPSTREAM = auto()
+    POOL_ACCOUNT = auto()  # another key or login of the same pool
+    CONFIGURED_KEY = auto()  # the config gave the account another key
+    CLIENT_CREDENTIAL = auto()  # the client sent another key or login
+
+
+class Setting(StrEnum):
+    """A setting of a request that the cached messages depend on."""
+
+    EFFORT = auto()
+    THINKING = auto()
+    TOOL_CHOICE = auto()
+    SPEED = auto()
+    CACHE_LIFE = auto()  # from five minutes to an hour
+
+
+class ToolChanges(Struct, frozen=True, omit_defaults=True):
+    """The names of the tools that differ. If there are none, only their order does."""
+
+    added: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+    edited: tuple[str, ...] = ()
+
+
+class Miss(Struct, frozen=True, omit_defaults=True):
+    """One cache miss. Each field after `dollars` is a detail of the causes that it names."""
+
+    cause: Cause
+    tokens: int  # that had been cached, and were written again
+    dollars: Dollars  # what they cost above a read
+    before: str = ""  # the last turn's model, or after a `switch` its upstream or account
+    after: str = ""  # the same for this turn
+    had_cache: bool = False  # model_changed: the new model held an earlier part of the history
+    switch: Switch | None = None  # account_changed
+    pause_seconds: int = 0  # expired: from the start of the last turn
+    kept_seconds: int = 0  # expired: from then to keep-warm's last refresh
+    not_kept: NotKept | None = None  # expired; None if the gateway was not running to say why
+    tools: ToolChanges | None = None  # tools_changed; never stored
+    position: int = 0  # system_changed, history_changed: the block or the message, from 1
+    settings: tuple[Setting, ...] = ()  # settings_changed
+    was_compared: bool = False  # unknown: the two requests were compared, and nothing had changed
+
+    def for_storage(self) -> Self:
+        """Return the miss without the names of tools, which must not reach the disk."""
+        return replace(self, tools=None)
+
+
+def find_miss(
+    last: LastTurn | None,
+    backend: Backend,
+    prompt: Prompt,
+    usage: Usage,
+    *,
+    had_cache: bool = False,
+    compare: Callable[[Miss], Miss] = lambda unexplained: unexplained,
+) -> Miss | None:
+    """Return the miss of a turn that `backend` answered with `usage`, or None if it had none.
+
+    `last` is the cache's `last_turn` from before this turn. `had_cache` says that `backend` held a
+    prefix of `prompt`. `compare` is called only for a miss, and adds the cause that a comparison of
+    the two requests shows.
+    """
+    tokens = _rewritten_tokens(last, usage) if last else 0
+    if last is None or not tokens:
+        return None
+    unexplained = Miss(Cause.UNKNOWN, tokens, _extra_cost(backend, usage, tokens, prompt.life))
+    candidates = [_by_cache_model(unexplained, last, backend, prompt), compare(unexplained)]
+    explained = [each for each in candidates if each.cause is not Cause.UNKNOWN]
+    miss = min(explained, key=lambda each: list(Cause).index(each.cause), default=candidates[-1])
+    return replace(miss, had_cache=had_cache) if miss.cause is Cause.MODEL_CHANGED else miss
+
+
+def _rewritten_tokens(last: LastTurn, usage: Usage) -> int:
+    """Return how many tokens a turn paid for in full that it could have read, or 0 for no miss."""
+    left = last.prefix.cached
+    shortfall = left - usage.cache_read
+    tolerance = min(max(left // 20, _LEAST_TOLERANCE), _MOST_TOLERANCE)
+    if shortfall <= tolerance or not is_prompt_reported(usage):
+        return 0
+    # A provider that reports no writes bills what it caches as plain input.
+    return min(shortfall, usage.cache_creation or usage.input)
+
+
+def _extra_cost(backend: Backend, usage: Usage, tokens: int, life: int) -> Dollars:
+    """Return how much less `usage` would have cost if `tokens` more of it had been read."""
+    written = min(tokens, usage.cache_creation)
+    long_lived = usage.cache_creation_1h
+    as_if_read = replace(
+        usage,
+        input=usage.input - (tokens - written),
+        cache_read=usage.cache_read + tokens,
+        cache_creation=usage.cache_creation - written,
+        # One-hour markers come first in a prompt, so those writes are the first to be spared.
+        cache_creation_1h=None if long_lived is None else max(long_lived - written, 0),
+    )
+    paid, ideal = price(backend.prices, usage, life), price(backend.prices, as_if_read, life)
+    return None if paid is None or ideal is None else paid - ideal
+
+
+def _by_cache_model(miss: Miss, last: LastTurn, backend: Backend, prompt: Prompt) -> Miss:
+    """Return `miss` with the first cause that the model of the prompt cache shows, if any."""
+    if prompt.is_compacted:
+        return replace(miss, cause=Cause.COMPACTED)
+    if _plain_id(last.model) != _plain_id(backend.model):
+        return replace(miss, cause=Cause.MODEL_CHANGED, before=last.model, after=backend.model)
+    if last.upstream != backend.upstream.name:
+        return replace(
+            miss,
+            cause=Cause.ACCOUNT_CHANGED,
+            switch=Switch.UPSTREAM,
+            before=last.upstream,
+            after=backend.upstream.name,
+        )
+    if not last.prefix.is_warm(prompt.at):
+        return replace(
+            miss,
+            cause=Cause.EXPIRED,
+            pause_seconds=round(prompt.at - last.prefix.written_at),
+            kept_seconds=round(last.prefix.prolonged),
+            not_kept=last.not_kept,
+        )
+    return miss
+
+
+def _plain_id(model: str) -> str:
+    """Return an id that is the same at every upstream, such as a reseller's `maker/model-1.5`."""
+    return undated(model.rpartition("/")[2]).replace(".", "-")

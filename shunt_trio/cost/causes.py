@@ -1,4 +1,4 @@
-"""Cache misses: whether a turn had one, what it cost, and what caused it.
+"""Finds out whether a turn missed the prompt cache, what that cost, and what caused it.
 
 A turn has *missed* if it read clearly less from the prompt cache than the conversation's last turn
 had left there. A miss gets one cause: the first member of `Cause` that applies.
@@ -10,34 +10,21 @@ that was not seen is never named.
 
 from collections.abc import Callable
 from enum import StrEnum, auto
-from typing import Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from shunt_trio.config.catalog import undated
 from shunt_trio.config.resolved import Backend
-from shunt_trio.cost.prices import Dollars, price
+from shunt_trio.cost.miss import Cause
+from shunt_trio.cost.parts import cost_above_read
+from shunt_trio.cost.prices import Dollars
 from shunt_trio.cost.prompt_cache import LastTurn, NotKept, Prompt, is_prompt_reported
+from shunt_trio.wire.markers import LONG_LIFE
 from shunt_trio.wire.usage import Usage
 
 # A read may fall short by a twentieth, within these bounds, since providers round what they cache.
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 512, 4096
-
-
-class Cause(StrEnum):
-    """Why a cache was missed. The first that applies wins."""
-
-    COMPACTED = auto()
-    MODEL_CHANGED = auto()
-    ACCOUNT_CHANGED = auto()
-    EXPIRED = auto()
-    TOOLS_CHANGED = auto()
-    SYSTEM_CHANGED = auto()
-    SETTINGS_CHANGED = auto()
-    HISTORY_CHANGED = auto()
-    OUT_OF_REACH = auto()
-    UNKNOWN = auto()
 
 
 class Switch(StrEnum):
@@ -59,7 +46,7 @@ class Setting(StrEnum):
     CACHE_LIFE = auto()  # from five minutes to an hour
 
 
-class ToolChanges(Struct, frozen=True, omit_defaults=True):
+class ToolChanges(Struct, frozen=True):
     """The names of the tools that differ. If there are none, only their order does."""
 
     added: tuple[str, ...] = ()
@@ -67,8 +54,8 @@ class ToolChanges(Struct, frozen=True, omit_defaults=True):
     edited: tuple[str, ...] = ()
 
 
-class Miss(Struct, frozen=True, omit_defaults=True):
-    """One cache miss. Each field after `dollars` is a detail of the causes that it names."""
+class Finding(Struct, frozen=True):
+    """A cache miss, before it is put into words. The fields after `dollars` are for some causes."""
 
     cause: Cause
     tokens: int  # that had been cached, and were written again
@@ -80,14 +67,10 @@ class Miss(Struct, frozen=True, omit_defaults=True):
     pause_seconds: int = 0  # expired: from the start of the last turn
     kept_seconds: int = 0  # expired: from then to keep-warm's last refresh
     not_kept: NotKept | None = None  # expired; None if the gateway was not running to say why
-    tools: ToolChanges | None = None  # tools_changed; never stored
+    tools: ToolChanges | None = None  # tools_changed
     position: int = 0  # system_changed, history_changed: the block or the message, from 1
     settings: tuple[Setting, ...] = ()  # settings_changed
     was_compared: bool = False  # unknown: the two requests were compared, and nothing had changed
-
-    def for_storage(self) -> Self:
-        """Return the miss without the names of tools, which must not reach the disk."""
-        return replace(self, tools=None)
 
 
 def find_miss(
@@ -97,8 +80,8 @@ def find_miss(
     usage: Usage,
     *,
     had_cache: bool = False,
-    compare: Callable[[Miss], Miss] = lambda unexplained: unexplained,
-) -> Miss | None:
+    compare: Callable[[Finding], Finding] = lambda unexplained: unexplained,
+) -> Finding | None:
     """Return the miss of a turn that `backend` answered with `usage`, or None if it had none.
 
     `last` is the cache's `last_turn` from before this turn. `had_cache` says that `backend` held a
@@ -108,7 +91,9 @@ def find_miss(
     tokens = _rewritten_tokens(last, usage) if last else 0
     if last is None or not tokens:
         return None
-    unexplained = Miss(Cause.UNKNOWN, tokens, _extra_cost(backend, usage, tokens, prompt.life))
+    if usage.cache_creation_1h is None and prompt.life == LONG_LIFE:
+        usage = replace(usage, cache_creation_1h=usage.cache_creation)
+    unexplained = Finding(Cause.UNKNOWN, tokens, cost_above_read(backend.prices, usage, tokens))
     candidates = [_by_cache_model(unexplained, last, backend, prompt), compare(unexplained)]
     explained = [each for each in candidates if each.cause is not Cause.UNKNOWN]
     miss = min(explained, key=lambda each: list(Cause).index(each.cause), default=candidates[-1])
@@ -126,23 +111,7 @@ def _rewritten_tokens(last: LastTurn, usage: Usage) -> int:
     return min(shortfall, usage.cache_creation or usage.input)
 
 
-def _extra_cost(backend: Backend, usage: Usage, tokens: int, life: int) -> Dollars:
-    """Return how much less `usage` would have cost if `tokens` more of it had been read."""
-    written = min(tokens, usage.cache_creation)
-    long_lived = usage.cache_creation_1h
-    as_if_read = replace(
-        usage,
-        input=usage.input - (tokens - written),
-        cache_read=usage.cache_read + tokens,
-        cache_creation=usage.cache_creation - written,
-        # One-hour markers come first in a prompt, so those writes are the first to be spared.
-        cache_creation_1h=None if long_lived is None else max(long_lived - written, 0),
-    )
-    paid, ideal = price(backend.prices, usage, life), price(backend.prices, as_if_read, life)
-    return None if paid is None or ideal is None else paid - ideal
-
-
-def _by_cache_model(miss: Miss, last: LastTurn, backend: Backend, prompt: Prompt) -> Miss:
+def _by_cache_model(miss: Finding, last: LastTurn, backend: Backend, prompt: Prompt) -> Finding:
     """Return `miss` with the first cause that the model of the prompt cache shows, if any."""
     if prompt.is_compacted:
         return replace(miss, cause=Cause.COMPACTED)

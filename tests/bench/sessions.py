@@ -12,7 +12,8 @@ from tests.support.conversation import assistant, marked, system, tool_result, u
 
 KB, MB = 1000, 1_000_000
 _SMALLEST_EXCHANGE = 200
-_WORDS = "cache parse token route value index buffer stream config reply limit frame queue".split()
+_SYLLABLES = [first + vowel for first in "bcdfghklmnprstvw" for vowel in "aeiou"]
+_VOCABULARY = 3000  # with this many words, a request compresses about three times, as real ones do
 _LINES = [
     "def {0}_{1}(self, {2}: int = {n}) -> str:",
     '    """Gives the {0} of a {1}, or "{2}" when there is none."""',
@@ -35,15 +36,29 @@ class Turn:
     asks_for_capable: bool = False
 
 
+@cache
+def _vocabulary():
+    """Made-up words, and their cumulative weights: as in real text, a few are very common."""
+    chance = random.Random(0)
+    ranks = range(1, _VOCABULARY + 1)
+    words = ["".join(chance.choices(_SYLLABLES, k=chance.randint(2, 3))) for _ in ranks]
+    return words, list(itertools.accumulate(1 / rank for rank in ranks))
+
+
+def _words(chance, count):
+    words, weights = _vocabulary()
+    return chance.choices(words, cum_weights=weights, k=count)
+
+
 def _prose(chance, size):
-    return " ".join(chance.choices(_WORDS, k=size // 6 + 1)) + "."
+    return " ".join(_words(chance, size // 6 + 1)) + "."
 
 
 @cache
 def _listing():
     chance = random.Random(0)
     forms = chance.choices([*_LINES, _FOREIGN], [6] * len(_LINES) + [1], k=5000)
-    lines = (form.format(*chance.sample(_WORDS, 3), n=chance.randrange(999)) for form in forms)
+    lines = (form.format(*_words(chance, 3), n=chance.randrange(999)) for form in forms)
     return [f"{number}\t{line}" for number, line in enumerate(lines, 1)]
 
 
@@ -55,7 +70,7 @@ def _code(chance, lines):
 def _tool(chance, name):
     fields = {
         word: {"type": "string", "description": _prose(chance, 150)}
-        for word in chance.sample(_WORDS, 5)
+        for word in _words(chance, 5)
     }
     schema = {"type": "object", "properties": fields, "additionalProperties": False}
     return {"name": name, "description": _prose(chance, 1850), "input_schema": schema}
@@ -63,11 +78,11 @@ def _tool(chance, name):
 
 def _exchange(chance, step, ticket):
     """Work that goes well, so that every router keeps to its efficient tier."""
-    name, path = ("Read", "Edit", "Bash")[step % 3], f"/project/{chance.choice(_WORDS)}.py"
+    name, path = ("Read", "Edit", "Bash")[step % 3], f"/project/{_words(chance, 1)[0]}.py"
     input, lines = {
         "Read": ({"file_path": path}, chance.randint(30, 140)),
         "Edit": ({"file_path": path, "old": _code(chance, 4), "new": _code(chance, 6)}, 8),
-        "Bash": ({"command": f"grep -n '{chance.choice(_WORDS)}' {path}"}, chance.randint(5, 50)),
+        "Bash": ({"command": f"grep -n '{_words(chance, 1)[0]}' {path}"}, chance.randint(5, 50)),
     }[name]
     call = tool_use(name, f"toolu_{chance.randbytes(12).hex()}", **input)
     said = [thinking(_prose(chance, 250))] if step % 2 else [text(_prose(chance, 80))]

@@ -2,6 +2,10 @@
 
 It hands over all that one socket read brought and never waits for more. That, and a turn
 that takes few `await`s, is why it stands in for httpx's own, which serves behind a proxy.
+
+A connection is kept through a user's pause, so that the next turn need not wait for DNS, TCP and
+TLS. But a kept connection can die silently, and silence looks just like a slow model. So it is kept
+for long only if the kernel can say whether the upstream has acknowledged a request.
 """
 
 import select
@@ -16,10 +20,12 @@ import httpx
 import trio
 
 from shunt_trio.net import Network
-from shunt_trio.net.sockets import TcpStream
+from shunt_trio.net.sockets import TcpStream, Unacknowledged
 
 CONNECT_SECONDS = 10
-IDLE_SECONDS = 60
+IDLE_SECONDS = 330  # a pause of five minutes, and a little more
+UNWATCHED_IDLE_SECONDS = 60  # where acknowledgements cannot be seen, as through a proxy
+ACKNOWLEDGE_SECONDS = 3
 ROUND_TRIP_SECONDS = 2
 MAX_IDLE_CONNECTIONS = 64
 MAX_HEADER_BYTES = 100 << 10  # as in httpx's own
@@ -35,12 +41,13 @@ _Origin = tuple[bytes, bytes, int | None]
 
 
 def open_transport(network: Network) -> httpx.AsyncBaseTransport:
+    """Return a new transport that reaches upstreams in the way that `network` says."""
     if network.proxy is None:
         return H11Transport(partial(_tls_context, network.ca_file, network.extra_ca_file))
     limits = httpx.Limits(
         max_connections=None,
         max_keepalive_connections=MAX_IDLE_CONNECTIONS,
-        keepalive_expiry=IDLE_SECONDS,
+        keepalive_expiry=UNWATCHED_IDLE_SECONDS,
     )
     verify = _tls_context(network.ca_file, network.extra_ca_file)
     is_tls = network.proxy.lower().startswith("https:")
@@ -93,31 +100,52 @@ def _tls_context(ca_file: str | None, extra_ca_file: str | None) -> ssl.SSLConte
 
 
 class _Connection:
+    """One connection to an upstream, which carries one request at a time."""
+
     def __init__(self, origin: _Origin, stream: TcpStream) -> None:
         self.origin = origin
         self.http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEADER_BYTES)
         self.expires = 0.0
+        self._is_watched = False  # whether the kernel says what the upstream has acknowledged
         self._has_answered = False
         self._sent_at = 0.0
         self._stream = stream
 
     @property
     def is_stale(self) -> bool:
-        """An idle connection has nothing to read unless the server has closed it."""
+        """Whether this idle connection has ended. If it has not, there is nothing to read."""
         poll = select.poll()
         poll.register(self._stream.socket, select.POLLIN)
         return bool(poll.poll(0))
 
     @property
     def was_already_closed(self) -> bool:
-        """Of one that has just failed. If not, the server may have begun work that it bills."""
+        """Whether the request that has just failed met a connection that the server had closed.
+
+        If it did not, the server may have begun work that it bills.
+        """
         return not self._has_answered and trio.current_time() - self._sent_at < ROUND_TRIP_SECONDS
 
     def close(self) -> None:
         self._stream.close()
 
+    def become_idle(self) -> None:
+        """Get ready for another request, and set the time until which that may come."""
+        self.http.start_next_cycle()
+        self._is_watched = self._stream.acknowledged_bytes() > 0
+        if self._is_watched:
+            self._stream.keep_alive()
+        seconds = IDLE_SECONDS if self._is_watched else UNWATCHED_IDLE_SECONDS
+        self.expires = trio.current_time() + seconds
+
     async def exchange(self, request: httpx.Request) -> h11.Response:
+        """Send a request, and return its response's head.
+
+        Raises `httpx.TransportError`, or `Unacknowledged` if this connection died while idle.
+        """
         self._has_answered = False
+        if self._is_watched:
+            self._stream.expect_acknowledgement(ACKNOWLEDGE_SECONDS)
         # A server may refuse, say why, and close before it has read everything.
         with suppress(*_BROKEN):
             await self._send(request)
@@ -204,22 +232,28 @@ class _Body(httpx.AsyncByteStream):
 
 
 class H11Transport(httpx.AsyncBaseTransport):
+    """A pool of HTTP/1.1 connections that go straight to their upstreams."""
+
     def __init__(self, tls_context: Callable[[], ssl.SSLContext]) -> None:
         self._tls_context = tls_context
         self._idle: list[_Connection] = []  # oldest first
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        """Send a request on a kept connection, or on a new one if that turns out to be dead."""
         url = request.url
         origin = (url.raw_scheme, url.raw_host, url.port)
         if connection := self._take_idle(origin):
             try:
                 return await self._exchange(connection, request)
+            except Unacknowledged:
+                await self.aclose()  # what killed it has probably killed the other idle ones too
             except httpx.TransportError:
                 if not connection.was_already_closed:
                     raise
         return await self._exchange(await self._connect(origin), request)
 
     async def aclose(self) -> None:
+        """Close the idle connections."""
         while self._idle:
             self._idle.pop().close()
 
@@ -277,8 +311,7 @@ class H11Transport(httpx.AsyncBaseTransport):
             and http.their_state is h11.DONE
             and not http.trailing_data[0]
         ):
-            http.start_next_cycle()
-            connection.expires = trio.current_time() + IDLE_SECONDS
+            connection.become_idle()
             self._idle.append(connection)
             self._trim()
         else:

@@ -1,8 +1,11 @@
 """One contract for both transports: our own, and httpx's behind a proxy."""
 
+import ctypes
 import random
 import socket
 import ssl
+import struct
+import sys
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -16,9 +19,10 @@ from shunt_trio.config.network import network_for
 from shunt_trio.config.secrets import Secret
 from shunt_trio.net import Network
 from shunt_trio.net.client import HttpClient, Incoming, TooSlow, WaitLimits
-from shunt_trio.net.transport import IDLE_SECONDS, open_transport
+from shunt_trio.net.sockets import TcpStream
+from shunt_trio.net.transport import ACKNOWLEDGE_SECONDS, open_transport
 from tests.support.gateway import playing
-from tests.support.upstream import CUT, HANG, Answer
+from tests.support.upstream import CUT, HANG, Answer, Upstream
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +178,7 @@ async def test_a_failure_to_connect_names_its_cause(serve, nursery, authority):
 
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
+DELAYED_ACK_SECONDS = 0.25  # the kernel acknowledges in real time, so the mock clock waits for it
 
 
 async def scripted(nursery, *connections):
@@ -207,7 +212,7 @@ async def test_a_request_that_got_part_of_an_answer_is_never_sent_again(nursery)
 async def test_a_request_that_the_server_has_worked_on_is_never_sent_again(serve, mock_clock):
     async def handler(seen):
         if seen.body == b"slow":
-            await trio.testing.wait_all_tasks_blocked()
+            await trio.testing.wait_all_tasks_blocked(DELAYED_ACK_SECONDS)
             mock_clock.jump(30)
             return CUT
         return Answer(b"ok")
@@ -253,16 +258,100 @@ async def test_a_header_that_is_not_legal_is_never_sent(nursery, header):
             await transport.handle_async_request(request)
 
 
-async def test_an_idle_connection_is_dropped_after_a_minute(serve, mock_clock):
-    async def handler(seen):
-        return Answer(b"ok")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports what is acked")
 
-    upstream = await serve(handler)
+
+async def connections_after(pauses, serve, mock_clock):
+    """Return the number of the connection that served a request after each pause."""
+    upstream = await serve(playing(lambda seen: Answer(b"ok")))
     async with open_transport(Network()) as transport:
-        for pause in (0, IDLE_SECONDS - 1, IDLE_SECONDS + 1):
+        for pause in pauses:
             mock_clock.jump(pause)
             await (await post(transport, upstream.url)).aread()
-    assert [seen.connection for seen in upstream.seen] == [0, 0, 1]
+    return [seen.connection for seen in upstream.seen]
+
+
+@on_linux
+async def test_a_connection_is_kept_through_a_pause_of_five_minutes(serve, mock_clock):
+    assert await connections_after([0, 300, 300, 360], serve, mock_clock) == [0, 0, 0, 1]
+
+
+async def test_a_connection_is_kept_for_a_minute_where_acknowledgements_cannot_be_seen(
+    serve, mock_clock, monkeypatch
+):
+    monkeypatch.setattr(TcpStream, "acknowledged_bytes", lambda stream: 0)
+    assert await connections_after([0, 59, 61], serve, mock_clock) == [0, 0, 1]
+
+
+@on_linux
+async def test_a_connection_is_probed_only_while_it_is_idle(serve, monkeypatch):
+    streams, while_busy = [], []
+
+    class Noted(TcpStream):
+        def __init__(self, stream):
+            super().__init__(stream)
+            streams.append(self)
+
+    def is_probed():
+        return bool(streams[0].socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE))
+
+    monkeypatch.setattr("shunt_trio.net.transport.TcpStream", Noted)
+    upstream = await serve(playing(lambda seen: while_busy.append(is_probed()) or Answer(b"ok")))
+    async with open_transport(Network()) as transport:
+        for _ in range(2):
+            await (await post(transport, upstream.url)).aread()
+            assert is_probed()
+    assert while_busy == [False, False]
+
+
+def drop_all_packets(stream):
+    """Make a server's socket ignore all that arrives, as if a router had forgotten the way."""
+    so_attach_filter = 26
+    accept_nothing = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))  # BPF's `ret #0`
+    program = struct.pack("HP", 1, ctypes.addressof(accept_nothing))
+    stream.setsockopt(socket.SOL_SOCKET, so_attach_filter, program)
+
+
+@on_linux
+@pytest.mark.parametrize("size", [2, 20 << 20], ids=["all in the kernel", "stuck in the upload"])
+async def test_a_request_on_a_connection_that_died_silently_is_sent_again(
+    nursery, mock_clock, size
+):
+    accepted, upstream = [], Upstream(playing(lambda seen: Answer(b"ok")))
+
+    async def accept(stream):
+        accepted.append(stream)
+        await upstream._converse(stream)
+
+    async def wait_it_out():
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        mock_clock.jump(ACKNOWLEDGE_SECONDS)
+
+    upstream.url = await listen(nursery, accept)
+    async with open_transport(Network()) as transport:
+        await (await post(transport, upstream.url)).aread()
+        drop_all_packets(accepted[0])
+        nursery.start_soon(wait_it_out)
+        assert await (await post(transport, upstream.url, bytes(size))).aread() == b"ok"
+    assert [(seen.connection, len(seen.body)) for seen in upstream.seen] == [(0, 2), (1, size)]
+    # The kernel has forgotten the dead connection, so it cannot deliver the request a second time.
+    dead_port = accepted[0].socket.getpeername()[1]
+    sockets = (await trio.Path("/proc/net/tcp").read_text()).splitlines()
+    assert f"0100007F:{dead_port:04X}" not in [line.split()[1] for line in sockets]
+
+
+async def test_a_slow_answer_on_a_kept_connection_is_waited_for(line, mock_clock):
+    async def handler(seen):
+        await trio.testing.wait_all_tasks_blocked(DELAYED_ACK_SECONDS)
+        mock_clock.jump(100)
+        await trio.testing.wait_all_tasks_blocked()
+        return Answer(b"ok")
+
+    transport, upstream = await line(b"ok")
+    await (await post(transport, upstream.url)).aread()
+    upstream.handler = handler
+    assert await (await post(transport, upstream.url)).aread() == b"ok"
+    assert [seen.connection for seen in upstream.seen] == [0, 0]
 
 
 async def test_mangled_replies_give_a_response_or_a_transport_error_that_quotes_nothing(nursery):

@@ -23,7 +23,8 @@ def keep_out_web_pages(headers: Headers, listening: Address, *, is_for_our_page:
     if {value.decode("latin-1") for name, value in headers if name == b"origin"} - ours:
         raise ApiError(403, "requests from web pages (with an Origin header) are refused")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    if is_loopback(listening.host) and not is_loopback(name):
+    # An HTTP/1.0 client may name no host. A browser always names one.
+    if host and is_loopback(listening.host) and not is_loopback(name):
         raise ApiError(403, "the Host header must be localhost or a loopback address")
 
 

@@ -14,7 +14,7 @@ from shunt_trio.upstream.call import RESPONSES
 from shunt_trio.wire.headers import Headers, find
 from shunt_trio.wire.hints import Hints, digest
 from shunt_trio.wire.request import Request
-from shunt_trio.wire.response import ApiError, Response
+from shunt_trio.wire.response import Response
 
 # Requests that name no session count as one. They then keep to one key of a pool, which is the
 # only one that knows their `previous_response_id` or can read their reasoning.
@@ -22,8 +22,6 @@ _NAMELESS = b"openai-sdk"
 
 
 def _hints(headers: Headers) -> Hints:
-    if find(headers, b"content-encoding") not in (b"", b"identity"):
-        raise ApiError(415, "a compressed request cannot be read; turn compression off")
     session_id = find(headers, b"session-id").strip() or _NAMELESS
     kind = find(headers, b"x-openai-subagent")
     return Hints(

@@ -14,13 +14,14 @@ from typing import Any
 import trio
 from hypercorn.config import Config
 from hypercorn.events import Event, RawData, Updated
-from hypercorn.protocol import ProtocolWrapper
+from hypercorn.protocol.h11 import H2CProtocolRequiredError, H2ProtocolAssumedError, H11Protocol
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 
 from shunt_trio.net.sockets import TcpStream
 from shunt_trio.report.log import log
 from shunt_trio.server.exchange import Message, Scope, Send
+from shunt_trio.server.http2 import Http2
 from shunt_trio.wire.response import ApiError
 
 IDLE_SECONDS = 120  # from one request's end until the next one's headers are in
@@ -43,6 +44,8 @@ class _Settings(Config):
 
 
 class Connections:
+    """All open client connections, and the ASGI app that answers their requests."""
+
     def __init__(self, app: Any) -> None:
         self.app = app
         self.settings = _Settings()
@@ -50,6 +53,7 @@ class Connections:
         self._open: set[_Connection] = set()
 
     async def serve(self, accepted: trio.SocketStream) -> None:
+        """Serve one connection until it ends. A fault in it is logged, and ends no other."""
         stream = TcpStream(accepted)
         connection = _Connection(stream, self)
         self._open.add(connection)
@@ -113,7 +117,7 @@ class _Inbox:
 
 
 class _Connection:
-    """It also stands in for hypercorn's task group, with `spawn` and `spawn_app`."""
+    """One client's socket. It is also hypercorn's task group, with `spawn` and `spawn_app`."""
 
     def __init__(self, stream: TcpStream, shared: Connections) -> None:
         self.is_idle = True
@@ -135,18 +139,32 @@ class _Connection:
             ends = (socket.getpeername()[:2], socket.getsockname()[:2])
         except OSError:  # the client has gone already
             return
-        tasks: Any = self
         about = (ConnectionState({}), False, *ends)
-        protocol = ProtocolWrapper(
-            shared.app, shared.settings, shared.context, tasks, *about, self._act
-        )
+        arguments = (shared.app, shared.settings, shared.context, self, *about, self._act)
         self.set_idle(True)
         with self._alive:
             async with trio.open_nursery() as self._nursery:
                 with suppress(trio.BrokenResourceError):
-                    while data := await self._stream.receive_some():
-                        await protocol.handle(RawData(data))
+                    await self._speak(arguments)
                 self._alive.cancel()
+
+    async def _speak(self, arguments: tuple[Any, ...]) -> None:
+        """Speak HTTP/1 until the client leaves. If it asks for HTTP/2, switch to that."""
+        try:
+            await self._feed(H11Protocol(*arguments))
+            return
+        except H2ProtocolAssumedError as preface:
+            headers, settings, unread = None, None, preface.data
+        except H2CProtocolRequiredError as upgrade:
+            headers, settings, unread = upgrade.headers, upgrade.settings, upgrade.data
+        protocol = Http2(*arguments, stalled_seconds=STALLED_SECONDS)
+        await protocol.initiate(headers, settings)
+        await protocol.handle(RawData(unread))
+        await self._feed(protocol)
+
+    async def _feed(self, protocol: H11Protocol | Http2) -> None:
+        while data := await self._stream.receive_some():
+            await protocol.handle(RawData(data))
 
     def spawn(self, function: Callable[..., Awaitable[None]], *arguments: object) -> None:
         self._nursery.start_soon(function, *arguments)

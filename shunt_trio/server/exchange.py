@@ -9,8 +9,9 @@ from urllib.parse import quote
 import trio
 from msgspec.structs import replace
 
+from shunt_trio.server import content_coding
 from shunt_trio.wire import sse
-from shunt_trio.wire.headers import EVENT_STREAM, Headers, find
+from shunt_trio.wire.headers import CONTENT_ENCODING, EVENT_STREAM, Headers, find
 from shunt_trio.wire.protocols import ANTHROPIC
 from shunt_trio.wire.rawjson import view
 from shunt_trio.wire.request import Buffer
@@ -57,26 +58,37 @@ class Exchange:
         return f"{path}?{self.query}" if self.query else path
 
     async def read_body(self, max_bytes: int, reserve: Callable[[int], None]) -> Buffer:
-        """`reserve` is told of the bytes before they are kept, and may refuse them."""
+        """Return the request's body, inflated if it came gzipped. Raises `ApiError`.
+
+        `reserve` is told of the bytes before they are kept, and may refuse them.
+        """
         room = 0
 
         def make_room(size: int) -> None:
             nonlocal room
             if size > max_bytes:
                 raise ApiError(413, f"the request body is larger than {max_bytes} bytes")
-            reserve(size - room)
-            room = size
+            if size > room:
+                reserve(size - room)
+                room = size
 
-        make_room(int(find(self.headers, b"content-length") or 0))
+        if not content_coding.is_gzipped(self.headers):
+            return await self._read_as_sent(make_room)
+        # The headers are passed on to an upstream, which gets the inflated body.
+        self.headers = [pair for pair in self.headers if pair[0] != CONTENT_ENCODING]
+        return await content_coding.inflate(await self._read_as_sent(make_room), make_room)
+
+    async def _read_as_sent(self, make_room: Callable[[int], None]) -> Buffer:
+        announced = int(find(self.headers, b"content-length") or 0)
+        make_room(announced)
         body, size = bytearray(), 0
         while self._has_body_to_read:
             piece = await self._read_piece()
-            if size + len(piece) > room:
-                make_room(size + len(piece))
+            make_room(size + len(piece))
             if not size and not self._has_body_to_read:
                 return piece
             # A buffer that grows is copied again and again, and each time into fresh pages.
-            body = body or bytearray(min(room, _ALLOTTED_BYTES))
+            body = body or bytearray(min(announced, _ALLOTTED_BYTES))
             body[size : size + len(piece)] = piece
             size += len(piece)
         return body

@@ -13,6 +13,8 @@ HOP_BY_HOP = frozenset(
 )
 CREDENTIALS = frozenset({b"authorization", b"x-api-key"})
 
+CONTENT_ENCODING = b"content-encoding"
+
 JSON = (b"content-type", b"application/json")
 EVENT_STREAM = (b"content-type", b"text/event-stream")
 

@@ -109,9 +109,9 @@ async def test_a_web_page_is_refused(method, origin):
                 "localhost.example",
                 "127.0.0.1.example:1",
                 "0.0.0.0",
-                None,
             )
         ),
+        ("[::1]:1", None, 200),  # HTTP/1.0, which no browser speaks
         ("0.0.0.0:1", "desk.example", 200),
     ],
 )

@@ -1,10 +1,13 @@
 """Whatever one client does on its socket, the stream beside it goes on."""
 
+import itertools
 import json
 import socket
 from contextlib import suppress
 from functools import partial
 
+import h2.connection
+import h2.events
 import httpx
 import hypercorn.trio
 import pytest
@@ -17,6 +20,7 @@ from shunt_trio.server.connection import (
     STALLED_SECONDS,
     Connections,
 )
+from shunt_trio.server.exchange import DRAIN_SECONDS
 from tests.support import configs
 from tests.support.anthropic_streams import frames, message
 from tests.support.conversation import headers, request
@@ -33,6 +37,7 @@ CONFIG = configs.table(
     timeouts={"upstream_idle_ms": 0},
 ) + configs.router("noop", "claude-noop")
 NOOP = b'{"model":"claude-noop"}'
+FILLER = b": %b\n\n" % (b"x" * 60_000)
 
 
 def head(*lines, start=b"POST /v1/messages HTTP/1.1"):
@@ -63,7 +68,9 @@ class Site:
         if seen.method == "GET":
             return sse_answer([HANG])
         if seen.model == "endless":
-            return sse_answer(iter(lambda: b": %b\n\n" % bytes(60_000).replace(b"\0", b"x"), None))
+            return sse_answer(itertools.repeat(FILLER))
+        if seen.model == "long":
+            return sse_answer([first, *[FILLER] * 20, *rest])
         return sse_answer([first, self.release, *rest])
 
     async def send(self, data):
@@ -115,6 +122,10 @@ ODD = {
     ),
     "a wait for 100 Continue": (post(NOOP, b"expect: 100-continue")[: -len(NOOP)], b" 100 "),
     "HTTP/1.0": (post(NOOP).replace(b"HTTP/1.1", b"HTTP/1.0"), b"msg_noop_"),
+    "HTTP/1.0 without a host": (
+        post(NOOP).replace(b"HTTP/1.1\r\nhost: localhost", b"HTTP/1.0"),
+        b"msg_noop_",
+    ),
 }
 
 
@@ -223,6 +234,97 @@ async def test_a_client_that_insists_on_http2_gets_its_turn(site):
     async with httpx.AsyncClient(http1=False, http2=True, trust_env=False, verify=False) as client:
         answer = await client.post(url, content=NOOP + b" " * 200_000)
     assert (answer.http_version, answer.json()["type"]) == ("HTTP/2", "message")
+
+
+class Http2Client:
+    """An HTTP/2 client that makes room for a stream's answer only while it reads that stream."""
+
+    def __init__(self, stream):
+        self._stream, self._events = stream, []
+        self._http = h2.connection.H2Connection()
+        self._http.initiate_connection()
+        self._http.increment_flow_control_window(1 << 30)
+
+    async def begin(self, *headers):
+        number = self._http.get_next_available_stream_id()
+        target = {":method": "POST", ":path": "/v1/messages", ":scheme": "http"}
+        self._http.send_headers(number, [*target.items(), (":authority", "localhost"), *headers])
+        await self._flush()
+        return number
+
+    async def send(self, number, data, *, is_last=True):
+        while self._http.local_flow_control_window(number) < len(data):
+            await self._receive()
+        self._http.send_data(number, data, end_stream=is_last)
+        await self._flush()
+
+    async def post(self, body):
+        number = await self.begin()
+        await self.send(number, body)
+        return number
+
+    async def read(self, number, until):
+        """Return the stream's body from here up to `until`, which is bytes or a type of event."""
+        body = b""
+        while True:
+            own = [event for event in self._events if getattr(event, "stream_id", 0) == number]
+            for event in own:
+                self._events.remove(event)
+                if isinstance(event, h2.events.DataReceived):
+                    body += event.data
+                    self._http.acknowledge_received_data(len(event.data), number)
+                if type(event) is until or (isinstance(until, bytes) and until in body):
+                    await self._flush()
+                    return body
+            await self._flush()
+            await self._receive()
+
+    async def _receive(self):
+        data = await self._stream.receive_some()
+        assert data, "the gateway closed the connection"
+        self._events += self._http.receive_data(data)
+
+    async def _flush(self):
+        await self._stream.send_all(self._http.data_to_send())
+
+
+async def test_an_http2_client_that_stops_reading_holds_up_and_then_loses_that_stream(
+    site, mock_clock
+):
+    client = Http2Client(await site.send(b""))
+    beside = await client.post(b'{"model":"m","stream":true}')
+    await client.read(beside, b"message_start")
+    stalled = await client.post(b'{"model":"long","stream":true}')
+    seen = await site.upstream.request(2)
+    await trio.testing.wait_all_tasks_blocked(0.1)
+    assert not seen.finished and not seen.closed.is_set()
+    mock_clock.jump(STALLED_SECONDS + 1)
+    await seen.closed.wait()
+    assert len(await client.read(stalled, h2.events.StreamReset)) < 1 << 16
+    site.release.set()
+    assert b"message_stop" in await client.read(beside, h2.events.StreamEnded)
+
+
+async def test_an_http2_client_that_reads_gets_all_of_a_long_answer(site):
+    client = Http2Client(await site.send(b""))
+    number = await client.post(b'{"model":"long","stream":true}')
+    body = await client.read(number, h2.events.StreamEnded)
+    assert (body.count(FILLER), b"message_stop" in body) == (20, True)
+
+
+async def test_an_http2_client_that_sends_on_after_a_413_keeps_its_other_streams(site, mock_clock):
+    client = Http2Client(await site.send(b""))
+    beside = await client.post(b'{"model":"m","stream":true}')
+    refused = await client.begin(("content-length", str(100 * LIMIT)))
+    await client.read(refused, b"request_too_large")
+    await trio.testing.wait_all_tasks_blocked()
+    mock_clock.jump(DRAIN_SECONDS + 1)
+    await client.read(refused, h2.events.StreamEnded)
+    for _ in range(20):  # more than the connection's window, which must be given back
+        await client.send(refused, bytes(16_000), is_last=False)
+    assert b"msg_noop_" in await client.read(await client.post(NOOP), h2.events.StreamEnded)
+    site.release.set()
+    assert b"message_stop" in await client.read(beside, h2.events.StreamEnded)
 
 
 async def test_the_app_serves_a_turn_under_stock_hypercorn(nursery):

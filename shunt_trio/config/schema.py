@@ -231,7 +231,7 @@ class AuthTable(Table):
 class UpstreamKeys(Table):
     """The keys that `[[upstreams]]` and `[providers.*]` share."""
 
-    tuning: ClassVar = ("websocket", "request_compression", "count_tokens", "tool_search")
+    tuning: ClassVar = ("websocket", "count_tokens", "tool_search")
 
     kind: Annotated[Kind | None, doc("The protocol. Required without a preset.")] = None
     base_url: Annotated[str | None, doc("Required without a preset.")] = None
@@ -249,7 +249,14 @@ class UpstreamKeys(Table):
     ] = {}
     retry: Retry = Retry()
     websocket: Annotated[bool | str | None, _NO_EFFECT] = None
-    request_compression: Annotated[bool | str | None, _NO_EFFECT] = None
+    request_compression: Annotated[
+        bool | str | None,
+        doc(
+            "Send request bodies of 16 KiB or more gzipped. By default this is on only for "
+            "api.anthropic.com, and not through a proxy or with certificates of your own. "
+            "A string has no effect."
+        ),
+    ] = None
     count_tokens: Annotated[bool | str | None, _NO_EFFECT] = None
     tool_search: Annotated[bool | str | None, _NO_EFFECT] = None
 

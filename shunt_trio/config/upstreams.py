@@ -99,6 +99,7 @@ class Upstream(Struct, frozen=True):
     max_tokens: int | None
     network: Network
     logins: Logins | None = None  # for a ChatGPT plan, in place of `accounts`
+    compresses_requests: bool = False
 
     @property
     def is_pool(self) -> bool:
@@ -187,6 +188,7 @@ def _resolve(table: UpstreamTable, environ: Mapping[str, str]) -> Upstream:
         raise ConfigError("kind", 'expected "responses", which is all that a ChatGPT plan speaks')
     if is_plan and not may_stand_for(base_url, API):
         raise ConfigError("base_url", f"a ChatGPT plan's token goes only to {API}, or to loopback")
+    network = network_for(url, environ)
     return Upstream(
         name=table.name,
         kind=kind,
@@ -201,9 +203,21 @@ def _resolve(table: UpstreamTable, environ: Mapping[str, str]) -> Upstream:
         effort=table.effort,
         service_tier=table.service_tier,
         max_tokens=table.max_tokens,
-        network=network_for(url, environ),
+        network=network,
         logins=Logins.find(environ, _listed_logins(auth)) if is_plan else None,
+        compresses_requests=_compresses_requests(table, host, network),
     )
+
+
+def _compresses_requests(table: UpstreamTable, host: str, network: Network) -> bool:
+    """Return whether requests are gzipped. Unless the table says, this follows Claude Code.
+
+    A proxy or an added certificate suggests that something on the way reads the requests, and
+    that may not know gzip.
+    """
+    if isinstance(table.request_compression, bool):
+        return table.request_compression
+    return host == "api.anthropic.com" and network == Network()
 
 
 def _preset(table: UpstreamTable) -> Preset:

@@ -13,7 +13,9 @@ from tests.support.conversation import assistant, marked, system, tool_result, u
 KB, MB = 1000, 1_000_000
 _SMALLEST_EXCHANGE = 200
 _SYLLABLES = [first + vowel for first in "bcdfghklmnprstvw" for vowel in "aeiou"]
-_VOCABULARY = 3000  # with this many words, a request compresses about three times, as real ones do
+_VOCABULARY = (
+    30_000  # with this many words, a request compresses about three times, as real ones do
+)
 _LINES = [
     "def {0}_{1}(self, {2}: int = {n}) -> str:",
     '    """Gives the {0} of a {1}, or "{2}" when there is none."""',
@@ -42,7 +44,7 @@ def _vocabulary():
     chance = random.Random(0)
     ranks = range(1, _VOCABULARY + 1)
     words = ["".join(chance.choices(_SYLLABLES, k=chance.randint(2, 3))) for _ in ranks]
-    return words, list(itertools.accumulate(1 / rank for rank in ranks))
+    return words, list(itertools.accumulate(rank**-0.9 for rank in ranks))
 
 
 def _words(chance, count):
@@ -69,8 +71,7 @@ def _code(chance, lines):
 
 def _tool(chance, name):
     fields = {
-        word: {"type": "string", "description": _prose(chance, 150)}
-        for word in _words(chance, 5)
+        word: {"type": "string", "description": _prose(chance, 150)} for word in _words(chance, 5)
     }
     schema = {"type": "object", "properties": fields, "additionalProperties": False}
     return {"name": name, "description": _prose(chance, 1850), "input_schema": schema}

@@ -361,10 +361,31 @@ def test_the_catalog_is_overridden_field_by_field_and_matched_without_dates():
 
 
 @pytest.mark.parametrize(
+    ("keys", "environ", "expected"),
+    [
+        ({}, {}, True),
+        ({"request_compression": False}, {}, False),
+        ({"request_compression": "off"}, {}, True),
+        ({}, {"HTTPS_PROXY": "http://proxy.invalid"}, False),
+        ({}, {"HTTPS_PROXY": "http://proxy.invalid", "NO_PROXY": "api.anthropic.com"}, True),
+        ({}, {"NODE_EXTRA_CA_CERTS": "/ca.pem"}, False),
+        ({}, {"SSL_CERT_FILE": "/ca.pem"}, False),
+        ({"base_url": "http://localhost:1"}, {}, False),
+        ({"base_url": "http://localhost:1", "request_compression": "on"}, {}, False),
+        ({"request_compression": True}, {"HTTPS_PROXY": "http://proxy.invalid"}, True),
+    ],
+)
+def test_requests_are_gzipped_by_default_only_straight_to_anthropic(keys, environ, expected):
+    config = parse(table("[providers.anthropic]", **keys), environ)
+    assert config.upstreams["anthropic"].compresses_requests is expected
+
+
+@pytest.mark.parametrize(
     ("text", "words"),
     [
         ("[providers.codex]", "'codex' is ignored: `codex` is unsupported"),
         (table("[providers.xai]", websocket=False), "`websocket` has no effect"),
+        (table("[providers.xai]", request_compression="zstd"), "has no effect as a string"),
         (table("[[routes]]", model="m", provider="xai"), "'xai': XAI_API_KEY is not set"),
         (named("M"), "has no `upstream_model`, router or exact route"),
         (router("noop", "auto"), "/model may hide"),

@@ -6,6 +6,7 @@
 It knows HTTP and no API. `anthropic_api.Anthropic` is the handler that speaks Messages.
 """
 
+import gzip
 import itertools
 import json
 import math
@@ -25,7 +26,7 @@ _GONE = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 @dataclass
 class Seen:
-    """A request as it arrived."""
+    """A request as it arrived. `body` has been inflated if it came gzipped, and `sent` has not."""
 
     method: str
     url: httpx.URL
@@ -36,6 +37,16 @@ class Seen:
     at: float = field(default_factory=trio.current_time)
     answer: "Answer | None" = None
     finished: bool = False  # the whole script was sent
+
+    def __post_init__(self):
+        self.sent = self.body
+        if self.is_gzipped:
+            assert int(self.headers["content-length"]) == len(self.sent)
+            self.body = gzip.decompress(self.sent)
+
+    @property
+    def is_gzipped(self):
+        return self.headers.get("content-encoding") == "gzip"
 
     @property
     def path(self):
@@ -71,6 +82,15 @@ def json_answer(value, status=200, headers=None):
 
 def sse_answer(script, headers=None):
     return Answer(script, 200, {"content-type": "text/event-stream"} | (headers or {}))
+
+
+def refusing_gzip(handler, refusal):
+    """Return `handler` behind something that answers every gzipped request with `refusal`."""
+
+    async def refuse(seen):
+        return refusal if seen.is_gzipped else await handler(seen)
+
+    return refuse
 
 
 def paced(chunks, seconds):

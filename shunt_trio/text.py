@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from datetime import date, datetime
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+_CLAUDE_ID = re.compile(r"claude-(?P<family>[a-z]+)-(?P<version>\d\d?(-\d\d?)?)(-\d{8})?")
 
 
 def printable(text: str, limit: int = 120) -> str:
@@ -23,6 +24,27 @@ def dollars(amount: float | None, places: int = 2) -> str:
 def saving(spend: float | None, baseline: float | None) -> float | None:
     """The share of the baseline that was not spent. It may be negative."""
     return None if spend is None or not baseline else 1 - spend / baseline
+
+
+def model_name(model: str) -> str:
+    """Return a name for people, such as "Opus 5.6". Only Claude's ids have one; others stay."""
+    match = _CLAUDE_ID.fullmatch(model)
+    if match is None:
+        return printable(model)
+    return f"{match['family'].capitalize()} {match['version'].replace('-', '.')}"
+
+
+def tier_names(capable: str, efficient: str) -> tuple[str, str]:
+    """Return the shortest names that tell a router's two models apart, as "Opus" and "Sonnet"."""
+    for name in (_family_name, model_name):
+        if name(capable) != name(efficient):
+            return name(capable), name(efficient)
+    return printable(capable), printable(efficient)
+
+
+def _family_name(model: str) -> str:
+    match = _CLAUDE_ID.fullmatch(model)
+    return match["family"].capitalize() if match else printable(model)
 
 
 def short_id(digest: bytes) -> str:

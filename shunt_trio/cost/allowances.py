@@ -101,11 +101,17 @@ def _seconds_until(reset: str) -> float:
     return (seconds if seconds < 1e12 else seconds / 1000) - time.time()
 
 
-def of_budget(budget: Budget, spent: Callable[[date, date], float], now: float) -> list[Allowance]:
-    """`spent` gives the dollars from one day up to another, which it leaves out."""
+def of_budget(
+    budget: Budget, spent: Callable[[date, date], float], now: float, unix: float | None = None
+) -> list[Allowance]:
+    """Return the budget's windows at the present, or at the Unix time `unix` in a replay.
+
+    `spent` gives the dollars from one day up to another, which it leaves out.
+    """
     if budget.day is budget.week is budget.month is None:
         return []
-    today = date.fromtimestamp(unix := time.time())
+    unix = time.time() if unix is None else unix
+    today = date.fromtimestamp(unix)
     monday, first = today - timedelta(today.weekday()), today.replace(day=1)
     windows = {
         "day": (budget.day, today, today + timedelta(1)),

@@ -1,12 +1,15 @@
 """shunt beside Switchyard 0.3.0, against a mock on loopback. Prints Markdown tables.
 
-Delay is the median time from a request's first byte to its answer's first event, less the same
-straight to the mock. CPU is the gateway's mean for a whole turn, on all its threads. An answer has
-200 events: the opening ones, a pause of 2 ms, and the rest in one burst.
+On the uplink, a wait is the median time from a request's first byte to its answer's first event,
+less the round trip. Everywhere else, delay is that time less the same straight to the mock. CPU is
+the gateway's mean for a whole turn, on all its threads. An answer has 200 events: the opening ones,
+a pause of 2 ms, and the rest in one burst.
 """
 
 import argparse
 import gc
+import gzip
+import itertools
 import multiprocessing
 import os
 import platform
@@ -15,11 +18,23 @@ import socket
 from functools import partial
 from statistics import median
 
-from tests.bench import large, measure, mock
+from tests.bench import large, line, measure, mock
 from tests.bench.gateways import built_in, running, shunt, shunt_with_judge, switchyard
 from tests.bench.sessions import KB, MB, changing_tier, sessions, unseen
 
-SIZES = {"1k": KB, "120k": 120 * KB, "500k": 500 * KB, "2m": 2 * MB}
+SIZES = {"1k": KB, "120k": 120 * KB, "400k": 400 * KB, "500k": 500 * KB, "1m": MB, "2m": 2 * MB}
+UPLINK_SIZES = ["120k", "400k", "1m"]
+# name: (label, the workload)
+UPLINK = {
+    "uplink_next": ("The next turn", sessions),
+    "uplink_move": ("A change of tier", changing_tier),
+    "uplink_unseen": ("A history not seen before", unseen),
+}
+_UPLINK_HEAD = (
+    f"Turn on {line.MEGABITS} Mbit/s | Request | gzip makes it smaller by | shunt wait, ms"
+    " | Switchyard wait, ms | Times lower | No gateway, gzipped beforehand, ms"
+    " | shunt above that, ms | Above that, % | Turns timed"
+)
 _FITTED = partial(sessions, has_system_messages=True)
 # name: (label, sizes, shunt's setup, Switchyard's, the workload)
 BESIDE_SWITCHYARD = {
@@ -43,14 +58,54 @@ JUDGED = {
 
 
 class Bench:
-    def __init__(self, port, tls_port, arguments):
+    """Each public method yields a table: its head, and then the rows that were asked for."""
+
+    def __init__(self, port, tls_port, line_port, arguments):
         self._port, self._url = port, f"http://127.0.0.1:{port}"
         self._tls_port, self._tls_url = tls_port, f"https://127.0.0.1:{tls_port}"
+        self._line_port, line_url = line_port, f"https://127.0.0.1:{line_port}"
+        self._on_line = [built_in(line_url, gzips=True), switchyard(line_url)]
+        self._pause = arguments.pause
         self._wanted, self._is_quick = set(arguments.rows), arguments.quick
         self._seconds = arguments.seconds or (1 if arguments.quick else 6)
 
     def _wants(self, name, size=None):
         return not self._wanted or self._wanted & {name, size, f"{name}-{size}"}
+
+    def uplink(self):
+        yield _UPLINK_HEAD
+        for (name, (label, workload)), size in itertools.product(UPLINK.items(), UPLINK_SIZES):
+            if self._wants(name, size) or self._wants("uplink", size):
+                turns = workload(SIZES[size])
+                ours, theirs = measure.turns(
+                    self._line_port, self._on_line, turns, self._seconds, has_tls=True, gzips=True
+                )
+                waits = [ours.direct_ms + delay for delay in (ours.delay_ms, theirs.delay_ms, 0)]
+                yield _uplink_row(label, size, waits, ours.turns)
+
+    def pause(self):
+        yield _UPLINK_HEAD
+        if not self._wants("pause"):
+            return
+        count = 1 if self._is_quick else 3
+        conversations = []
+        for size in UPLINK_SIZES:
+            long_enough = (turns[:3] for turns in sessions(SIZES[size]) if len(turns) >= 3)
+            conversations += itertools.islice(long_enough, count)
+        samples = measure.after_pause(
+            self._line_port, self._on_line, conversations, self._pause, has_tls=True, gzips=True
+        )
+        for at, size in enumerate(UPLINK_SIZES):
+            waits = map(median, zip(*samples[at * count : (at + 1) * count], strict=True))
+            yield _uplink_row(f"After a pause of {self._pause:g} s", size, waits, count)
+
+    def compression(self):
+        yield "Request | Delay with compression, ms | Without, ms | More, ms | Turns timed"
+        for size in filter(partial(self._wants, "compression"), UPLINK_SIZES):
+            setups = [built_in(self._url, gzips=gzips) for gzips in (True, False)]
+            on, off = self._turns(setups, size)
+            delays = f"{on.delay_ms:.2f} | {off.delay_ms:.2f} | {on.delay_ms - off.delay_ms:+.2f}"
+            yield f"{_label(size)} | {delays} | {on.turns}"
 
     def beside_switchyard(self):
         yield (
@@ -141,6 +196,17 @@ class Bench:
             yield f"{setup.name} | {seconds:.2f} | {megabytes:.0f} | {wake_ups:.1f}"
 
 
+def _uplink_row(label, size, first_events_ms, turns):
+    """`first_events_ms` are through shunt, through Switchyard, and with no gateway."""
+    ours, theirs, direct = (each - line.ROUND_TRIP_MS for each in first_events_ms)
+    body = next(sessions(SIZES[size]))[-1].body
+    return (
+        f"{label} | {_label(size)} | {len(body) / len(gzip.compress(body, 6)):.1f}"
+        f" | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f} | {direct:.1f}"
+        f" | {ours - direct:+.1f} | {100 * (ours / direct - 1):+.0f} | {turns}"
+    )
+
+
 def _label(size):
     return f"{size[:-1]} {size[-1].upper()}B"
 
@@ -154,7 +220,8 @@ def _print_table(lines):
 
 
 def _arguments():
-    names = [*BESIDE_SWITCHYARD, *JUDGED, "store", "streams", "large", "start"]
+    names = ["uplink", *UPLINK, "pause", "compression", *BESIDE_SWITCHYARD, *JUDGED]
+    names += ["store", "streams", "large", "start"]
     known = {*names, *SIZES, *(f"{name}-{size}" for name in names for size in SIZES)}
     parser = argparse.ArgumentParser("python -m tests.bench", description=__doc__)
     parser.add_argument(
@@ -164,6 +231,7 @@ def _arguments():
     )
     parser.add_argument("--quick", action="store_true", help="fewer samples, more noise")
     parser.add_argument("--seconds", type=float, help="how long to time each row of turns")
+    parser.add_argument("--pause", type=float, default=240, help="the seconds of the `pause` rows")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - known:
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
@@ -175,16 +243,19 @@ def main():
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.disable()  # a collection in the client or the mock would be charged to a gateway
-    listeners = [socket.create_server(("127.0.0.1", 0), backlog=1024) for _ in ("plain", "TLS")]
-    multiprocessing.get_context("fork").Process(
-        target=mock.serve, args=listeners, daemon=True
-    ).start()
-    bench = Bench(*(listener.getsockname()[1] for listener in listeners), arguments)
+    listeners = [socket.create_server(("127.0.0.1", 0), backlog=1024) for _ in range(3)]
+    plain, tls, shaped = listeners
+    port, tls_port, line_port = (listener.getsockname()[1] for listener in listeners)
+    process = partial(multiprocessing.get_context("fork").Process, daemon=True)
+    process(target=mock.serve, args=(plain, tls)).start()
+    process(target=line.serve, args=(shaped, tls_port)).start()
+    bench = Bench(port, tls_port, line_port, arguments)
     print(
         f"Python {platform.python_version()} on {platform.machine()}, {os.cpu_count()} cores,"
         f" load {os.getloadavg()[0]:.1f} at the start."
     )
-    for table in "beside_switchyard judged store streams large crowded burst start".split():
+    tables = "uplink pause compression beside_switchyard judged store streams large crowded burst"
+    for table in [*tables.split(), "start"]:
         _print_table(getattr(bench, table)())
 
 

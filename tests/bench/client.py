@@ -1,5 +1,6 @@
 """A keep-alive client that only notes when bytes arrive, and reads them once the clock is off."""
 
+import gzip
 import json
 import socket
 import ssl
@@ -62,7 +63,10 @@ class Answer:
 
 
 class Client:
-    def __init__(self, port, prefix="", *, has_tls=False):
+    """One connection. If it `gzips`, it compresses each body before the clock starts."""
+
+    def __init__(self, port, prefix="", *, has_tls=False, gzips=False):
+        self._gzips = gzips
         self._opening = (
             f"POST {prefix}/v1/messages?beta=true HTTP/1.1\r\nhost: 127.0.0.1:{port}\r\n"
         )
@@ -73,9 +77,12 @@ class Client:
             self.sock = context.wrap_socket(self.sock, server_hostname="127.0.0.1")
 
     def send(self, turn):
-        fields = headers(turn.session, request_class="main") | {"content-length": len(turn.body)}
+        body, fields = turn.body, headers(turn.session, request_class="main")
+        if self._gzips:
+            body, fields["content-encoding"] = gzip.compress(body, 6), "gzip"
+        fields["content-length"] = len(body)
         lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
-        request = f"{self._opening}{lines}\r\n".encode() + turn.body
+        request = f"{self._opening}{lines}\r\n".encode() + body
         self.answer = Answer()
         self.sock.sendall(request)
 

@@ -52,9 +52,13 @@ def shunt(mock, kind="anthropic", router="stage_router", **server):
     return _shunt(url, kind, tiers + table("[server]", **server), efficient)
 
 
-def built_in(mock, **server):
-    """What users run, with the store and keep-warm on. Only Anthropic's address is changed."""
-    config = BUILT_IN.read_text() + table("[providers.anthropic]", base_url=mock)
+def built_in(mock, *, gzips=False, **server):
+    """Return what users run, with the store and keep-warm on, and `mock` in Anthropic's place.
+
+    Compression is on by default only for Anthropic's own address, so here `gzips` turns it on.
+    """
+    anthropic = table("[providers.anthropic]", base_url=mock, request_compression=gzips)
+    config = BUILT_IN.read_text() + anthropic
     return Setup("shunt", _RUN, config + table("[server]", **server), SONNET, capable=OPUS)
 
 

@@ -1,4 +1,4 @@
-"""The three measurements: turns one at a time, many paced streams at once, and starting up."""
+"""The measurements: turns one at a time or after a pause, many streams at once, and starting up."""
 
 import itertools
 import selectors
@@ -19,9 +19,12 @@ _SETTLE = 0.001  # for a gateway to finish its bookkeeping before the next one i
 
 @dataclass
 class Cost:
+    """What a gateway adds to a turn. `direct_ms` is the wait for the first event without it."""
+
     delay_ms: float
     cpu_ms: float
     turns: int
+    direct_ms: float
 
 
 def _check(answer, turn, setup):
@@ -38,11 +41,14 @@ def _check(answer, turn, setup):
         raise Wrong(f"the turn was decided by {source}, not {setup.source}")
 
 
-def turns(mock_port, setups, workload, seconds, *, has_tls=False):
-    """Every turn goes to each gateway and straight to the mock, in an order that keeps changing."""
+def turns(mock_port, setups, workload, seconds, **direct_options):
+    """Return a `Cost` for each setup. `direct_options` are for the `Client` that has no gateway.
+
+    Every turn goes to each gateway and straight to the mock, in an order that keeps changing.
+    """
     with ExitStack() as stack:
         gateways = [stack.enter_context(running(setup)) for setup in setups]
-        direct = stack.enter_context(closing(Client(mock_port, has_tls=has_tls)))
+        direct = stack.enter_context(closing(Client(mock_port, **direct_options)))
         clients = [*(gateway.client for gateway in gateways), direct]
         orders = itertools.cycle(itertools.permutations(range(len(clients))))
         samples, deadline = [], time.monotonic() + seconds
@@ -61,9 +67,37 @@ def turns(mock_port, setups, workload, seconds, *, has_tls=False):
     delays, cpu = (zip(*rows, strict=True) for rows in zip(*samples[_WARM_UP_TURNS:], strict=True))
     *through, direct = map(median, delays)
     return [
-        Cost(delay - direct, sum(spent) / len(spent), len(spent))
+        Cost(delay - direct, sum(spent) / len(spent), len(spent), direct)
         for delay, spent in zip(through, cpu, strict=True)
     ]
+
+
+def after_pause(mock_port, setups, conversations, seconds, **direct_options):
+    """Return, for each conversation, the ms to a first event through each setup and then direct.
+
+    The timed turn comes `seconds` after the one before. Each conversation has gateways of its own,
+    so that all can pause at once and none keeps another's connection open.
+    """
+    with ExitStack() as stack:
+        paused = []
+        for *earlier, turn in conversations:
+            gateways = [stack.enter_context(running(setup)) for setup in setups]
+            direct = stack.enter_context(closing(Client(mock_port, **direct_options)))
+            clients = [*(gateway.client for gateway in gateways), direct]
+            for each, client in itertools.product(earlier, clients):
+                client.ask(each)
+            paused.append((time.monotonic() + seconds, turn, gateways, direct))
+        waits = []
+        for due, turn, gateways, direct in paused:
+            time.sleep(max(due - time.monotonic(), 0))
+            answers = []
+            for gateway in gateways:
+                with closing(Client(gateway.port)) as client:  # it may have closed the idle one
+                    answers.append(client.ask(turn))
+                _check(answers[-1], turn, gateway.setup)
+            answers.append(direct.ask(turn))
+            waits.append([answer.first_event_ms for answer in answers])
+    return waits
 
 
 @dataclass

@@ -4,8 +4,11 @@ The tests' mock parses and validates, which takes longer than the gateways do. T
 opening of a ready-made answer as soon as the body is in. After a pause it sends the rest, which
 ends in a receipt for the request. Under /paced/STREAMS/EVENTS/MILLISECONDS it waits for that many
 streams and then sends each the time, at that pace. Under /judge it gives a verdict.
+
+A gzipped request is inflated only for the receipt, so no contender waits for that.
 """
 
+import gzip
 import heapq
 import itertools
 import json
@@ -77,6 +80,8 @@ class _Peer:
         if self.length is None and (end := self.buffer.find(b"\r\n\r\n", 0, self.filled)) > 0:
             head = bytes(self.buffer[:end])
             self.path = head.split(b" ", 2)[1].partition(b"?")[0]
+            self.body_start = end + 4
+            self.is_gzipped = b"\r\ncontent-encoding: gzip" in head.lower()
             self.length = end + 4 + int(re.search(rb"(?i)content-length: *(\d+)", head)[1])
             if self.length > len(self.buffer):
                 self.buffer += bytes(self.length)
@@ -86,12 +91,17 @@ class _Peer:
         return self.path
 
     def receipt(self):
-        model = self.buffer.find(b'"model":"', 0, self.received) + len(b'"model":"')
-        ticket = self.buffer.rfind(b"ticket-", 0, self.received)
+        """Return the model, the last ticket and the size of the request that was read last."""
+        request, size = self.buffer, self.received
+        if self.is_gzipped:
+            request = gzip.decompress(request[self.body_start : size])
+            size = len(request)
+        model = request.find(b'"model":"', 0, size) + len(b'"model":"')
+        ticket = request.rfind(b"ticket-", 0, size)
         return b"%b %b %d" % (
-            self.buffer[model : self.buffer.find(b'"', model)],
-            self.buffer[ticket : ticket + len("ticket-01234567-01234")],
-            self.received,
+            request[model : request.find(b'"', model)],
+            request[ticket : ticket + len("ticket-01234567-01234")],
+            size,
         )
 
 

@@ -1,11 +1,12 @@
 """The benchmark's figures mean something only if its requests are what it says they are."""
 
+import gzip
 import json
 from itertools import islice, pairwise
 
 import pytest
 
-from tests.bench.sessions import KB, sessions
+from tests.bench.sessions import KB, MB, sessions
 from tests.support.anthropic_billing import Billing
 from tests.support.anthropic_rules import complaints
 
@@ -25,3 +26,9 @@ def test_timed_turns_are_near_their_size(size):
     for turns in islice(sessions(size), 3):
         sizes = [len(turn.body) for turn in turns if turn.is_timed]
         assert 0.9 * size < min(sizes) <= max(sizes) < 1.11 * size
+
+
+@pytest.mark.parametrize("size", [120 * KB, 400 * KB, MB])
+def test_a_request_compresses_about_three_times_as_real_ones_do(size):
+    body = next(sessions(size))[-1].body
+    assert 2.6 < len(body) / len(gzip.compress(body, 6)) < 3.2

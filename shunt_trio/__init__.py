@@ -1,3 +1,3 @@
 """A personal LLM gateway for Claude Code."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -5,31 +5,56 @@ import os
 import re
 from argparse import Namespace
 from contextlib import closing, suppress
+from functools import cached_property
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 from typing import Self, TypeVar
-from urllib.parse import urlsplit
 
 import msgspec
 import tomli
 from msgspec import Struct
 
-from shunt_trio.cli import Failure
+from shunt_trio import __version__
+from shunt_trio.cli import Failure, complain
 from shunt_trio.cli.files import this_program
-from shunt_trio.config.address import Address
+from shunt_trio.config.address import Address, is_loopback
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import BUILT_IN, Location, parse
+from shunt_trio.config.owner_secret import OWNER_HEADER, owner_secret
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.secrets import read_text, read_variables
+from shunt_trio.net import peer
+from shunt_trio.text import printable
 from shunt_trio.wire.rawjson import view
 
 T = TypeVar("T")
 
-TIMEOUT_SECONDS = 10  # the call may be what makes systemd start the gateway
+TIMEOUT_SECONDS = 30  # the gateway may still be starting
 MAX_ANSWER_BYTES = 16 << 20
 
-_SALVAGED_KEYS = ("server.bind", "server.auth.header", "server.auth.tokens_env")
+_SALVAGED_KEYS = (
+    "server.bind",
+    "server.auto_start",
+    "server.auth.header",
+    "server.auth.tokens_env",
+)
 _TABLE_NAME = re.compile(r"\s*\[+([^]#]*)")
+
+
+class Unreachable(Failure):
+    """No answer came from the gateway's address."""
+
+
+class NoGateway(Unreachable):
+    """Nothing listens at the gateway's address."""
+
+
+class StrangersListener(Failure):
+    """Another user of this machine listens at the gateway's address."""
+
+
+class NoSuchEndpoint(Failure):
+    """The gateway answered 404, as an older version does for a newer endpoint."""
 
 
 class _Error(Struct):
@@ -40,71 +65,143 @@ class _ErrorBody(Struct):
     error: _Error
 
 
-class Access(Struct, frozen=True):
-    config: Config  # only `[server]`, if the file is broken
-    problem: str | None  # what is wrong with the file
+class _Health(Struct):
+    status: str
+    version: str
+
+
+class Access:
+    """The gateway's address, the headers that it wants, and requests to it."""
+
+    def __init__(self, location: Location, config: Config, problem: str | None = None) -> None:
+        """If the file is broken, `problem` says how, and `config` has only its `[server]`."""
+        self.location = location
+        self.config = config
+        self.problem = problem
+        self.address = Address.parse(config.server.bind)
+        self.url = self.address.url
+        self._is_greeted = False
 
     @classmethod
     def find(cls, arguments: Namespace) -> Self:
+        """Read the config that the command's options name. This makes no request."""
         # This shell's proxy is not the gateway's, and one of an odd kind would fail the load.
         environ = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
         location = Location.find(arguments.config, environ, arguments.bind)
         try:
-            return cls(location.load(), None)
+            return cls(location, location.load())
         except ConfigError as error:
             with suppress(ConfigError, OSError):
-                return cls(_salvage(location), str(error).split("\n")[0])
+                return cls(location, _salvage(location), str(error).split("\n")[0])
             raise
 
     @property
-    def url(self) -> str:
-        return Address.parse(self.config.server.bind).url
+    def may_start(self) -> bool:
+        """Whether a launcher may start a gateway when it finds none at this address."""
+        is_ours = is_loopback(self.address.from_here.host) and self.address.port != 0
+        return is_ours and self.config.server.auto_start and not self.location.bind
 
     @property
     def headers(self) -> dict[str, str]:
+        """The header by which a client wins the gateway's trust. There is one at most."""
         auth = self.config.server.auth
-        return {auth.header: next(iter(self.config.tokens.values()))} if auth else {}
+        if auth:
+            return {auth.header: next(iter(self.config.tokens.values()))}
+        return self.owner_headers
+
+    @cached_property
+    def owner_headers(self) -> dict[str, str]:
+        """The header with the owner's secret, where the system cannot say who connects."""
+        if peer.is_possible() or not is_loopback(self.address.from_here.host):
+            return {}
+        return {OWNER_HEADER: owner_secret(os.environ)}
+
+    def version(self) -> str:
+        """Ask the gateway for its version."""
+        return printable(self.request("/health", _Health).version)
+
+    def greet(self) -> None:
+        """Check once that a gateway answers, and warn if it is of another version."""
+        if self._is_greeted:
+            return
+        version = self.version()
+        self._is_greeted = True
+        if version != __version__:
+            complain(
+                f"warning: the gateway is version {version}, and this command is {__version__};"
+                " `shunt restart` replaces it"
+            )
 
     def get(self, path: str, shape: type[T], *, posting: bytes | None = None) -> T:
+        """Greet the gateway, and then make a `request`."""
+        self.greet()
+        return self.request(path, shape, posting=posting)
+
+    def request(self, path: str, shape: type[T], *, posting: bytes | None = None) -> T:
+        """Return the JSON at `path` as a `shape`, or raise a `Failure` that says what to do."""
+        kind = Failure
         try:
             status, body = self._fetch(path, posting)
             if status == HTTPStatus.OK:
                 return msgspec.json.decode(body, type=shape)
-            if status == HTTPStatus.UNAUTHORIZED:
-                why = f"the gateway at {self.url} wants a token that this config does not give"
-            elif said := view(body, _ErrorBody):
-                why = said.error.message
-            else:
-                why = f"{self.url} answered with status {status}"
+            why = self._explain(status, body)
+            if status == HTTPStatus.NOT_FOUND:
+                kind = NoSuchEndpoint
         except TimeoutError:
-            why = f"{self.url} gave no answer in {TIMEOUT_SECONDS} s"
-        except OSError:
-            why = (
-                f"no gateway answers at {self.url}; start one with `shunt run`, or as a service"
-                " with `shunt service install`"
-            )
+            kind, why = Unreachable, f"{self.url} gave no answer in {TIMEOUT_SECONDS} s"
+        except OSError as error:
+            kind = NoGateway if isinstance(error, ConnectionRefusedError) else Unreachable
+            starter = "shunt claude" if self.may_start else "shunt run"
+            why = f"no gateway answers at {self.url}; start one with `{starter}`"
         except (HTTPException, msgspec.DecodeError):
             why = f"what answers at {self.url} is not this version of shunt"
-        raise Failure(f"{why}. The config is broken: {self.problem}" if self.problem else why)
+        if self.problem and self.problem not in why:
+            why += f". The config is broken: {self.problem}"
+        raise kind(why)
+
+    def _explain(self, status: int, body: bytes) -> str:
+        if status == HTTPStatus.UNAUTHORIZED:
+            return f"the gateway at {self.url} wants a token that this config does not give"
+        said = view(body, _ErrorBody)
+        return said.error.message if said else f"{self.url} answered with status {status}"
 
     def _fetch(self, path: str, body: bytes | None) -> tuple[int, bytes]:
-        """`http.client` knows no proxy and follows no redirect, so the token goes nowhere else."""
-        connection = HTTPConnection(urlsplit(self.url).netloc, timeout=TIMEOUT_SECONDS)
+        """Make one request, and return its status and body.
+
+        `http.client` knows no proxy and follows no redirect, so the token goes nowhere else.
+        """
+        connection = HTTPConnection(*self.address.from_here, timeout=TIMEOUT_SECONDS)
         with closing(connection):
-            connection.request("POST" if body else "GET", path, body, self.headers)
+            connection.connect()
+            self._refuse_stranger()
+            headers = self.headers | self.owner_headers
+            connection.request("POST" if body else "GET", path, body, headers)
             response = connection.getresponse()
             return response.status, response.read(MAX_ANSWER_BYTES)
 
+    def _refuse_stranger(self) -> None:
+        """Raise if another user listens at the address, unless the user has shown that they know.
+
+        A client sends its key or login with every turn, to whoever took the port first.
+        """
+        if self.location.bind or self.config.server.auth or not peer.is_possible():
+            return
+        listener = peer.listener_at(self.address.from_here)
+        if listener and listener.uid not in (0, os.geteuid()):
+            raise StrangersListener(
+                f"another user of this machine (uid {listener.uid}) listens at {self.url}, and"
+                " would receive your credential. Choose another port with `bind` under [server] in"
+                f" {self.location.path}. If you trust that gateway, pass --bind {self.address}"
+            )
+
 
 def claude_command(location: Location) -> list[str]:
-    """`shunt claude` for the gateway that this config and address belong to."""
-    config = ["--config", str(location.path)] if location.required else []
-    bind = ["--bind", str(location.bind)] if location.bind else []
-    return [*this_program(), "claude", *config, *bind]
+    """Return `shunt claude` for the gateway that this config and address belong to."""
+    return [*this_program(), "claude", *location.options]
 
 
 def _salvage(location: Location) -> Config:
-    """The address and the token, from those lines that make sense on their own."""
+    """Return a config with the address and the token, from the lines that make sense on their own."""
     found: dict[str, object] = {}
     table = ""
     for line in read_text(BUILT_IN if location.is_built_in else location.path).split("\n"):
@@ -112,7 +209,8 @@ def _salvage(location: Location) -> Config:
             table, line = f"[{name[1]}]", ""
         with suppress(ValueError, RecursionError):
             found |= _dotted(tomli.loads(f"{table}\n{line}"))
-    lines = [f"{key} = {json.dumps(str(found[key]))}" for key in _SALVAGED_KEYS if key in found]
+    keys = [key for key in _SALVAGED_KEYS if key in found]
+    lines = [f"{key} = {json.dumps(found[key], default=str)}" for key in keys]
     if "server.auth" in found and not any(line.startswith("server.auth") for line in lines):
         lines.append("server.auth = {}")
     environ = read_variables(location.env_path, skip_bad_lines=True) | dict(location.environ)

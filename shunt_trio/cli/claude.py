@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import signal
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from itertools import takewhile
@@ -12,8 +10,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from shunt_trio.cli import Failure, complain, settings_file
-from shunt_trio.cli.access import Access
+from shunt_trio.cli.access import Access, StrangersListener
 from shunt_trio.cli.files import claude_home
+from shunt_trio.cli.programs import become, users_environment
 from shunt_trio.cli.settings import (
     WITHOUT_GATEWAY,
     Object,
@@ -24,6 +23,7 @@ from shunt_trio.cli.settings import (
     read_own,
     variables,
 )
+from shunt_trio.cli.starting import start_if_absent
 from shunt_trio.config.offer import Offer
 
 # Claude Code knows these commands only as its first argument. After an option they are a prompt.
@@ -44,12 +44,7 @@ def main(arguments: Namespace) -> None:
     if not args or args[0] not in _FIRST_WORD_COMMANDS:
         path = settings_file.save(_settings(access, args, is_plain=arguments.plain))
         args = _with_option(args, "--settings", str(path))
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
-    try:
-        os.execve(program, [program, *args], _users_environment() | variables(access, os.environ))
-    except OSError as error:
-        raise Failure(f"cannot run {program}: {error.strerror}") from None
+    become(program, args, users_environment() | variables(access, os.environ))
 
 
 def _settings(access: Access, args: list[str], *, is_plain: bool) -> Object:
@@ -80,7 +75,10 @@ def _settings(access: Access, args: list[str], *, is_plain: bool) -> Object:
 
 def _ask(access: Access, model: str | None, *, is_plain: bool) -> Offer:
     try:
+        start_if_absent(access)
         offer = ask_for_offer(access, model)
+    except StrangersListener:
+        raise
     except Failure as failure:
         is_exported = os.environ.get("ANTHROPIC_BASE_URL") == access.url
         first = "unset ANTHROPIC_BASE_URL and " * is_exported
@@ -138,14 +136,3 @@ def _with_option(args: list[str], name: str, value: str) -> list[str]:
     if at is None:
         return [name, value, *args]
     return [*args[:at], name, value, *args[at + (2 if args[at] == name else 1) :]]
-
-
-def _users_environment() -> dict[str, str]:
-    """Less what the single binary's launcher put there, which would break other programs."""
-    environ = dict(os.environ)
-    if not getattr(sys, "frozen", False):
-        return environ
-    environ.pop("LD_LIBRARY_PATH", None)
-    if (original := environ.pop("LD_LIBRARY_PATH_ORIG", None)) is not None:
-        environ["LD_LIBRARY_PATH"] = original
-    return {name: value for name, value in environ.items() if not name.startswith("_PYI_")}

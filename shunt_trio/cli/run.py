@@ -14,13 +14,15 @@ from shunt_trio import __version__
 from shunt_trio.cli import Failure
 from shunt_trio.cli.access import claude_command
 from shunt_trio.clock import RunningTime
-from shunt_trio.config.address import Address, is_loopback
+from shunt_trio.config.address import DETACHED_SOCKET, Address, is_loopback
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location
+from shunt_trio.config.owner_secret import owner_secret
 from shunt_trio.ledger.store import default_path
 from shunt_trio.net import peer
 from shunt_trio.prefill.predictors import load_predictors
 from shunt_trio.report.log import log, log_to_stderr
+from shunt_trio.report.log_file import log_path
 from shunt_trio.server import process
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.reload import Reloader
@@ -29,11 +31,14 @@ from shunt_trio.text import printable
 
 
 def main(arguments: Namespace) -> None:
+    """Serve until stopped: in the terminal, on systemd's socket, or detached."""
     supervisor = Supervisor(os.environ)
+    detached = _detached_socket()
     for_journal = supervisor.is_journal(2)
-    log_to_stderr(for_journal=for_journal)
+    log_file = log_path(os.environ, detached.getsockname()[1]) if detached else None
+    log_to_stderr(for_journal=for_journal, file=log_file)
     try:
-        _run(arguments, supervisor)
+        _run(arguments, supervisor, detached)
     except (Failure, ConfigError) as error:
         supervisor.notify(f"STATUS=cannot start: {printable(str(error).splitlines()[0], 2000)}")
         if not for_journal:
@@ -42,16 +47,23 @@ def main(arguments: Namespace) -> None:
         sys.exit(1)
 
 
-def _run(arguments: Namespace, supervisor: Supervisor) -> None:
+def _detached_socket() -> socket.socket | None:
+    """Return the socket that was handed over by the command that started this gateway, if any."""
+    descriptor = os.environ.get(DETACHED_SOCKET)
+    return socket.socket(fileno=int(descriptor)) if descriptor else None
+
+
+def _run(arguments: Namespace, supervisor: Supervisor, detached: socket.socket | None) -> None:
     sockets = supervisor.inherited_sockets()
     bind = _most_exposed(sockets) if sockets else arguments.bind
     location = Location.find(arguments.config, os.environ, bind)
     revision, config = location.revision(), location.load()
-    sockets = sockets or [_listen(Address.parse(config.server.bind))]
+    sockets = sockets or [detached or _listen(Address.parse(config.server.bind))]
     gateway = Gateway(
         config,
         _most_exposed(sockets),
         knows_users=peer.is_possible(),
+        owner_secret=None if peer.is_possible() else owner_secret(os.environ),
         predictors=load_predictors(config, location.path, say=log.info),
     )
     reloader = Reloader(gateway, location, supervisor, revision)
@@ -64,7 +76,7 @@ def _run(arguments: Namespace, supervisor: Supervisor) -> None:
 
 def _listen(address: Address) -> socket.socket:
     try:
-        return process.listen(address)
+        return address.listen()
     except OSError as error:
         raise Failure(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from None
 
@@ -87,7 +99,7 @@ def _greeting(gateway: Gateway, location: Location) -> list[str]:
     url, path = gateway.listening.url, location.path
     lines = [
         f"config: built in, until {path} exists" if location.is_built_in else f"config: {path}",
-        f"shunt {__version__} is listening on {url}",
+        f"shunt {__version__} is listening on {url} as process {os.getpid()}",
         f"to use it, run this in your project: {gateway.claude_command}",
     ]
     nearby = Path("shunt.toml")

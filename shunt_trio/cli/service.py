@@ -9,14 +9,13 @@ from msgspec.structs import replace
 
 from shunt_trio.cli import Failure, complain
 from shunt_trio.cli.files import refuse_existing, this_program, write_all
+from shunt_trio.cli.starting import shell_only_variables
+from shunt_trio.cli.systemctl import SERVICE, SOCKET, units_folder
 from shunt_trio.config.address import Address
-from shunt_trio.config.errors import ConfigError
-from shunt_trio.config.folders import config_home
 from shunt_trio.config.load import Location
-from shunt_trio.config.resolved import Config
-from shunt_trio.config.secrets import read_text, shown
+from shunt_trio.config.secrets import read_text
 
-UNITS = {"shunt.socket": "sockets.target", "shunt.service": "default.target"}  # and who wants them
+UNITS = {SOCKET: "sockets.target", SERVICE: "default.target"}  # and who wants them
 STOP_MARGIN_SECONDS = 10
 
 _TEMPLATES = Path(__file__).with_name("units")
@@ -24,7 +23,8 @@ _OUR_MARK = "Documentation=man:shunt(1)"
 
 
 def main(arguments: Namespace) -> None:
-    folder = config_home(os.environ) / "systemd" / "user"
+    """Write or remove the units, and print the commands to run next."""
+    folder = units_folder()
     if arguments.action == "install":
         location = Location.find(arguments.config, os.environ, arguments.bind)
         _install(folder, location, force=arguments.force)
@@ -48,7 +48,8 @@ def _install(folder: Path, location: Location, *, force: bool) -> None:
     if not force:
         refuse_existing(texts)
     write_all(texts)
-    _warn_of_shell_variables(location, config)
+    for warning in shell_only_variables(replace(location, environ={}), config):
+        complain(f"warning: {warning}")
     _report("wrote", list(texts), "daemon-reload", "enable {units}", "restart {units}")
 
 
@@ -73,22 +74,6 @@ def _report(done: str, paths: list[Path], *commands: str) -> None:
     print(*(f"{done} {path}" for path in paths), "", "Now run:", sep="\n")
     for command in commands:
         print(f"  systemctl --user {command.format(units=' '.join(UNITS))}")
-
-
-def _warn_of_shell_variables(location: Location, config: Config) -> None:
-    advice = f"a service does not see this shell's variables, so use {location.env_path}"
-    try:
-        alone = replace(location, environ={}).load()
-    except ConfigError as error:
-        complain(f"warning: {advice}: {error.problem}")
-        return
-    for name, upstream in alone.upstreams.items():
-        ours = config.upstreams[name].logins
-        if upstream.logins and ours and upstream.logins.folder != ours.folder:
-            complain(f"warning: {advice} for XDG_STATE_HOME, or it will not find {ours.folder}")
-        for there, here in zip(upstream.accounts, config.upstreams[name].accounts, strict=True):
-            if here.key and not there.key:
-                complain(f"warning: {advice} for {shown(here.variable)}")
 
 
 def _fill(template: str, settings: dict[str, str]) -> str:

@@ -68,6 +68,10 @@ class OwnSettings(Struct, rename="camel"):
     hooks: dict[str, list[Object]] = {}
     env: Object = {}
 
+    def variables(self) -> dict[str, str]:
+        """Return the variables of `env` as text, as Claude Code puts them in its environment."""
+        return {name: str(value) for name, value in self.env.items() if value is not None}
+
 
 def read_own(path: Path) -> OwnSettings:
     """Empty if the file cannot be read. Claude Code will say so itself."""
@@ -161,13 +165,17 @@ def variables(access: Access, environ: Mapping[str, str]) -> dict[str, str]:
         lines = filter(str.strip, environ.get(_HEADERS, "").splitlines())
         own = [line for line in lines if line.partition(":")[0].strip().lower() != header.lower()]
         wanted[_HEADERS] = "\n".join([*own, f"{header}: {token}"])
-    if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environ):
-        listed = f"{environ.get('no_proxy', '')},{environ.get('NO_PROXY', '')}".split(",")
-        hosts = dict.fromkeys(
-            filter(None, [*map(str.strip, listed), urlsplit(access.url).hostname])
-        )
-        wanted["no_proxy"] = wanted["NO_PROXY"] = "*" if "*" in hosts else ",".join(hosts)
-    return wanted
+    return wanted | past_the_proxy(access.url, environ)
+
+
+def past_the_proxy(url: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that keep a client from asking a proxy for `url`, if it has a proxy."""
+    if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environ):
+        return {}
+    listed = f"{environ.get('no_proxy', '')},{environ.get('NO_PROXY', '')}".split(",")
+    hosts = dict.fromkeys(filter(None, [*map(str.strip, listed), urlsplit(url).hostname]))
+    value = "*" if "*" in hosts else ",".join(hosts)
+    return {"no_proxy": value, "NO_PROXY": value}
 
 
 def _hooks(access: Access, beside: dict[str, list[Object]]) -> Object:

@@ -1,11 +1,15 @@
 """Addresses: where the gateway listens, what it calls, and whether that is this machine alone."""
 
 import ipaddress
+import socket
 from functools import lru_cache
 from typing import NamedTuple, Self
 from urllib.parse import SplitResult, urlsplit
 
 from shunt_trio.wire.headers import is_value
+
+# This variable tells a detached gateway the descriptor of the socket that it is to listen on.
+DETACHED_SOCKET = "SHUNT_DETACHED_SOCKET"
 
 
 @lru_cache(maxsize=64)
@@ -38,10 +42,19 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
+    def from_here(self) -> Self:
+        """The address that a client on this machine connects to: loopback, for a wildcard."""
+        return self._replace(host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host))
+
+    @property
     def url(self) -> str:
-        """How a client on this machine reaches it."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"http://{self._replace(host=host)}"
+        """The URL by which a client on this machine reaches it."""
+        return f"http://{self.from_here}"
+
+    def listen(self) -> socket.socket:
+        """Return a socket that listens on this address."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        return socket.create_server(self, family=family, backlog=socket.SOMAXCONN)
 
 
 def split_url(text: str) -> SplitResult | None:

@@ -50,6 +50,13 @@ class Location(Struct, frozen=True, dict=True):
     def env_path(self) -> Path:
         return self.path.parent / "shunt.env"
 
+    @property
+    def options(self) -> list[str]:
+        """The options that give another `shunt` command this config and address."""
+        config = ["--config", str(self.path)] if self.required else []
+        bind = ["--bind", str(self.bind)] if self.bind else []
+        return config + bind
+
     @cached_property
     def _names(self) -> list[bytes]:
         return [bytes(self.path), bytes(self.env_path)]

@@ -123,6 +123,9 @@ class Server(Table):
     bind: Annotated[
         str, doc("IP address or `localhost`, and port. Beyond loopback it needs `[server.auth]`.")
     ] = "127.0.0.1:3001"
+    auto_start: Annotated[
+        bool, doc("Let `shunt claude` start a gateway if nothing listens at `bind`.")
+    ] = True
     default_provider: Annotated[Text, doc("Serves every id that no route names.")] = "anthropic"
     sse_keepalive_seconds: Annotated[
         Count, doc("Silence after which a stream gets a ping. 0 is never.")

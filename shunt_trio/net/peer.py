@@ -8,6 +8,8 @@ import ipaddress
 import socket
 import struct
 import sys
+from functools import cache
+from typing import NamedTuple
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _ANY = 0xFFFFFFFF  # as a set of states, and as a cookie
@@ -19,8 +21,27 @@ _ENDS_AT, _OWNER_AT = _HEAD.size + 4, _HEAD.size + 64
 _End = tuple[str, int]
 
 
+class Owner(NamedTuple):
+    """The user that a socket belongs to, and the inode by which /proc knows the socket."""
+
+    uid: int
+    inode: int
+
+
 def uid_of(peer: _End, ours: _End) -> int | None:
-    """None if no process of this machine holds the other end."""
+    """Return the user at the other end, or None if no process of this machine holds that end."""
+    owner = _look_up(peer, ours)
+    return owner.uid if owner else None
+
+
+def listener_at(address: _End) -> Owner | None:
+    """Return the owner of the socket that accepts connections to `address`, if there is one."""
+    nobody = "::" if len(_packed(address[0])) == 16 else "0.0.0.0"
+    return _look_up(address, (nobody, 0))
+
+
+def _look_up(peer: _End, ours: _End) -> Owner | None:
+    """Ask the kernel for the socket whose own end is `peer` and whose far end is `ours`."""
     source, destination = _packed(peer[0]), _packed(ours[0])
     family = socket.AF_INET if len(source) == 4 else socket.AF_INET6
     query = (
@@ -36,11 +57,13 @@ def uid_of(peer: _End, ours: _End) -> int | None:
         return None
     uid, inode = _OWNER.unpack_from(answer, _OWNER_AT)
     # The kernel may give a listener on that port instead. A closed socket has no inode, and uid 0.
-    return uid if inode and _ENDS.unpack_from(answer, _ENDS_AT)[1] == ours[1] else None
+    far_port = _ENDS.unpack_from(answer, _ENDS_AT)[1]
+    return Owner(uid, inode) if inode and far_port == ours[1] else None
 
 
+@cache
 def is_possible() -> bool:
-    """Whether this system can say, going by a connection of our own."""
+    """Return whether this system can say, going by a connection of our own."""
     if sys.platform != "linux":
         return False
     try:

@@ -8,11 +8,13 @@ import os
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from queue import SimpleQueue
 
 from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Entry, session_name
+from shunt_trio.report.log_file import rotate_if_full
 from shunt_trio.routing.facts import Bookmarked, Judged, PredictionFailed
 from shunt_trio.text import dollars, printable, short_id
 from shunt_trio.upstream.call import Attempted
@@ -86,8 +88,9 @@ class _NeverWaiting(logging.Handler):
     No call can tell whether a write to a terminal will wait, so a thread does the writing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, file: Path | None) -> None:
         super().__init__()
+        self._file = file
         self._lines: SimpleQueue[str | None] = SimpleQueue()
         self._dropped = 0
         self._writer = threading.Thread(target=self._write, name="log", daemon=True)
@@ -118,10 +121,13 @@ class _NeverWaiting(logging.Handler):
             with suppress(OSError):  # there is nowhere to say so
                 while rest:
                     rest = rest[os.write(_STDERR, rest) :]
+                if self._file:
+                    rotate_if_full(self._file)
 
 
-def log_to_stderr(*, for_journal: bool) -> None:
-    handler = _NeverWaiting()
+def log_to_stderr(*, for_journal: bool, file: Path | None = None) -> None:
+    """Send the log to stderr. If stderr is this `file`, keep the file from growing for ever."""
+    handler = _NeverWaiting(file)
     handler.setFormatter(_Formatter(for_journal=for_journal))
     # On the root, or libraries' warnings would go out by a write that can block.
     logging.getLogger().addHandler(handler)

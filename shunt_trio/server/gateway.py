@@ -55,9 +55,10 @@ class Gateway:
         open_transport: OpenTransport = open_transport,
         *,
         knows_users: bool = False,
+        owner_secret: str | None = None,
         predictors: Predictors | None = None,
     ) -> None:
-        """It `knows_users` if the system can say who is connecting."""
+        """It `knows_users` if the system can say who connects. If not, it has an `owner_secret`."""
         self.started_at = time.time()
         self.started_with = config.server  # for the keys that need a restart
         self.listening = listening or Address.parse(config.server.bind)
@@ -75,6 +76,7 @@ class Gateway:
         self.config_status = ConfigStatus("", built_in=False, loaded_at=0)
         self.claude_command = "shunt claude"  # as the user must type it to reach this gateway
         self._knows_users = knows_users
+        self._owner_secret = owner_secret
         self._swap(Runtime.build(config, State(), predictors))
 
     @property
@@ -108,7 +110,9 @@ class Gateway:
             log.warning("%s", warning)
 
     def visitor(self, exchange: Exchange, config: Config | None = None) -> Visitor:
-        return Visitor(config or self.runtime.config, exchange, knows_users=self._knows_users)
+        """Return the sender of a request, as judged by `config` or else by the one in force."""
+        config = config or self.runtime.config
+        return Visitor(config, exchange, knows_users=self._knows_users, secret=self._owner_secret)
 
     def budget(self) -> list[Allowance]:
         budget = self.runtime.config.file.budget

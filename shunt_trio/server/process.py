@@ -12,7 +12,6 @@ from pathlib import Path
 
 import trio
 
-from shunt_trio.config.address import Address
 from shunt_trio.report.log import log
 from shunt_trio.server.app import App
 from shunt_trio.server.connection import Connections
@@ -26,11 +25,6 @@ ECHO_SECONDS = 1
 FAREWELL_SECONDS = 0.5  # for the error events of requests that ran out of time
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from <malloc.h>
-
-
-def listen(address: Address) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
 
 
 def tune() -> None:

@@ -37,7 +37,7 @@ def start(nursery, tmp_path, monkeypatch):
         monkeypatch.setattr(rig.gateway.saving, "run", no_thread)
         supervisor = Supervisor({"WATCHDOG_USEC": "30000000"})
         rig.reloader = reload.Reloader(rig.gateway, Location(path, {}), supervisor)
-        sockets = [process.listen(Address("127.0.0.1", 0))]
+        sockets = [Address("127.0.0.1", 0).listen()]
         rig.stopped = trio.Event()
 
         async def serve():

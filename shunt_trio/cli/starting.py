@@ -1,0 +1,84 @@
+"""Making sure that a gateway is running, for the commands that launch a client."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+from shunt_trio.cli import Failure, complain, detached
+from shunt_trio.cli.access import Access, NoGateway, Unreachable
+from shunt_trio.cli.systemctl import SERVICE, SOCKET, has_units_for, systemctl
+from shunt_trio.config.errors import ConfigError
+from shunt_trio.config.load import Location
+from shunt_trio.config.resolved import Config
+from shunt_trio.config.secrets import shown
+
+
+def ensure_gateway(arguments: Namespace) -> Access:
+    """Return the way to a running gateway that may be trusted with the client's credential.
+
+    `Access.url` is its address, and `Access.headers` are what a client must send to it. If nothing
+    listens at the config's address, a gateway is started there. Raises `Failure` with the reason
+    if there is none in the end.
+    """
+    access = Access.find(arguments)
+    start_if_absent(access)
+    return access
+
+
+def start_if_absent(access: Access) -> None:
+    """Return once a gateway answers. If none listens, start one where that is allowed."""
+    try:
+        access.greet()
+    except NoGateway:
+        if not access.may_start:
+            raise
+        start(access)
+
+
+def start(access: Access) -> None:
+    """Start a gateway, with systemd if its units are installed, and wait until it answers."""
+    if has_units_for(access.address):
+        systemctl("start", SOCKET, SERVICE)
+        access.greet()
+        complain(f"started the gateway's service on {access.url}")
+        return
+    listener = detached.take_port(access.address)
+    if listener is None:  # another command was quicker
+        access.greet()
+        return
+    launch = detached.Launch(access.location, listener)
+    if not access.problem:
+        for warning in shell_only_variables(detached.as_it_sees(access.location), access.config):
+            complain(f"warning: {warning}")
+    wait_for(launch, access)
+    complain(f"started a gateway on {access.url}; `shunt stop` ends it")
+
+
+def wait_for(launch: detached.Launch, access: Access) -> None:
+    """Return when the new gateway answers. If it gives up, raise `Failure` with its own reason."""
+    try:
+        access.greet()
+    except Unreachable as failure:
+        raise Failure(f"the gateway did not start: {launch.last_words() or failure}") from None
+
+
+def shell_only_variables(alone: Location, in_shell: Config) -> Iterator[str]:
+    """Yield a warning for each variable that the config needs and only this shell has.
+
+    `alone` is the config's location with the variables of a gateway in the background, and
+    `in_shell` is the config as it reads in this shell.
+    """
+    advice = (
+        f"a gateway in the background does not see this shell's variables, so use {alone.env_path}"
+    )
+    try:
+        config = alone.load()
+    except ConfigError as error:
+        yield f"{advice}: {error.problem}"
+        return
+    for name, upstream in config.upstreams.items():
+        ours = in_shell.upstreams.get(name, upstream)
+        if upstream.logins and ours.logins and upstream.logins.folder != ours.logins.folder:
+            yield f"{advice} for XDG_STATE_HOME, or it will not find {ours.logins.folder}"
+        for there, here in zip(upstream.accounts, ours.accounts, strict=False):
+            if here.key and not there.key:
+                yield f"{advice} for {shown(here.variable)}"

@@ -9,7 +9,7 @@ import trio
 
 from shunt_trio import clock
 from tests.support import claude_code, isolation
-from tests.support.process import run_shunt, scratch_env
+from tests.support.process import end_detached_gateways, run_shunt, scratch_env
 from tests.support.upstream import Upstream
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -55,7 +55,9 @@ def claude(tmp_path_factory):
     """The real client. A test that asks for it runs in a network namespace of its own."""
     if not isolation.is_isolated() and (reason := claude_code.obstacle()):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
-    return claude_code.ClaudeCode(tmp_path_factory.mktemp("claude"))
+    client = claude_code.ClaudeCode(tmp_path_factory.mktemp("claude"))
+    yield client
+    end_detached_gateways(client.home)
 
 
 @pytest.hookimpl(tryfirst=True)

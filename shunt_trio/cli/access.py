@@ -201,7 +201,7 @@ def claude_command(location: Location) -> list[str]:
 
 
 def _salvage(location: Location) -> Config:
-    """Return a config with the address and the token, from the lines that make sense on their own."""
+    """Return a config with the address and token, from the lines that make sense on their own."""
     found: dict[str, object] = {}
     table = ""
     for line in read_text(BUILT_IN if location.is_built_in else location.path).split("\n"):

@@ -1,6 +1,7 @@
 """Who may ask, and how much may be in flight."""
 
 import glob
+import hmac
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from shunt_trio.config.address import Address, is_loopback
+from shunt_trio.config.owner_secret import OWNER_HEADER
 from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, Noop
 from shunt_trio.net import peer
@@ -34,7 +36,10 @@ class Visitor:
     With `[server.auth]`, trust is a token. Without it, it is being the gateway's own user or root.
     """
 
-    def __init__(self, config: Config, exchange: Exchange, *, knows_users: bool) -> None:
+    def __init__(
+        self, config: Config, exchange: Exchange, *, knows_users: bool, secret: str | None = None
+    ) -> None:
+        self._secret = secret
         self.name: str | None = None  # of its token
         self._config, self._exchange, self._knows_users = config, exchange, knows_users
         if auth := config.server.auth:
@@ -60,6 +65,23 @@ class Visitor:
     @cached_property
     def _is_own_user(self) -> bool:
         return self._knows_users and peer.uid_of(*self._exchange.ends) in (0, os.geteuid())
+
+    @cached_property
+    def is_owner(self) -> bool:
+        """Whether it is the gateway's own user or root. A token does not show that.
+
+        Where the system cannot say who connects, the owner's secret does. A gateway with neither
+        way to tell is embedded in its only caller's process.
+        """
+        if self._secret is not None:
+            given = find(self._exchange.headers, OWNER_HEADER.encode())
+            return hmac.compare_digest(given, self._secret.encode())
+        return not self._knows_users or self._is_own_user
+
+    def require_owner(self) -> None:
+        """Raise a 403 unless this is the gateway's owner."""
+        if not self.is_owner:
+            raise ApiError(403, "only the user who runs the gateway may do this, on its machine")
 
     def may_ask_for(self, model: str) -> bool:
         auth = self._config.server.auth

@@ -4,11 +4,13 @@ import pytest
 
 from tests.cli.commands import User
 from tests.support.anthropic_api import Anthropic
+from tests.support.process import end_detached_gateways
 
 
 @pytest.fixture
 def user(tmp_path):
-    return User(tmp_path)
+    yield User(tmp_path)
+    end_detached_gateways(tmp_path)
 
 
 @pytest.fixture

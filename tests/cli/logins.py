@@ -1,6 +1,7 @@
 """Going through `shunt login` as a user would."""
 
 import re
+import signal
 import subprocess
 from functools import partial
 
@@ -26,6 +27,8 @@ async def logging_in(user, chatgpt, way, *options, command=SHUNT):
     command = [*command, "login", "chatgpt-plan", "--issuer", chatgpt.url, *options]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     run = partial(trio.run_process, command, check=False, env=scratch_env(user.home), **pipes)
+    # A test run in the background ignores SIGINT, and the command would inherit that.
+    run = partial(run, preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL))
     with trio.fail_after(PATIENCE):
         async with trio.open_nursery() as nursery:
             process, said = await nursery.start(run), b""

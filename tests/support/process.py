@@ -2,9 +2,10 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -16,6 +17,25 @@ PATIENCE = 30  # seconds; only a failing test waits this long
 
 def scratch_env(home, **more):
     return {"PATH": os.defpath, "HOME": str(home), "LANG": "C.UTF-8"} | more
+
+
+def detached_gateways(home):
+    """The ids of the live processes that were started as detached gateways with this HOME."""
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            variables = (folder / "environ").read_bytes().split(b"\0")
+            is_detached = any(each.startswith(b"SHUNT_DETACHED_SOCKET=") for each in variables)
+            if is_detached and b"HOME=" + bytes(home) in variables:
+                found.append(int(folder.name))
+    return found
+
+
+def end_detached_gateways(home):
+    """Kills those that a test has started, since they would outlive the test run."""
+    for pid in detached_gateways(home):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 class Shunt:

@@ -247,6 +247,13 @@ class UpstreamKeys(Table):
     effort: Annotated[Text | None, _EFFORT] = None
     service_tier: Annotated[ServiceTier | None, _SERVICE_TIER] = None
     max_tokens: Annotated[Positive | None, doc("A ceiling on the request's value.")] = None
+    claude_login: Annotated[
+        Literal["detect", "subscription"],
+        doc(
+            "How a Claude login that is passed through is billed. `detect` goes by the limits that"
+            " its answers report. Say `subscription` if a proxy drops those headers."
+        ),
+    ] = "detect"
     headers: Annotated[
         dict[HeaderName, HeaderValue], doc("Name = value, set on each request.")
     ] = {}

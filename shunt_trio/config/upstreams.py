@@ -99,6 +99,7 @@ class Upstream(Struct, frozen=True):
     max_tokens: int | None
     network: Network
     logins: Logins | None = None  # for a ChatGPT plan, in place of `accounts`
+    logins_are_subscriptions: bool = False  # said of the Claude logins that it is passed
     compresses_requests: bool = False
 
     @property
@@ -205,6 +206,7 @@ def _resolve(table: UpstreamTable, environ: Mapping[str, str]) -> Upstream:
         max_tokens=table.max_tokens,
         network=network,
         logins=Logins.find(environ, _listed_logins(auth)) if is_plan else None,
+        logins_are_subscriptions=table.claude_login == "subscription",
         compresses_requests=_compresses_requests(table, host, network),
     )
 

@@ -1,7 +1,7 @@
 """Allowances: how much may be used in a window of time, and whether use is on pace.
 
-A subscription reports its two windows in response headers, as a key does its rate limits, and a
-`[budget]` has up to three, which the ledger fills. All become the same type.
+A subscription reports its windows in response headers, as a key does its rate limits. A `[budget]`
+has up to three windows, which the ledger fills. All become the same type.
 
 There is *room* while use stays under a line that rises from a quarter of the allowance, at the
 window's start, to four fifths at its end. The rest is kept for the efficient model and for trouble.
@@ -21,7 +21,14 @@ from shunt_trio.wire.headers import UNIFIED, Headers, find
 ROOM_AT_START, ROOM_GAINED = 0.25, 0.55
 NEAR_LIMIT = 0.9
 
-_SUBSCRIPTION_WINDOWS = {"5h": 5 * 3600, "7d": 7 * 86_400}
+USUAL_WINDOWS = ("5h", "7d")  # every subscription has these, and they bind all its models
+
+# The header that says how much of a subscription's window is used, with that window's name in it.
+# The one about overage tells of the credits that pay beyond the limits, and is no limit itself.
+_UTILIZATION = re.compile(re.escape(UNIFIED) + rb"(?!overage)([a-z0-9_-]{1,40})-utilization")
+_LENGTH = re.compile(r"([1-9]\d?)([hd])(?![a-z])")  # at the start of such a name
+_WEEK_SECONDS = 7 * 86_400  # for a window whose name gives no length
+_OVERAGE_SECONDS = 3600  # for overage whose answer names no reset
 _MOST_USED = 5  # use may pass 1, but not by this much
 _CLOCK_SKEW_SECONDS = 3600
 
@@ -38,32 +45,77 @@ _MAX_LIMITS = 8
 
 
 class Allowance(Struct, frozen=True):
-    # `5h` or `7d`, a rate limit such as `tokens`, or the key of a budget
+    """One window of time, and how much of what it allows has been used."""
+
+    # A subscription's window such as `5h`, a rate limit such as `tokens`, or the key of a budget.
     name: Annotated[str, Meta(pattern=r"\A[\w-]+\Z")]
     used: float  # a fraction, which may pass 1
     seconds: Annotated[float, Meta(ge=1)]
     resets_at: float
     dollars: float | None = None  # of a budget
+    models: tuple[str, ...] = ()  # the only models that it binds; empty if it binds all
+    heard_at: float = 0.0  # when the request began whose answer reported it
+
+    @property
+    def is_budget(self) -> bool:
+        """Whether it comes from `[budget]`, and not from a provider."""
+        return self.dollars is not None
 
     def has_room(self, now: float) -> bool:
+        """Return whether use is under the line of room at `now`."""
         elapsed = max(1 - (self.resets_at - now) / self.seconds, 0)
         return self.used < ROOM_AT_START + ROOM_GAINED * elapsed
 
+    @property
+    def room_at(self) -> float:
+        """When there will be room if nothing more is used: at the latest, at the reset."""
+        elapsed = min((self.used - ROOM_AT_START) / ROOM_GAINED, 1)
+        return self.resets_at - (1 - elapsed) * self.seconds
+
+
+def has_usual_window(headers: Headers) -> bool:
+    """Return whether a response reports a five-hour or seven-day window, whatever its figures."""
+    return any(name in USUAL_WINDOWS for name, _ in _utilizations(headers))
+
 
 def of_subscription(headers: Headers, now: float) -> Iterator[Allowance]:
-    """The windows that a response reports. One that makes no sense is left out."""
-    for name, seconds in _SUBSCRIPTION_WINDOWS.items():
+    """Yield every window that a response reports. One that makes no sense is left out."""
+    for name, utilization in _utilizations(headers):
         try:
-            used = float(find(headers, b"%b%b-utilization" % (UNIFIED, name.encode())))
+            used = float(utilization)
             left = float(find(headers, b"%b%b-reset" % (UNIFIED, name.encode()))) - time.time()
         except ValueError:
             continue
+        length = _LENGTH.match(name)
+        seconds = int(length[1]) * _UNITS[length[2]] if length else _WEEK_SECONDS
         if 0 <= used <= _MOST_USED and -seconds <= left <= seconds + _CLOCK_SKEW_SECONDS:
             yield Allowance(name, used, seconds, now + left)
 
 
+def _utilizations(headers: Headers) -> Iterator[tuple[str, bytes]]:
+    """Yield the name of each window in `headers`, and the fraction used as it is written."""
+    for header, value in headers:
+        match = _UTILIZATION.fullmatch(header)
+        if match:
+            yield match[1].decode(), value
+
+
+def end_of_overage(headers: Headers, now: float) -> float | None:
+    """Return when a subscription's overage ends, or None if this answer reports no overage."""
+    if not is_overage(headers):
+        return None
+    try:
+        left = float(find(headers, UNIFIED + b"reset")) - time.time()
+    except ValueError:
+        left = 0
+    if 0 < left <= _LONGEST_SECONDS:
+        return now + left
+    used_up = [window for window in of_subscription(headers, now) if window.used >= 1]
+    return max((window.resets_at for window in used_up), default=now + _OVERAGE_SECONDS)
+
+
 def is_overage(headers: Headers) -> bool:
-    """Whether a subscription's answer was served beyond its limits, and so is charged for."""
+    """Return whether a subscription's answer was served beyond its limits, and so is paid for."""
     status, overage = (find(headers, UNIFIED + name) for name in (b"status", b"overage-status"))
     is_beyond = status == b"rejected" and overage.startswith(b"allowed")
     return is_beyond or find(headers, UNIFIED + b"overage-in-use") == b"true"

@@ -7,9 +7,7 @@ from enum import StrEnum, auto
 
 from msgspec.structs import replace
 
-from shunt_trio.config.resolved import Backend
 from shunt_trio.config.schema import CatalogEntry
-from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.markers import LONG_LIFE
 from shunt_trio.wire.usage import Usage
 
@@ -21,26 +19,18 @@ SEARCH_DOLLARS = 0.01
 
 
 class Payer(StrEnum):
-    KEY = auto()  # only this counts toward a budget
-    GUEST = auto()  # the own key of another person, who has no token
+    """Whose money a call is. `wallet.py` works that out."""
+
+    KEY = auto()  # the owner, by the token: with an API key or a Console sign-in
+    GUEST = auto()  # another person, who has no token of the gateway's and pays for themselves
     SUBSCRIPTION = auto()
-    OVERAGE = auto()  # a subscriber, for use beyond the plan's limits
+    OVERAGE = auto()  # the owner, for use beyond a subscription's limits
     NOBODY = auto()
 
-    @classmethod
-    def of(cls, backend: Backend, hints: Hints) -> "Payer":
-        if backend.upstream.auth == "none":
-            return cls.NOBODY
-        is_login = backend.upstream.logins or (backend.is_passthrough and hints.is_subscriber)
-        if is_login:
-            return cls.SUBSCRIPTION
-        return cls.GUEST if hints.is_guest else cls.KEY
-
-
-def costs_money(backend: Backend, hints: Hints) -> bool:
-    entry = backend.prices
-    is_free = entry is not None and entry.input_price == entry.output_price == 0
-    return Payer.of(backend, hints) is Payer.KEY and not is_free
+    @property
+    def is_budgeted(self) -> bool:
+        """Whether its calls count toward `[budget]`."""
+        return self is Payer.KEY or self is Payer.OVERAGE
 
 
 def plus(a: Dollars, b: Dollars) -> Dollars:

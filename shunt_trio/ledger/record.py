@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from shunt_trio.config.resolved import Backend, Chain, Config
 from shunt_trio.config.routers import Tiers
-from shunt_trio.cost.allowances import is_overage
 from shunt_trio.cost.prices import Payer, by_model
 from shunt_trio.ledger.rows import (
     CLIENT_LEFT,
@@ -115,7 +114,9 @@ class Record(Struct):
             else None,
             failures=failures,
             upstream=served.backend.upstream.name if served and failures else None,
-            payer=self._payer(served.backend if served else self.chain(self.target)[0]),
+            payer=self.turn.wallet.paid_by(
+                served.backend if served else self.chain(self.target)[0]
+            ),
             spilled=bool(served and self._has_spilled(served.backend)),
             over_budget=self.is_over_budget and served is None,
             estimated=any(bill.usage.is_estimate for bill in bills),
@@ -138,21 +139,13 @@ class Record(Struct):
     def _bills_of(
         self, purpose: Purpose, backend: Backend, usage: Usage, account: str = ""
     ) -> Iterator[Bill]:
-        payer = self._payer(backend)
+        payer = self.turn.wallet.paid_by(backend)
         for model, used in by_model(backend.priced_as, usage):
             if used.cache_creation_1h is None:
                 is_long = used.cache_creation and self.turn.cache_life == LONG_LIFE
                 used = replace(used, cache_creation_1h=used.cache_creation if is_long else 0)
             yield Bill(purpose, printable(model), backend.upstream.name, account, payer, used)
             purpose = purpose if purpose is Purpose.BASELINE else Purpose.PASS
-
-    def _payer(self, backend: Backend) -> Payer:
-        payer = Payer.of(backend, self.turn.hints)
-        is_charged = payer is Payer.SUBSCRIPTION and any(
-            fact.status < 300 and fact.backend.place == backend.place and is_overage(fact.headers)
-            for fact in self.facts(Responded)
-        )
-        return Payer.OVERAGE if is_charged else payer
 
     def _failures(self) -> tuple[Failure, ...]:
         failed = (
@@ -163,9 +156,9 @@ class Record(Struct):
         return tuple(dict.fromkeys(failed))[:MAX_FAILURES]
 
     def _has_spilled(self, backend: Backend) -> bool:
-        hints, decision = self.turn.hints, self.decision
-        if Payer.of(backend, hints) is not Payer.KEY:
+        wallet, decision = self.turn.wallet, self.decision
+        if wallet.paid_by(backend) is not Payer.KEY:
             return False
         is_stand_in = decision and decision.source in (Source.FALLBACK, Source.CONTEXT_WINDOW)
         meant = self.tiers.other(self.target) if self.tiers and is_stand_in else self.target
-        return Payer.of(self.chain(meant)[0], hints) is Payer.SUBSCRIPTION
+        return wallet.paid_by(self.chain(meant)[0]) is Payer.SUBSCRIPTION

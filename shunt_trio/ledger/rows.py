@@ -48,7 +48,7 @@ class Bill(Struct):
         """Give it a price, if it has none yet and the catalog has."""
         if self.dollars is None:
             self.dollars = price(config.catalog_entry(self.model), self.usage, SHORT_LIFE)
-        if self.payer is Payer.KEY:
+        if self.payer.is_budgeted:
             self.budgeted = self.dollars or 0.0
             if self.dollars is None:
                 self.budgeted = price(config.catalog[BUDGETED_AS], self.usage, SHORT_LIFE) or 0.0

@@ -18,6 +18,7 @@ from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, public_id
 from shunt_trio.config.schema import Model
 from shunt_trio.cost.prompt_cache import Prompt, with_cached
+from shunt_trio.cost.wallet import Wallet
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Entry, Totals
 from shunt_trio.replay.keep_warm import SimulatedKeepWarm
@@ -25,6 +26,7 @@ from shunt_trio.replay.requests import RecordedTurn
 from shunt_trio.routing.base import Decision, Refusal, Tier, Turn
 from shunt_trio.routing.dispatch import Answer, Dispatcher
 from shunt_trio.routing.facts import Flipped, Scored
+from shunt_trio.routing.state import State
 from shunt_trio.upstream.call import Answered, Caller
 from shunt_trio.wire.message import History
 from shunt_trio.wire.request import Request
@@ -138,7 +140,7 @@ class Replayer:
         self._last_tiers: dict[bytes, Tier | None] = {}  # by agent
 
     async def take(self, recorded: RecordedTurn) -> Entry:
-        turn = _turn(self._model, recorded)
+        turn = _turn(self._model, recorded, self._dispatcher.state)
         record = Record(self._config, turn, tiers=self._tiers, status=200)
         delivery = _SimulatedDelivery(record, self._dispatcher, recorded.usage)
         ended = self._keep_warm.before(recorded) if self._keep_warm else None
@@ -160,9 +162,10 @@ class Replayer:
         return entry
 
 
-def _turn(model: ModelId, recorded: RecordedTurn) -> Turn:
+def _turn(model: ModelId, recorded: RecordedTurn, state: State) -> Turn:
     """A transcript holds no request, so what a turn would work out from one is set here."""
-    turn = Turn(model, recorded.hints, _NO_REQUEST, recorded.at)
+    wallet = Wallet(state, recorded.hints, _NO_REQUEST, recorded.at)
+    turn = Turn(model, recorded.hints, _NO_REQUEST, recorded.at, wallet)
     turn.history, turn.tools_called = recorded.history, recorded.history.tools_called
     turn.cache_life, turn.size, turn.is_side = recorded.cache_life, recorded.usage.prompt, False
     turn.prompt = Prompt(turn.history.messages, turn.now, turn.cache_life, recorded.compacted)

@@ -46,6 +46,7 @@ _SOURCES = {
         "Plan mode, ultrathink, a high effort or a Plan agent asked for it.",
     ),
     Source.ON_PACE: ("on pace", "Your limits have room for the capable model."),
+    Source.OFF_PACE: ("off pace", "A limit is being used up too fast for the capable model."),
     Source.NEAR_LIMIT: ("near the limit", "A limit is 90% used, and this model makes it last."),
     Source.PINNED: ("pinned", "You pinned the session to this tier."),
     Source.JUDGE: ("judge's choice", "A judge read the task and chose this model."),

@@ -14,8 +14,8 @@ from msgspec import Struct
 
 from shunt_trio.config.resolved import Backend
 from shunt_trio.config.routers import ModelId, Tiers
-from shunt_trio.cost.allowances import Allowance
 from shunt_trio.cost.prompt_cache import Prompt
+from shunt_trio.cost.wallet import Wallet
 from shunt_trio.wire.facts import Facts
 from shunt_trio.wire.headers import Headers
 from shunt_trio.wire.hints import Hints, account_of
@@ -46,6 +46,7 @@ class Source(StrEnum):
     CACHE_COLD = auto()
     ASKED = auto()
     ON_PACE = auto()
+    OFF_PACE = auto()
     NEAR_LIMIT = auto()
     PINNED = auto()
     JUDGE = "llm-classifier"
@@ -140,19 +141,26 @@ class Turn:
     """One request, as routers see it. Replay has no request, and sets what is derived from it."""
 
     def __init__(
-        self, model: ModelId, hints: Hints, request: Request, now: float, *, is_probe: bool = False
+        self,
+        model: ModelId,
+        hints: Hints,
+        request: Request,
+        now: float,
+        wallet: Wallet,
+        *,
+        is_probe: bool = False,
     ) -> None:
         self.model = model
         self.hints = hints
         self.request = request
         self.now = now
+        self.wallet = wallet
         self.unix_time = now  # for the time of day; unlike `now`, it follows a clock that is set
         self.headers: Headers = []
         self.is_probe = is_probe
         self.facts: Facts = []
         self.notes: list[PlacedNote] = []  # that earlier turns left in this history
         self.may_lack_notes = False  # some may have been lost, as at a restart
-        self.budget: list[Allowance] = []  # the windows of `[budget]`
         self.decision: Decision | None = None  # once it has been settled
         self.is_nameless_child = hints.delegated and not hints.agent
         self.key = Key(model, hints.session, hints.agent) if hints.session else None
@@ -162,7 +170,7 @@ class Turn:
         self.history_key = self.key and Key("", hints.session, agent)  # under any model id
 
     def as_probe(self) -> "Turn":
-        probe = Turn(self.model, self.hints, self.request, self.now, is_probe=True)
+        probe = Turn(self.model, self.hints, self.request, self.now, self.wallet, is_probe=True)
         probe.unix_time, probe.headers = self.unix_time, self.headers
         return probe
 

@@ -16,11 +16,18 @@ from shunt_trio.routing.base import Decision, Models, Note, Plan, Release, Sourc
 from shunt_trio.routing.facts import Flipped, Scored, Stayed
 from shunt_trio.routing.judging.capability import CapabilityQuestion
 from shunt_trio.routing.judging.judge import Judge
+from shunt_trio.routing.pace import Pace
 from shunt_trio.routing.signals import Signals, extract
 from shunt_trio.routing.state import Context
 from shunt_trio.routing.state.pins import Pin
 
-_DESCENTS = (Source.DIMENSIONS, Source.SETTLED, Source.CACHE_COLD)
+_DESCENTS = (
+    Source.DIMENSIONS,
+    Source.SETTLED,
+    Source.CACHE_COLD,
+    Source.OFF_PACE,
+    Source.NEAR_LIMIT,
+)
 
 
 class Choice(Struct, frozen=True):
@@ -32,8 +39,12 @@ class Choice(Struct, frozen=True):
     capable_turns_left: int = 0
     by_judge: bool = False
     has_room: bool = False
+    gave_up_room: bool = False
+    was_guessed: bool = False
     was_asked: bool = False
     release: Release = Release.EVIDENCE  # if the tier is only kept
+    is_open: bool = False  # a judge may decide, even though the source is not `FALL_OPEN`
+    pace: Pace | None = None
 
 
 class PinnedRouter(ABC):
@@ -68,7 +79,8 @@ class PinnedRouter(ABC):
         )
         pin = self._pins.live(turn.key, self._router, turn.now)
         choice = self.choose(turn, signals, pin)
-        question = self._question(turn) if choice.source is Source.FALL_OPEN else None
+        is_open = choice.is_open or choice.source is Source.FALL_OPEN
+        question = self._question(turn) if is_open else None
 
         async def settle(models: Models) -> Decision:
             sequence, final = self._pins.next_sequence(), choice
@@ -77,7 +89,9 @@ class PinnedRouter(ABC):
                 self._judge.calls(turn)  # renews the count, which lives as long as the pin
             if question and (tier := await question.put(self._judge, turn, models)):
                 dwell = choice.dwell if tier is choice.tier else 1
-                final = Choice(tier, Source.JUDGE, dwell, by_judge=True)
+                final = Choice(
+                    tier, Source.JUDGE, dwell, by_judge=True, was_guessed=choice.was_guessed
+                )
             turn.facts.append(Scored(final.tier, final.source, signals))
             return self._pin(turn, final, sequence)
 
@@ -105,6 +119,8 @@ class PinnedRouter(ABC):
             moved_by=choice.source,
             moved_at=turn.now,
             has_room=choice.has_room,
+            gave_up_room=choice.gave_up_room,
+            was_guessed=choice.was_guessed,
             was_asked=choice.was_asked,
         )
         replaced = self._pins.write(turn.key, pin)

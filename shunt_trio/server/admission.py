@@ -14,6 +14,7 @@ from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, Noop
 from shunt_trio.net import peer
 from shunt_trio.server.exchange import Exchange
+from shunt_trio.upstream.call import COUNT_TOKENS
 from shunt_trio.wire.headers import Headers, bare_credential, find
 from shunt_trio.wire.response import ApiError
 
@@ -28,6 +29,15 @@ def keep_out_web_pages(headers: Headers, listening: Address, *, is_for_our_page:
     # An HTTP/1.0 client may name no host. A browser always names one.
     if host and is_loopback(listening.host) and not is_loopback(name):
         raise ApiError(403, "the Host header must be localhost or a loopback address")
+
+
+def may_spend(exchange: Exchange) -> bool:
+    """Return whether a request could cost money.
+
+    A path that we do not know could, as a batch does, unless it only reads or stops something.
+    """
+    is_free = exchange.path == COUNT_TOKENS or exchange.path.endswith("/cancel")
+    return not is_free and exchange.method not in ("GET", "HEAD", "DELETE")
 
 
 class Visitor:

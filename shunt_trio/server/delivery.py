@@ -4,7 +4,6 @@ A turn may make three kinds of call: its own, which is relayed as it arrives; a 
 whose answer is *held*, so that a judge can read it first.
 """
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 
@@ -12,18 +11,15 @@ import trio
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from shunt_trio import clock
 from shunt_trio.config.resolved import Backend, Chain
 from shunt_trio.config.routers import ModelId, public_id
-from shunt_trio.cost.prices import costs_money
 from shunt_trio.ledger.record import Record
 from shunt_trio.routing.base import Bounds, Decision, Held, Outcome, Refusal
 from shunt_trio.routing.dispatch import Answer
 from shunt_trio.routing.fallback import SHORT_LIMIT_SECONDS
 from shunt_trio.server.admission import Visitor
 from shunt_trio.server.exchange import Exchange
-from shunt_trio.text import dollars
-from shunt_trio.upstream.call import COUNT_TOKENS, MESSAGES, Call, Caller
+from shunt_trio.upstream.call import MESSAGES, Call, Caller
 from shunt_trio.upstream.chain import Responded, Upstreams
 from shunt_trio.upstream.credentials import for_judge
 from shunt_trio.upstream.reply import Events, Reply
@@ -63,7 +59,7 @@ class LiveDelivery:
         self._exchange = exchange
         self._record = record
         self._visitor = visitor
-        self._used_up = [w for w in turn.budget if w.used >= 1 and _may_spend(exchange)]
+        self._wallet = turn.wallet
         self._call = Call(
             record.config,
             turn.model,
@@ -82,24 +78,16 @@ class LiveDelivery:
         return self._visitor.may_reach([target])
 
     def affords(self, target: ModelId) -> bool:
-        return not self._used_up or bool(self._backends(target))
+        return bool(self._backends(target))
 
     def _backends(self, target: ModelId) -> Chain:
         """Less those that cost money, once a budget is used up."""
-        chain, hints = self._record.chain(target), self._record.turn.hints
-        return tuple(b for b in chain if not costs_money(b, hints)) if self._used_up else chain
+        return tuple(each for each in self._record.chain(target) if not self._wallet.bars(each))
 
     def _over_budget(self, target: ModelId) -> Refusal:
-        window = max(self._used_up, key=lambda window: window.resets_at)
         backend = self._record.chain(target)[0]
-        keys = " and ".join(f"`budget.{each.name}`" for each in self._used_up)
         self._record.is_over_budget = True
-        reset = time.strftime("%a %d %b %H:%M", time.localtime(clock.unix(window.resets_at) + 30))
-        why = (
-            f"shunt: the {window.name}'s budget of {dollars(window.dollars)} is used up, and"
-            f" {backend if backend.model else backend.upstream.name} costs money. It resets on"
-            f" {reset}. To go on, raise {keys} in shunt.toml."
-        )
+        why = self._wallet.refusal(backend)
         error = ApiError(self._exchange.protocol.over_budget_status, why, ERROR_TYPES[402])
         response = Response.error(error).with_headers([(b"x-should-retry", b"false")])
         return Refusal(response, 402, backend)
@@ -235,12 +223,6 @@ class LiveDelivery:
                 self._record.stop_reason = held.stop_reason if held else None
                 return held
         return None
-
-
-def _may_spend(exchange: Exchange) -> bool:
-    """A path that we do not know may, as a batch does, unless it only reads or stops something."""
-    is_free = exchange.path == COUNT_TOKENS or exchange.path.endswith("/cancel")
-    return not is_free and exchange.method not in ("GET", "HEAD", "DELETE")
 
 
 def _refusal(backend: Backend, reply: Reply, attempts: Sequence[Responded] = ()) -> Refusal:

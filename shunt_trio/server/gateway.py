@@ -11,7 +11,7 @@ from shunt_trio.config.address import Address
 from shunt_trio.config.resolved import Config
 from shunt_trio.cost import allowances
 from shunt_trio.cost.allowances import Allowance
-from shunt_trio.cost.prices import Payer
+from shunt_trio.cost.wallet import Wallet
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Row
 from shunt_trio.ledger.sessions import Ledger
@@ -21,16 +21,19 @@ from shunt_trio.prefill.predictors import Predictors
 from shunt_trio.report.log import log, log_turn
 from shunt_trio.report.metrics import Metrics
 from shunt_trio.report.status import ConfigStatus
-from shunt_trio.routing.base import Key, whole_session
+from shunt_trio.routing.base import whole_session
 from shunt_trio.routing.dispatch import Dispatcher
-from shunt_trio.routing.state import Reading, State
-from shunt_trio.server.admission import Capacity, Visitor
+from shunt_trio.routing.state import State, wallet_keys
+from shunt_trio.server.admission import Capacity, Visitor, may_spend
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.keep_warm import KeepWarm, Paused
 from shunt_trio.server.saving import Saving
 from shunt_trio.text import printable
+from shunt_trio.upstream.call import MESSAGES, Caller
 from shunt_trio.upstream.chain import Responded, Upstreams
+from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.parse_cache import ParseCache
+from shunt_trio.wire.request import Request
 
 
 class Runtime(Struct, frozen=True):
@@ -118,6 +121,28 @@ class Gateway:
         budget = self.runtime.config.file.budget
         return allowances.of_budget(budget, self.ledger.budgeted, clock.now())
 
+    def wallet(
+        self, exchange: Exchange, visitor: Visitor, hints: Hints, request: Request, now: float
+    ) -> Wallet:
+        """Return the wallet for the turn that `exchange` brings."""
+        return Wallet(
+            self.state,
+            hints,
+            request,
+            now,
+            self.budget(),
+            is_guest=visitor.is_guest,
+            may_spend=may_spend(exchange),
+        )
+
+    def learn_who_pays(self, record: Record, exchange: Exchange) -> None:
+        """Show the turn's wallet every answer that the turn got, and save what it learns."""
+        wallet = record.turn.wallet
+        for fact in record.facts(Responded):
+            is_turn = exchange.path == MESSAGES and fact.caller is Caller.CLIENT
+            wallet.learn(fact.backend, fact.status, fact.headers, fact.began, is_turn=is_turn)
+        self.saving.changed(*wallet_keys(wallet))
+
     def record(self, record: Record, ended: Paused | None) -> None:
         """`ended` is the pause that the turn ended."""
         turn = record.turn
@@ -132,12 +157,6 @@ class Gateway:
         self.saving.changed(
             turn.key, turn.conversation_key, turn.history_key, whole_session(turn.hints.session)
         )
-        for fact in record.facts(Responded):
-            if Payer.of(fact.backend, turn.hints) is Payer.SUBSCRIPTION:
-                key = Key(fact.backend.upstream.name, turn.account)
-                windows = list(allowances.of_subscription(fact.headers, clock.now()))
-                self.state.hear(key, Reading(fact.began, windows))
-                self.saving.changed(key)
         self.metrics.add(record, row.entry)
         log_turn(record, row.entry)
 

@@ -140,7 +140,7 @@ class KeepWarm:
             is_work
             and self._gateway.runtime.config.server.keep_warm
             and backend.is_claude
-            and Payer.of(backend, hints) is Payer.KEY
+            and turn.wallet.spends_own_key(backend)
             and served.ending in (None, Ending.COMPLETED)
             and (is_attended or record.stop_reason == "tool_use")
             and usage.prompt > usage.input

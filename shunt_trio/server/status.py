@@ -125,8 +125,9 @@ def _overview(gateway: Gateway) -> Overview:
     now, state, dispatcher = clock.now(), gateway.state, gateway.runtime.dispatcher
     windows: list[tuple[str | None, Allowance]] = [
         (key.model, window)
-        for key, _ in state.subscriptions.latest(MAX_SUBSCRIPTIONS_SHOWN)
-        for window in state.windows(key, now)
+        for key, subscription in state.subscriptions.latest(MAX_SUBSCRIPTIONS_SHOWN)
+        for window in subscription.windows
+        if now < window.resets_at and not key.agent
     ]
     windows += [(None, window) for window in gateway.budget()]
     notice, config = gateway.saving.notice, gateway.config_status

@@ -57,18 +57,16 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, kind: TurnKind) -> No
         parse = kind.parse or partial(gateway.parse_cache.parse, conversation)
         request = await by_size(len(body), lambda: parse(body))
         model = public_id(request.model)
-        turn = Turn(model, hints, request, clock.now(), is_probe=exchange.path == COUNT_TOKENS)
+        visitor, now = gateway.visitor(exchange, config), clock.now()
+        wallet = gateway.wallet(exchange, visitor, hints, request, now)
+        turn = Turn(model, hints, request, now, wallet, is_probe=exchange.path == COUNT_TOKENS)
         turn.unix_time, turn.headers = time.time(), exchange.headers
 
         # Plan, and admit. Nothing has been called or written before these checks.
-        visitor = gateway.visitor(exchange, config)
         if not visitor.may_ask_for(model):
             asked = f"`{printable(model)}`" if model else "a request without a model"
             why = f"the token `{visitor.name}` may not ask for {asked}; see [server.auth.models]"
             raise ApiError(403, why)
-        turn.budget = gateway.budget()
-        if turn.budget and visitor.is_guest:
-            turn.budget, turn.hints = [], replace(hints, is_guest=True)
         plan, chain = kind.plan(runtime, turn)
         is_admitted = (
             visitor.may_use(chain)
@@ -100,6 +98,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, kind: TurnKind) -> No
             del gateway.running[id(record)]
             if exchange.running.cancel_called:
                 _note_own_error(record, faults.SHUTTING_DOWN)
+            gateway.learn_who_pays(record, exchange)
             if kind.is_for_ledger(record):
                 record.seconds = trio.current_time() - exchange.arrived
                 gateway.record(record, pause)

@@ -32,8 +32,7 @@ class Hints(Struct, frozen=True):
     compacted: bool = False
     from_claude_code: bool = False
     is_unattended: bool = False  # `claude -p`, or a program on its SDK
-    is_subscriber: bool = False  # the credential is a Claude subscription's login
-    is_guest: bool = False  # the caller is another person, so the budget is not theirs
+    is_login: bool = False  # the credential is a Claude login, of a subscription or the Console
     credential: bytes = b""  # a digest that tells callers' credentials apart
 
     @classmethod
@@ -53,7 +52,7 @@ class Hints(Struct, frozen=True):
             compacted=bool(header(b"x-claude-code-context-compacted", b"").strip()),
             from_claude_code=user_agent.startswith(b"claude-cli/"),
             is_unattended=b"sdk-" in user_agent,
-            is_subscriber=LOGIN_PREFIX in credential
+            is_login=LOGIN_PREFIX in credential
             or bool(bearer and b"oauth-" in header(b"anthropic-beta", b"")),
             credential=digest(credential),
         )

@@ -38,14 +38,16 @@ from msgspec.structs import replace
 from shunt_trio.config.load import parse
 from shunt_trio.cost import allowances
 from shunt_trio.cost.allowances import Allowance
+from shunt_trio.cost.subscription import Subscription
+from shunt_trio.cost.wallet import LoginKind, Subscriber
 from shunt_trio.replay.keep_warm import SimulatedKeepWarm
 from shunt_trio.replay.requests import SessionReader
 from shunt_trio.replay.simulation import Replayer
 from shunt_trio.replay.transcripts import find_recordings
-from shunt_trio.routing.base import Key, Tier
+from shunt_trio.routing.base import Tier
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.signals import batch_failed, estimate
-from shunt_trio.routing.state import Reading, State
+from shunt_trio.routing.state import State
 from tests.replay.scribe import Scribe
 from tests.support import configs
 from tests.support.anthropic_streams import text, thinking
@@ -127,6 +129,7 @@ async def saving(people, config_text, ends_known):
 async def timeline(recordings, config_text, limits):
     """One person's sessions, side by side as they ran, on a subscription with these limits."""
     replayer, state = replayer_of(config_text)
+    state.keep_login_kind(b"", LoginKind.SUBSCRIPTION)
     readers = (SessionReader(recording, []).turns() for recording in recordings)
     ends, used, busiest, sums = dict.fromkeys(WINDOWS, 0), Counter(), Counter(), Counter()
     for turn in heapq.merge(*readers, key=lambda turn: turn.at):
@@ -137,13 +140,13 @@ async def timeline(recordings, config_text, limits):
         if any(used[name] >= limits[name] for name in WINDOWS):
             sums["blocked"] += 1
             continue
-        turn.hints = replace(turn.hints, is_subscriber=True)
+        turn.hints = replace(turn.hints, is_login=True)
         entry = await replayer.take(turn)
         sums["capable"] += entry.tier is Tier.CAPABLE
         used.update(dict.fromkeys(WINDOWS, entry.cost))
         busiest |= used
         windows = [Allowance(n, used[n] / limits[n], WINDOWS[n], ends[n]) for n in WINDOWS]
-        state.hear(Key("anthropic", b""), Reading(turn.at, windows))
+        state.keep_subscription(Subscriber("anthropic", b""), Subscription(windows))
     return sums, busiest
 
 

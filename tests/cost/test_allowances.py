@@ -30,10 +30,10 @@ async def having_heard(config=ADAPTIVE, **windows):
     [
         ({}, "on_pace"),
         ({"h5": (0.24, 5 * HOUR)}, "on_pace"),
-        ({"h5": (0.26, 5 * HOUR)}, "no_signal"),
+        ({"h5": (0.26, 5 * HOUR)}, "off_pace"),
         ({"h5": (0.68, HOUR)}, "on_pace"),
-        ({"h5": (0.70, HOUR)}, "no_signal"),
-        ({"h5": (0, HOUR), "d7": (0.5, 144 * HOUR)}, "no_signal"),
+        ({"h5": (0.70, HOUR)}, "off_pace"),
+        ({"h5": (0, HOUR), "d7": (0.5, 144 * HOUR)}, "off_pace"),
         ({"h5": (0.9, 60)}, "near_limit"),
         ({"d7": (1.2, 60)}, "near_limit"),
         ({"h5": (0.95, -5)}, "on_pace"),
@@ -57,12 +57,11 @@ async def test_room_is_given_up_at_a_prompt_and_taken_up_when_the_cache_is_cold(
     rig = Rig(ADAPTIVE)
     rig.api.headers = limit_headers(h5=(0.85, 1000))
     sources = [await rig.subscriber(each) for each in ("", "Read", "Read text")]
-    assert sources == ["on_pace", "on_pace", "settled"]
+    assert sources == ["on_pace", "on_pace", "off_pace"]
     rig.api.headers = {}
-    for _ in range(4):  # past the reset, with the cache kept warm by the work
-        await trio.sleep(290)
-        assert await rig.subscriber("Read text Read") == "fall_open"
-    await trio.sleep(301)
+    await trio.sleep(HOUR - 10)  # past the reset, with the cache still warm
+    assert await rig.subscriber("Read text Read") == "fall_open"
+    await trio.sleep(HOUR + 1)
     assert await rig.subscriber("Read text Read text") == "on_pace"
 
 
@@ -70,7 +69,7 @@ async def test_at_nine_tenths_room_is_given_up_at_once():
     rig = Rig(ADAPTIVE)
     rig.api.headers = limit_headers(h5=(0.9, HOUR))
     sources = [await rig.subscriber(each) for each in ("", "Read", "Read Bash! Bash!")]
-    assert sources == ["on_pace", "settled", "near_limit"]
+    assert sources == ["on_pace", "near_limit", "near_limit"]
     assert await rig.subscriber("Read text", output_config={"effort": "max"}) == "asked"
 
 

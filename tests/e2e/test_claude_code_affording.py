@@ -7,12 +7,11 @@ from tests.cli.commands import User
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic
 from tests.support.anthropic_streams import limit_headers
-from tests.support.claude_code import bash, playing, turns
+from tests.support.claude_code import LOGIN, bash, playing, turns
 from tests.support.configs import OPUS, SONNET, TODAYS
 from tests.support.process import SHUNT
 
 ADAPTIVE = configs.tiers("adaptive", **TODAYS)
-LOGIN = {"ANTHROPIC_API_KEY": "", "CLAUDE_CODE_OAUTH_TOKEN": "sk-ant-oat01-dummy"}
 
 
 @pytest.fixture

@@ -26,7 +26,8 @@ async def rows_of_every_table():
     await rig.request("POST", "/pin", {"session_id": "session-1", "tier": "capable", "seconds": 60})
     state = rig.gateway.state
     keys = [Key("claude-auto", SESSION), whole_session(SESSION)]
-    keys += [key for table in (state.subscriptions, state.notes) for key, _ in table.latest(1)]
+    tables = (state.logins, state.subscriptions, state.notes)
+    keys += [key for table in tables for key, _ in table.latest(1)]
     rows = [row for row in saved.dump(state, dict.fromkeys(keys)) if row.value]
     assert {row.table for row in rows} == saved._SHAPES.keys()
     return rows

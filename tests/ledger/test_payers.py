@@ -61,8 +61,8 @@ async def test_a_judges_call_is_billed_to_its_own_key():
         ({"status": "rejected", "overage-status": "rejected"}, False),
     ],
 )
-async def test_a_subscribers_overage_is_paid_but_is_no_part_of_a_budget(said, is_paid):
-    rig = Rig(table("[budget]", day=1e-6) + tiers("adaptive"))
+async def test_a_subscribers_overage_is_paid_for(said, is_paid):
+    rig = Rig(tiers("adaptive"))
     rig.api.headers = limit_headers(h5=(1.2, 3000))
     rig.api.headers |= {f"anthropic-ratelimit-unified-{name}": v for name, v in said.items()}
     for _ in range(2):

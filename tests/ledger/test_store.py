@@ -164,7 +164,7 @@ async def test_a_date_far_ahead_erases_no_turn_no_pin_and_no_part_of_a_budget(pa
         [budget] = (await rig.status())["allowances"]
 
     def is_as_before(status):
-        return status["allowances"][0]["used"] == pytest.approx(budget["used"])
+        return status["allowances"][-1]["used"] == pytest.approx(budget["used"])
 
     suspend(years)
     async with running(path, config) as rig:

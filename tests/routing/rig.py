@@ -7,7 +7,9 @@ from collections import Counter
 import trio
 
 from shunt_trio.config.load import parse
+from shunt_trio.cost.wallet import Wallet
 from shunt_trio.routing.base import Turn
+from shunt_trio.routing.state import State
 from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.request import Request
 from tests.support import configs
@@ -209,4 +211,5 @@ def bare_turn(body, now, *who, **hints):
     """For a `Dispatcher` without a server, where a test needs thousands of turns."""
     pairs = [(name.encode(), value.encode()) for name, value in headers(*who, **hints).items()]
     asked = Request.parse(body)
-    return Turn(asked.model, Hints.read(pairs), asked, now)
+    said = Hints.read(pairs)
+    return Turn(asked.model, said, asked, now, Wallet(State(), said, asked, now))

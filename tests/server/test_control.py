@@ -178,7 +178,9 @@ async def test_a_judges_failure_is_not_passed_off_as_its_choice():
 
 async def test_a_failover_says_who_failed_how_and_that_a_key_paid():
     both = {"anthropic": CAPABLE, "judge": CAPABLE}
-    rig = Rig(ADAPTIVE + table("[[models]]", id=CAPABLE, upstream_model=both), answer=error(429))
+    rig = Rig(ADAPTIVE + table("[[models]]", id=CAPABLE, upstream_model=both))
+    await rig.subscriber(session="earlier")
+    rig.answer = error(429)
     await rig.subscriber()
     assert await why(rig) == [
         "failover: rate limit, paid by key",

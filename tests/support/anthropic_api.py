@@ -4,7 +4,7 @@ import inspect
 
 from tests.support import anthropic_binding, anthropic_rules
 from tests.support.anthropic_billing import Billing, count_tokens
-from tests.support.anthropic_streams import error, reply
+from tests.support.anthropic_streams import error, limit_headers, reply
 from tests.support.upstream import CUT, Answer, json_answer
 
 
@@ -20,6 +20,7 @@ class Anthropic:
         self.billing = Billing(bookmarks)
         self.refusals = []
         self.headers = {}  # for every answer that is billed
+        self.subscriptions = {"dummy-login"}  # the tokens whose answers always report a window
 
     async def __call__(self, seen):
         if not seen.path.endswith(("/v1/messages", "/v1/messages/count_tokens")):
@@ -36,6 +37,8 @@ class Anthropic:
             return played
         content = anthropic_binding.signed(seen.json, played)
         answer = reply(seen, content, self.billing.charge(seen.json, content).usage)
+        if seen.headers.get("authorization", "").removeprefix("Bearer ") in self.subscriptions:
+            answer.headers |= {} if self.headers else limit_headers(h5=(0, 5 * 3600))
         answer.headers |= self.headers
         return answer
 

@@ -5,6 +5,7 @@ import json
 from tests.support.anthropic_streams import blocks_of, text, tool_use
 
 MARKER = {"type": "ephemeral"}
+LONG_MARKER = MARKER | {"ttl": "1h"}
 BETAS = (
     "claude-code-20250219,interleaved-thinking-2025-05-14,context-management-2025-06-27,"
     "mid-conversation-tool-changes-2026-07-01,effort-2025-11-24"
@@ -81,11 +82,14 @@ def request(messages="", model="claude-auto", *, marker=MARKER, **fields):
     return {key: value for key, value in (body | fields).items() if value is not None}
 
 
-def login(account="account-1"):
-    """The headers, and the body's fields, that a subscriber has in place of a key's."""
-    said = {"authorization": "Bearer dummy-login", "x-api-key": None}
-    metadata = {"user_id": json.dumps({"account_uuid": account})}
-    return said | {"anthropic-beta": f"{BETAS},oauth-2025-04-20"}, {"metadata": metadata}
+def login(account="account-1", token="dummy-login", marker=LONG_MARKER):
+    """The headers, and the arguments of `request`, that a Claude login has in place of a key's.
+
+    A subscriber's requests usually have one-hour markers, and a Console sign-in's have `MARKER`.
+    """
+    said = {"authorization": f"Bearer {token}", "x-api-key": None}
+    fields = {"metadata": {"user_id": json.dumps({"account_uuid": account})}, "marker": marker}
+    return said | {"anthropic-beta": f"{BETAS},oauth-2025-04-20"}, fields
 
 
 def headers(session="session-1", agent=None, **hints):

@@ -3,18 +3,19 @@
 The capable tier serves when the user asks for it, and for as long as a subscription is on pace,
 since an allowance that is not used expires. Otherwise it serves only while tool calls fail.
 
-Every change of tier rewrites the prompt cache. So a conversation takes up room only when its cache
-is cold anyway, one failure moves it up only if that is cheap, and it comes down only where the
-efficient tier will find its cache or has none to find.
+Every change of tier rewrites the prompt cache. So one failure moves a conversation up only if that
+is cheap, and after failures it comes down only where the efficient tier will find its cache or has
+none to find. `routing/pace.py` says when a conversation starts and stops using spare quota.
 """
 
 from itertools import islice
 
+from msgspec.structs import replace
+
 from shunt_trio.config.routers import Adaptive
-from shunt_trio.cost.allowances import NEAR_LIMIT, Allowance
-from shunt_trio.cost.prices import Payer
 from shunt_trio.cost.prompt_cache import input_cost
-from shunt_trio.routing.base import Key, Release, Source, Tier, Turn, whole_session
+from shunt_trio.routing.base import Release, Source, Tier, Turn, whole_session
+from shunt_trio.routing.pace import Room, pace_of
 from shunt_trio.routing.pinned import Choice, PinnedRouter
 from shunt_trio.routing.signals import Signals, batch_failed, estimate
 from shunt_trio.routing.state import Context
@@ -28,6 +29,8 @@ _PLAN_MODE_AFTER = {"EnterPlanMode": True, "ExitPlanMode": False}
 
 
 class AdaptiveRouter(PinnedRouter):
+    """Chooses a tier by what the user asks for, what they can afford, and how tool calls go."""
+
     counts_batches = True
 
     def __init__(self, table: Adaptive, context: Context) -> None:
@@ -38,29 +41,49 @@ class AdaptiveRouter(PinnedRouter):
         self._capable, self._efficient = map(context.config.chain, table.tiers)
 
     def choose(self, turn: Turn, signals: Signals | None, pin: Pin | None) -> Choice:
-        """The first row that applies wins. A pin by hand never gets here."""
-        up = pin if pin and pin.tier is Tier.CAPABLE else None
-        new = estimate(signals, self._rules.confidence_threshold)
+        """Return the turn's tier, and why. A turn that is pinned by hand never gets here."""
         is_prompt = turn.history.is_human_turn
-        payer = Payer.of(self._capable[0], turn.hints)
-        windows = self._windows(turn, payer)
-        is_near_limit = any(window.used >= NEAR_LIMIT for window in windows)
+        pace = pace_of(turn, pin, self._capable[0], self._rules, self._state)
         was_asked = self._prompt_asks(turn, pin, is_prompt=is_prompt)
-        has_room = not is_near_limit and self._has_room(turn, pin, payer, windows)
+        is_up = bool(pin and pin.tier is Tier.CAPABLE)
+        gave_up_room = bool(pin and (pin.has_room or pin.gave_up_room)) and not pace.room.is_used
+        # Once a conversation has lost its room, failures from before then do not keep it up.
+        is_let_go = gave_up_room and (is_prompt or not is_up) and not _has_just_failed(turn)
 
         if self._rules.follow_asks and (was_asked or self._mode_asks(turn)):
-            return Choice(Tier.CAPABLE, Source.ASKED, has_room=has_room, was_asked=was_asked)
-        if is_near_limit and not up:
-            return Choice(Tier.EFFICIENT, Source.NEAR_LIMIT)
-        if has_room:
-            return Choice(Tier.CAPABLE, Source.ON_PACE, has_room=True)
+            choice = Choice(Tier.CAPABLE, Source.ASKED, was_asked=was_asked)
+        elif pace.room.is_used:
+            choice = Choice(Tier.CAPABLE, Source.ON_PACE)
+        elif pace.room is Room.NEAR_LIMIT and not is_up:
+            choice = Choice(Tier.EFFICIENT, Source.NEAR_LIMIT)
+        elif is_let_go:
+            choice = Choice(Tier.EFFICIENT, Source.SETTLED if is_up else Source.FALL_OPEN)
+        else:
+            choice = self._by_tool_calls(turn, signals, pin if is_up else None)
+            gave_up_room = gave_up_room and is_up
+
+        if choice.tier is Tier.EFFICIENT and pace.room.is_lacking:
+            source = Source.NEAR_LIMIT if pace.room is Room.NEAR_LIMIT else Source.OFF_PACE
+            choice = replace(choice, source=source, is_open=choice.source is Source.FALL_OPEN)
+        is_guess = pace.room is Room.NOT_PACED and turn.wallet.is_guess(self._capable[0])
+        return replace(
+            choice,
+            has_room=pace.room.is_used,
+            gave_up_room=gave_up_room,
+            was_guessed=is_guess or bool(pin and pin.was_guessed and not is_prompt),
+            pace=pace,
+        )
+
+    def _by_tool_calls(self, turn: Turn, signals: Signals | None, up: Pin | None) -> Choice:
+        """Choose by failures alone. `up` is the pin of a conversation on the capable tier."""
+        new = estimate(signals, self._rules.confidence_threshold)
         if new.demands_capable:
             if up or new.source is Source.OVERRIDE or _fails_often(turn) or self._is_cheap(turn):
                 return Choice(new.tier, new.source, by_judge=bool(up and up.by_judge))
             return Choice(Tier.EFFICIENT, Source.FALL_OPEN)
         if not up:
             return Choice(new.tier, new.source)
-        if up.by_judge and not is_prompt:
+        if up.by_judge and not turn.history.is_human_turn:
             return Choice(Tier.CAPABLE, Source.STICKY, by_judge=True, release=Release.NEXT_PROMPT)
         has_settled = self._has_settled(turn)
         if has_settled and self._can_return(turn):
@@ -97,23 +120,6 @@ class AdaptiveRouter(PinnedRouter):
                 is_planning = _PLAN_MODE_AFTER.get(call.name or "", is_planning)
         return is_planning
 
-    def _windows(self, turn: Turn, payer: Payer) -> list[Allowance]:
-        if payer is Payer.SUBSCRIPTION and self._rules.pace != "never":
-            return self._state.windows(Key(self._capable[0].upstream.name, turn.account), turn.now)
-        return turn.budget if payer is Payer.KEY else []
-
-    def _has_room(
-        self, turn: Turn, pin: Pin | None, payer: Payer, windows: list[Allowance]
-    ) -> bool:
-        """Room is taken up while the cache is cold anyway, and given up at a prompt."""
-        pace = self._rules.pace
-        if pace == "never" or (pace == "subscription" and payer is not Payer.SUBSCRIPTION):
-            return False
-        is_on_pace = all(window.has_room(turn.now) for window in windows)
-        if pin and pin.has_room:
-            return is_on_pace or not turn.history.is_human_turn
-        return is_on_pace and self._state.conversation(turn).cache.is_cold(turn.prompt)
-
     def _is_cheap(self, turn: Turn) -> bool:
         """Whether this turn's input costs little more on the capable tier. Unpriced, it does."""
         conversation = self._state.conversation(turn)
@@ -147,6 +153,10 @@ class AdaptiveRouter(PinnedRouter):
     def _can_bookmark(self, turn: Turn) -> bool:
         is_trusted = self._has_bookmarks and self._state.conversation(turn).bookmarks_work
         return is_trusted and not is_full(turn.request)
+
+
+def _has_just_failed(turn: Turn) -> bool:
+    return any(map(batch_failed, islice(turn.history.latest_batches(), 1)))
 
 
 def _fails_often(turn: Turn) -> bool:

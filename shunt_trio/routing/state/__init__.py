@@ -9,6 +9,7 @@ each sub-agent. A `SessionTable` is bounded. Times are those of `clock.now`.
 | `conversations` | After the answer | Kept | With the cache's life | Kept |
 | `hand_pins` | By the user | Kept | At their time, or after an idle day | Kept |
 | `plan_mode` | By a hook, or before the call | Kept | Never | Kept |
+| `logins` | After a response that shows who pays | Kept | Never | Kept |
 | `subscriptions` | After any response | Kept | At each window's reset | Kept |
 | `draws` | Before the call | Kept, unless its targets, weights or seed changed | Never | Forgets |
 | `notes` | Before the call | Kept | Never | Keeps those whose text is the config's |
@@ -38,8 +39,9 @@ from msgspec import Struct, field
 
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import Bounded, ModelId, Random
-from shunt_trio.cost.allowances import Allowance
 from shunt_trio.cost.prompt_cache import PromptCache
+from shunt_trio.cost.subscription import Subscription
+from shunt_trio.cost.wallet import LoginKind, Subscriber, Wallet
 from shunt_trio.routing.base import (
     Decision,
     Key,
@@ -77,13 +79,6 @@ class HandPin(Struct):
 
     def is_live(self, now: float) -> bool:
         return now - self.last_turn <= HAND_PIN_IDLE_SECONDS and now < (self.until or math.inf)
-
-
-class Reading(Struct, frozen=True):
-    """A subscription's windows, as a response last reported them."""
-
-    at: float
-    windows: list[Allowance]
 
 
 class Overflow(Struct, frozen=True):
@@ -177,7 +172,8 @@ class State:
         self.draws: dict[ModelId, Draws] = {}
         self.hand_pins: SessionTable[HandPin] = SessionTable()
         self.plan_mode: SessionTable[bool] = SessionTable()  # as the client's hooks report it
-        self.subscriptions: SessionTable[Reading] = SessionTable()  # by upstream and account
+        self.logins: SessionTable[LoginKind] = SessionTable()  # by the digest of a token
+        self.subscriptions: SessionTable[Subscription] = SessionTable()  # by upstream and account
         self.notes: SessionTable[KeptNotes] = SessionTable()
         self.overflows: SessionTable[Overflow] = SessionTable()
         self.refused_media: SessionTable[RefusedMedia] = SessionTable()
@@ -191,7 +187,7 @@ class State:
         state.pins, state.pin_judge_calls = self.pins, self.pin_judge_calls
         state.conversations, state.notes = self.conversations, self.notes
         state.hand_pins, state.plan_mode = self.hand_pins, self.plan_mode
-        state.subscriptions = self.subscriptions
+        state.logins, state.subscriptions = self.logins, self.subscriptions
         state.draws = {m: each for m, each in self.draws.items() if _odds(old, m) == _odds(new, m)}
         return state
 
@@ -213,22 +209,36 @@ class State:
         pin = self.hand_pins.get(whole_session(session))
         return pin if pin and pin.is_live(now) else None
 
-    def windows(self, key: Key, now: float) -> list[Allowance]:
-        """Of a subscription. One that is past its reset is unused, and so is left out."""
-        reading = self.subscriptions.get(key)
-        return [each for each in reading.windows if now < each.resets_at] if reading else []
+    def login_kind(self, token: bytes) -> LoginKind | None:
+        """Return how a Claude login is billed, or None if no answer has shown that yet."""
+        return self.logins.get(Key("", token))
 
-    def hear(self, key: Key, reading: Reading) -> None:
-        """A slow turn may bring an older reading, and a response need not tell of every window."""
-        known = self.subscriptions.get(key) or Reading(reading.at, [])
-        if reading.windows and reading.at >= known.at:
-            windows = {each.name: each for each in (*known.windows, *reading.windows)}
-            self.subscriptions.put(key, Reading(reading.at, list(windows.values())))
+    def keep_login_kind(self, token: bytes, kind: LoginKind) -> None:
+        """Remember how a Claude login is billed. `token` is a digest."""
+        self.logins.put(Key("", token), kind)
+
+    def subscription(self, subscriber: Subscriber) -> Subscription:
+        """Return what is known of a subscription's limits, which may be nothing."""
+        return self.subscriptions.get(_key_of(subscriber)) or Subscription()
+
+    def keep_subscription(self, subscriber: Subscriber, subscription: Subscription) -> None:
+        """Remember a subscription's limits, in place of what was known."""
+        self.subscriptions.put(_key_of(subscriber), subscription)
 
     def too_small_for(self, turn: Turn) -> ModelId | None:
         """The target that has refused a request of this conversation no larger than this one."""
         overflow = self.overflows.get(turn.conversation_key)
         return overflow.target if overflow and turn.size >= overflow.size else None
+
+
+def _key_of(subscriber: Subscriber) -> Key:
+    """Guests are kept apart as sub-agents are, so that none can change or push out the owner's."""
+    return Key(subscriber.upstream, subscriber.account, b"guest" if subscriber.is_guest else b"")
+
+
+def wallet_keys(wallet: Wallet) -> list[Key]:
+    """Return the keys under which `wallet` has had something remembered, so it can be saved."""
+    return [*(Key("", token) for token in wallet.tokens), *map(_key_of, wallet.subscribers)]
 
 
 def _odds(config: Config, model: ModelId) -> object:

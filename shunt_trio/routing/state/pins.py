@@ -29,6 +29,8 @@ class Pin(Struct):
     moved_by: Source = Source.NO_SIGNAL  # why it came to this tier
     moved_at: float = 0.0
     has_room: bool = False  # it is on the capable tier because its allowances are on pace
+    gave_up_room: bool = False  # it has lost its room, and no call has failed since it came down
+    was_guessed: bool = False  # only a guess at who pays has kept it from room, in this prompt
     was_asked: bool = False  # its latest prompt asks for the capable tier
     owed_note: str | None = None  # a handoff note, sent with each turn until one is answered
 

@@ -19,8 +19,10 @@ from shunt_trio.config.routers import Adaptive
 from shunt_trio.config.tables import Table, keys_of
 from shunt_trio.cost.allowances import Allowance
 from shunt_trio.cost.prompt_cache import Prefix
+from shunt_trio.cost.subscription import Overage, Subscription
+from shunt_trio.cost.wallet import LoginKind
 from shunt_trio.routing.base import Key, Note, PlacedNote
-from shunt_trio.routing.state import Conversation, HandPin, KeptNotes, Reading, State
+from shunt_trio.routing.state import Conversation, HandPin, KeptNotes, State
 from shunt_trio.routing.state.pins import Pin
 from shunt_trio.wire.rawjson import encode, view
 
@@ -50,7 +52,8 @@ _SHAPES: dict[str, Any] = {
     "conversations": Conversation,
     "hand_pins": HandPin,
     "plan_mode": bool,
-    "subscriptions": Reading,
+    "logins": LoginKind,
+    "subscriptions": Subscription,
     "notes": _SavedNotes,
 }
 _ROW_GOES_WITH_ITS_VALUE = "hand_pins"  # the others expire
@@ -59,8 +62,8 @@ _TIMES: dict[type, tuple[str, ...]] = {
     Pin: ("last_seen", "expires", "moved_at"),
     HandPin: ("last_turn", "until"),
     Prefix: ("at",),
-    Reading: ("at",),
-    Allowance: ("resets_at",),
+    Allowance: ("resets_at", "heard_at"),
+    Overage: ("heard_at", "until"),
 }
 
 

@@ -91,3 +91,8 @@ def ahead() -> float:
 def unix(moment: float | None = None) -> float:
     """A time of `now`, or else the present, as a Unix time."""
     return (now() if moment is None else moment) - ahead()
+
+
+def zone() -> int:
+    """Return the local time zone's present offset from UTC, in seconds."""
+    return time.localtime(time.time()).tm_gmtoff

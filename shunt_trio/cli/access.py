@@ -57,6 +57,10 @@ class NoSuchEndpoint(Failure):
     """The gateway answered 404, as an older version does for a newer endpoint."""
 
 
+class Ambiguous(Failure):
+    """The gateway answered 409: the request could mean several things, which the message lists."""
+
+
 class _Error(Struct):
     message: str
 
@@ -147,6 +151,8 @@ class Access:
             why = self._explain(status, body)
             if status == HTTPStatus.NOT_FOUND:
                 kind = NoSuchEndpoint
+            elif status == HTTPStatus.CONFLICT:
+                kind = Ambiguous
         except TimeoutError:
             kind, why = Unreachable, f"{self.url} gave no answer in {TIMEOUT_SECONDS} s"
         except OSError as error:

@@ -166,11 +166,28 @@ def build_parser() -> ArgumentParser:
     )
     usage.add_argument(
         "--by",
-        choices=("day", "project", "model", "session"),
+        choices=("day", "project", "model", "session", "cause"),
         default="day",
-        help="what a row is (default: day)",
+        help="what a row is (default: day); cause shows what the money was spent on",
     )
     usage.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+    why = verb(
+        "why",
+        "show where a session's money went, with its cache misses and failed turns",
+        "No gateway need be running, but only a running one knows the text of a provider's errors."
+        " Inside Claude Code, type `!shunt why`.",
+        binds=True,
+    )
+    why.add_argument(
+        "session",
+        metavar="SESSION",
+        nargs="?",
+        default="",
+        help="the start of its id, or its project (default: $CLAUDE_CODE_SESSION_ID, else this"
+        " folder's session that is in use, else its latest)",
+    )
+    why.add_argument("--json", action="store_true", help="print JSON, with every turn")
 
     service = verb(
         "service",

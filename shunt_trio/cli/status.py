@@ -109,6 +109,9 @@ def _overview(overview: Overview, report: _Report, access: Access) -> Iterator[_
         None, [*config.warnings, overview.store_problem, overview.keep_warm_problem]
     ):
         yield _row("warning", _Span(warning, _Style.WARNING))
+    if overview.is_budget_incomplete:
+        incomplete = "the budget is incomplete: earlier spend could not be read from the ledger"
+        yield _row("warning", _Span(incomplete, _Style.WARNING))
     if report.turns:
         yield _row(f"{overview.days_counted} days", *_spend(report))
     for window in overview.allowances:

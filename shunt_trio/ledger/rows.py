@@ -6,11 +6,14 @@ from enum import StrEnum, auto
 from typing import Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shunt_trio.config.catalog import BUDGETED_AS
 from shunt_trio.config.resolved import Config
 from shunt_trio.cost.miss import Miss
+from shunt_trio.cost.parts import Parts, split
 from shunt_trio.cost.prices import Dollars, Payer, plus, price
+from shunt_trio.ledger.limit_use import WindowReading
 from shunt_trio.routing.base import Outcome, Release, Source, Tier
 from shunt_trio.routing.signals import Signals
 from shunt_trio.text import printable, short_id
@@ -43,6 +46,7 @@ class Bill(Struct):
     usage: Usage  # with its cache writes split by their life
     dollars: Dollars = None
     budgeted: float = 0.0
+    parts: Parts | None = None  # of `dollars`, if it had a price when its turn ended
 
     def priced(self, config: Config) -> Self:
         """Give it a price, if it has none yet and the catalog has."""
@@ -53,6 +57,13 @@ class Bill(Struct):
             if self.dollars is None:
                 self.budgeted = price(config.catalog[BUDGETED_AS], self.usage, SHORT_LIFE) or 0.0
         return self
+
+    def split(self, config: Config, miss: Miss | None) -> Parts:
+        """Return what this call's dollars paid for. `miss` is its turn's."""
+        dollars = self.dollars or 0.0
+        if self.purpose is Purpose.ANSWER:
+            return split(config.catalog_entry(self.model), self.usage, dollars, miss)
+        return Parts(keep_warm=dollars) if self.purpose is Purpose.REFRESH else Parts(other=dollars)
 
 
 class Stay(Struct, frozen=True):
@@ -116,6 +127,7 @@ class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
     miss: Miss | None = None
     request_id: str | None = None  # the provider's id for the turn's last request
     error_type: str | None = None  # the provider's code for the error that ended the turn
+    private_id: int = 0  # finds its details in `private.py`, if it had any
 
     @property
     def answerer(self) -> str:
@@ -168,9 +180,22 @@ class Row(Struct, gc=False):
     entry: Entry
     figures: Figures
     bills: list[Bill] = []
+    readings: list[WindowReading] = []  # of the subscription that answered it
+    error_text: str = ""  # the provider's. It may quote the prompt, so it is never stored or logged
+
+    def split_bills(self, config: Config) -> None:
+        """Work out the parts of each bill that has a price."""
+        miss = self.entry.miss
+        for bill in self.bills:
+            if bill.purpose is not Purpose.BASELINE and bill.dollars is not None:
+                bill.parts = bill.split(config, miss)
+            if miss and bill.parts and bill.purpose is Purpose.ANSWER:
+                # An answer that was not billed in full has not lost the full price of its miss.
+                self.entry.miss = replace(miss, dollars=bill.parts.rewrites)
 
     @property
     def day(self) -> int:
+        """The ordinal of its calendar day, in the present time zone."""
         return date.fromtimestamp(self.entry.at).toordinal()
 
 

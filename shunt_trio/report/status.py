@@ -105,6 +105,7 @@ class Overview(Struct, kw_only=True):
     running: list[Running] = []
     refused_turns: int = 0  # for want of a token
     store_problem: str | None = None
+    is_budget_incomplete: bool = False  # earlier spend in its window could not be read
     keep_warm_problem: str | None = None
     pinnable_models: list[str] = []
 
@@ -172,6 +173,7 @@ def status_line(session: Session | None, overview: Overview, pin: PinStatus | No
     parts += [str(window) for window in budgets if window.used >= BUDGET_SHOWN_FROM]
     problems = {
         "config refused": overview.config.error,
+        "budget incomplete": overview.is_budget_incomplete,
         "ledger not saved": overview.store_problem,
         "keep-warm off": overview.keep_warm_problem,
     }

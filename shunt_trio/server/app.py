@@ -10,7 +10,7 @@ import trio
 
 from shunt_trio import __version__
 from shunt_trio.report.log import log
-from shunt_trio.server import codex, control, faults, model_list, other_paths, status
+from shunt_trio.server import codex, control, faults, model_list, other_paths, spending, status
 from shunt_trio.server.admission import keep_out_web_pages
 from shunt_trio.server.exchange import ClientLeft, Exchange, Receive, Scope, Send
 from shunt_trio.server.gateway import Gateway
@@ -45,6 +45,8 @@ ENDPOINTS = {
     "/v1/models": Endpoint("GET", model_list.list_models, needs_trust=True),
     "/routes": Endpoint("GET", model_list.list_routes),
     "/status": Endpoint("GET", status.status, needs_trust=True),
+    "/usage": Endpoint("GET", spending.usage, needs_trust=True),
+    "/why": Endpoint("GET", spending.why, needs_trust=True),
     "/statusline": Endpoint("POST", status.statusline, needs_trust=True),
     "/hooks": Endpoint("POST", control.hooks, needs_trust=True),
     "/pin": Endpoint("POST", control.pin, needs_trust=True),

@@ -3,7 +3,6 @@
 import codecs
 import time
 from contextlib import suppress
-from pathlib import PurePath
 from typing import Annotated, Literal
 
 import msgspec
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 from shunt_trio import clock
 from shunt_trio.cost.prices import Payer
 from shunt_trio.cost.prompt_cache import input_cost
+from shunt_trio.ledger import finding
 from shunt_trio.ledger.sessions import Session
 from shunt_trio.routing.base import Key, Tier, whole_session
 from shunt_trio.routing.state import HAND_PIN_IDLE_SECONDS, HandPin
@@ -26,7 +26,6 @@ from shunt_trio.wire.response import ApiError, Response
 
 MAX_HOOK_BYTES = 4 << 20  # it holds the prompt, which is not read
 MAX_PIN_BYTES = 16 << 10
-CHOICES_LISTED = 10
 
 _Object = dict[str, Raw]
 
@@ -112,34 +111,23 @@ def _choose(gateway: Gateway, asked: _PinRequest) -> bytes:
     sessions, wanted = gateway.ledger.sessions, asked.session.strip()
     if not wanted and (key := learn_names(gateway, SessionInfo(raw(asked.session_id)))):
         return key
-    recent = {key: session for key, session in sessions.items() if _is_recent(session)}
-    if wanted:
-        matches = [key for key in sessions if key == digest(wanted.encode())]
-        matches = matches or [key for key, s in recent.items() if s.names.project == wanted]
-        matches = matches or [key for key, s in sessions.items() if _is_called(s, wanted.lower())]
-    else:
-        path = PurePath(asked.folder)
-        folders = (digest(str(each).encode()) for each in (path, *path.parents))
-        found = ([key for key, s in recent.items() if s.names.folder == f] for f in folders)
-        matches = next(filter(None, found), [])
+    in_use = sessions_in_use(gateway)
+    matches = finding.matching(sessions, in_use, wanted, asked.folder)
     if len(matches) == 1:
         return matches[0]
-    what = f"`{printable(wanted)}`" if wanted else "this folder"
-    problem = f"{len(matches)} sessions match {what}" if matches else f"no session matches {what}"
-    choices = [sessions[key] for key in reversed(matches or list(recent))][:CHOICES_LISTED]
-    listed = "".join(f"\n  {each.label}  {each.title}".rstrip() for each in choices)
-    raise ApiError(404, f"{problem}; name one by its id:{listed}" if listed else problem)
+    matched = [sessions[key] for key in matches]
+    raise ApiError(404, finding.why_not_one(matched, list(in_use.values()), wanted))
+
+
+def sessions_in_use(gateway: Gateway) -> dict[bytes, Session]:
+    """Return the sessions that have not ended, and have not been idle for a day."""
+    return {key: each for key, each in gateway.ledger.sessions.items() if _is_recent(each)}
 
 
 def _is_recent(session: Session) -> bool:
     if session.ended_at is not None:
         return False
     return not session.timeline or time.time() - session.timeline[-1].at < HAND_PIN_IDLE_SECONDS
-
-
-def _is_called(session: Session, start: str) -> bool:
-    name = session.names.name.lower()
-    return session.id.startswith(start) or bool(name and name[: len(start)] == start[: len(name)])
 
 
 def _price(amount: float | None) -> str:

@@ -72,6 +72,7 @@ async def serve(
                     accepting.cancel_scope.cancel()
                 seconds = gateway.started_with.shutdown_timeout_seconds
                 supervisor.stopping()
+                gateway.saving.stopping(seconds)
                 log.info("stopping; running requests have %d s to finish", seconds)
                 await connections.drain()
                 clients.cancel_scope.relative_deadline = seconds + FAREWELL_SECONDS

@@ -36,13 +36,13 @@ from shunt_trio.wire.response import ApiError, Response
 MAX_STATUSLINE_BYTES = 64 << 10
 MAX_SUBSCRIPTIONS_SHOWN = 4
 
-_GUARDS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
-_TEXT = [(b"content-type", b"text/plain; charset=utf-8"), *_GUARDS]
+GUARDS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
+_TEXT = [(b"content-type", b"text/plain; charset=utf-8"), *GUARDS]
 _PAGE = [
     (b"content-type", b"text/html; charset=utf-8"),
     # The rest of the policy is in the document, where it holds for a saved report too.
     (b"content-security-policy", b"frame-ancestors 'none'"),
-    *_GUARDS,
+    *GUARDS,
 ]
 
 
@@ -69,7 +69,7 @@ async def status(gateway: Gateway, exchange: Exchange) -> None:
     upstreams = gateway.upstreams
     accounts = [*map(_account, upstreams.pools.standings(gateway.runtime.config, upstreams.tokens))]
     overview = replace(_overview(gateway), claude_command=gateway.claude_command, accounts=accounts)
-    await exchange.begin(200, [JSON, *_GUARDS])
+    await exchange.begin(200, [JSON, *GUARDS])
     for piece in status_json(gateway.ledger, overview, pins, since, max(most, 0)):
         await exchange.write(piece)
         await trio.lowlevel.checkpoint()
@@ -151,6 +151,10 @@ def _overview(gateway: Gateway) -> Overview:
         ],
         refused_turns=gateway.refused_turns,
         store_problem=gateway.saving.problem,
+        is_budget_incomplete=any(
+            window.resets_at - window.seconds < gateway.saving.complete_since
+            for window in gateway.budget()
+        ),
         keep_warm_problem=gateway.keep_warm.problem,
         pinnable_models=[model for model in dispatcher.routers if dispatcher.tiers(model)],
     )

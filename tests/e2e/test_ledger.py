@@ -113,6 +113,64 @@ async def test_a_disk_that_takes_nothing_more_stops_no_turn(tmp_path, upstream, 
         assert (await shunt.status())["turns"] == 200
 
 
+@needs_namespaces
+@pytest.mark.parametrize("was_killed", [False, True], ids=["after a stop", "after a kill"])
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "mount -t tmpfs -o size=1m none .local && cp -a kept/. .local"
+        " && (cat /dev/zero >.local/filler 2>/dev/null || true)",
+        "mount --bind -o ro kept .local",
+    ],
+    ids=["full", "read-only"],
+)
+async def test_a_disk_that_takes_nothing_more_still_gives_the_budget_and_usage(
+    tmp_path, upstream, trouble, was_killed
+):
+    config = configs.table("[budget]", day=0.0001) + adaptive(upstream)
+    async with run_shunt(tmp_path, config) as shunt:
+        assert (await shunt.turn(request(), headers())).status_code == 200
+        if was_killed:
+            while not await rows(tmp_path):  # noqa: ASYNC110
+                await trio.sleep(0.1)
+            shunt.process.kill()
+    (tmp_path / ".local").rename(tmp_path / "kept")
+    script = f'mkdir -p .local && {trouble} && exec "$@"'
+    command = ("unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *SHUNT)
+    async with run_shunt(tmp_path, config, command=command) as shunt:
+        assert (await shunt.turn(request(), headers())).status_code == 402
+    [day] = json.loads(await User(tmp_path).shunt("usage", "--json", command=command))["rows"]
+    assert day["paid"] == pytest.approx(upstream.handler.billing.total)
+
+
+async def test_a_stop_waits_for_another_process_to_unlock_the_ledger(tmp_path, upstream):
+    async with run_shunt(tmp_path, adaptive(upstream)) as shunt:
+        await shunt.turn(request(), headers())
+        while not await rows(tmp_path):  # noqa: ASYNC110
+            await trio.sleep(0.1)
+        with closing(sqlite3.connect(tmp_path / STORE, isolation_level=None)) as other:
+            other.execute("BEGIN EXCLUSIVE")
+            for _ in range(5):
+                await shunt.turn(request(), headers())
+            shunt.process.terminate()
+            await trio.sleep(2.5)
+        await shunt.process.wait()
+    assert [day["turns"] for day in await rows(tmp_path)] == [6]
+
+
+async def test_a_stop_that_finds_the_ledger_locked_to_the_end_logs_what_was_lost(
+    tmp_path, upstream
+):
+    config = configs.table("[server]", shutdown_timeout_seconds=1) + adaptive(upstream)
+    async with run_shunt(tmp_path, config) as shunt:
+        with closing(sqlite3.connect(tmp_path / STORE, isolation_level=None)) as other:
+            other.execute("BEGIN EXCLUSIVE")
+            for _ in range(5):
+                await shunt.turn(request(), headers())
+            shunt.process.terminate()
+            await shunt.logged("the ledger has lost 5 turns")
+
+
 async def test_shunt_pin_finds_the_session_of_its_client_or_of_its_folder(tmp_path, upstream):
     user = User(tmp_path)
     async with run_shunt(tmp_path, adaptive(upstream)) as shunt:

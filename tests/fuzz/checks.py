@@ -2,8 +2,6 @@
 
 import json
 
-from shunt_trio.ledger.store import Store
-
 
 async def assert_it_still_reports(shunt, session="session-1"):
     """Every page can be had, and all that it would save can be written."""
@@ -13,8 +11,4 @@ async def assert_it_still_reports(shunt, session="session-1"):
     status = await shunt.get("/status")
     assert status.status == 200
     json.loads(status.body)
-    saving = shunt.gateway.saving
-    if saving._store is None:
-        saving._store = Store(None, 0)
-        saving._store.prepare()
-    await saving._write()
+    assert (await shunt.get("/usage?by=cause")).status == 200

@@ -3,7 +3,7 @@
 import shutil
 import sqlite3
 import time
-from contextlib import asynccontextmanager, closing
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,62 +11,20 @@ import pytest
 import trio
 import trio.testing
 
-from shunt_trio import clock
-from shunt_trio.ledger.store import FORMAT, Store, default_path
+from shunt_trio.ledger.formats import FORMAT
+from shunt_trio.ledger.store import Store, default_path
 from shunt_trio.server import saving
 from shunt_trio.wire.usage import Usage
+from tests.ledger.stored import ADAPTIVE, a_new_process, running, turns_in, until, use
 from tests.report import made_up
-from tests.routing.rig import FAILING, NOTES, QUIET, Rig
+from tests.routing.rig import FAILING, NOTES, QUIET
 from tests.support.anthropic_streams import limit_headers
 from tests.support.configs import CAPABLE, EFFICIENT, TODAYS, table, tiers
 from tests.support.conversation import history
 
-ADAPTIVE = tiers("adaptive")
 SAMPLE = Path(__file__).with_name("format-1.sqlite")
 HOMEMADE = {"model": "homemade"}
 PRICED = table("[catalog.homemade]", input_price=1, output_price=2)
-
-
-@pytest.fixture
-def path(tmp_path, monkeypatch):
-    for name in ("GATHER_SECONDS", "RETRY_SECONDS", "LOCK_SECONDS"):
-        monkeypatch.setattr(saving, name, 0.01)
-    monkeypatch.setattr(saving, "START_SECONDS", 30)
-    return tmp_path / "state" / "ledger.sqlite"
-
-
-@asynccontextmanager
-async def running(path, config=ADAPTIVE, api=None):
-    """Leaving the block is a clean stop. An `api` that is handed on keeps its caches and bill."""
-    rig = Rig(config)
-    if api:
-        api.script, rig.api = rig.api.script, api
-    async with trio.open_nursery() as nursery:
-        await nursery.start(rig.gateway.saving.run, path)
-        yield rig
-        nursery.cancel_scope.cancel()
-
-
-def a_new_process(path, *options):
-    """Its clock starts from the date as it is now."""
-    clock._start.set(None)
-    return running(path, *options)
-
-
-async def until(rig, condition):
-    with trio.fail_after(10):
-        while not condition(status := await rig.status()):  # noqa: ASYNC110
-            await trio.sleep(0.01)
-    return status
-
-
-def use(path, by="day"):
-    with closing(Store(path, 1)) as store:
-        return store.use(0, by)
-
-
-def turns_in(path):
-    return sum(row.turns for row in use(path))
 
 
 async def test_after_a_restart_the_sessions_are_listed_as_they_were(path):

@@ -31,6 +31,7 @@ class Saved(NamedTuple):
     table: str
     key: Key
     value: bytes | None  # JSON; None takes the row out
+    clock_was_ahead: float = 0.0  # seconds by which it seems to have been saved in the future
 
 
 class _SavedNote(Struct):
@@ -92,9 +93,9 @@ def dump(state: State, keys: Iterable[Key]) -> Iterator[Saved]:
 def restore(state: State, config: Config, note_texts: Iterable[str], rows: list[Saved]) -> None:
     """What `state` has learnt meanwhile is newer, and stays."""
     texts = {_sum(text): text for text in note_texts}
-    ahead = clock.ahead()
-    for table, key, data in rows:
-        value = _moved(view(data or b"", _SHAPES[table]), ahead) if table in _SHAPES else None
+    for table, key, data, clock_was_ahead in rows:
+        shift = clock.ahead() - clock_was_ahead
+        value = _moved(view(data or b"", _SHAPES[table]), shift) if table in _SHAPES else None
         if isinstance(value, Pin):
             router = config.models[key.model].router if key.model in config.models else None
             is_same = value.router == _sum(router)

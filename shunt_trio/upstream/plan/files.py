@@ -17,7 +17,7 @@ from typing import Annotated, Self
 
 import msgspec
 import trio
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
 from shunt_trio.config.plan import ACCOUNT_NAME, DEFAULT_LOGIN, ISSUER, PLAN, may_stand_for
@@ -56,6 +56,8 @@ class Login(Struct, frozen=True, kw_only=True):
     refresh_token: Token = ""
     expires_at: float = 0
     earliest_refresh_at: float = 0
+    # It shows whether the two times above came from a clock that was ahead. Release 0.2.0 lacks it.
+    granted_at: float | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         if not may_stand_for(self.issuer, ISSUER):

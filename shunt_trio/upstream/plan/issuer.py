@@ -80,6 +80,7 @@ class Grant(Struct):
             expires_at=expires_at if self.access_token else now,
             # That time is by the issuer's clock. Ours may differ, and must not strand the login.
             earliest_refresh_at=min(earliest, expires_at - EXPIRY_DOUBT_SECONDS),
+            granted_at=now,
         )
 
 

@@ -18,7 +18,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import trio
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, field
 
 from shunt_trio import clock
 from shunt_trio.config.secrets import Secret
@@ -30,6 +30,7 @@ from shunt_trio.upstream.plan.issuer import Issuer, IssuerError
 EARLY_SECONDS = 300  # before a token expires
 PAUSE_SECONDS = 5  # after a refresh that failed, unless the issuer asks for longer
 MAX_PAUSE_SECONDS = 600
+SET_BACK_SECONDS = 60  # a smaller change of the clock does not matter to a token
 
 # The issuer's codes for a refresh token that will never work again.
 _ENDED = (
@@ -154,6 +155,9 @@ def _is_good(login: Login, refused: str | None) -> bool:
 
 
 def _is_due(login: Login, refused: str | None) -> bool:
+    """Return whether the login should be refreshed now."""
     now = clock.unix()
+    if login.granted_at is not UNSET and now < login.granted_at - SET_BACK_SECONDS:
+        return True  # the clock has been set back, so nobody knows when the token expires
     is_wanted = login.access_token == refused or now >= login.expires_at - EARLY_SECONDS
     return is_wanted and now >= login.earliest_refresh_at

@@ -138,6 +138,21 @@ async def test_earliest_refresh_at_is_read_in_any_form_and_strands_no_login(plan
     assert plan.saved()["earliest_refresh_at"] - clock.now() == pytest.approx(seconds, abs=1)
 
 
+@pytest.mark.parametrize("ahead", [1800, 5 * 3600])
+async def test_a_login_refreshed_while_the_clock_was_ahead_goes_on_once_it_is_put_right(
+    plan, suspend, ahead
+):
+    plan.sign_in(seconds=0)
+    suspend(ahead)
+    plan.chatgpt.changes = {"earliest_refresh_at": clock.now() - ahead}  # by the issuer's clock
+    assert (await plan.turn()).status == 200
+    suspend(-ahead)
+    plan.chatgpt.changes = {}
+    plan.chatgpt.access.clear()  # the token has run out
+    assert ((await plan.turn()).status, plan.chatgpt.refreshes) == (200, 2)
+    assert ((await plan.turn()).status, plan.chatgpt.refreshes) == (200, 2)
+
+
 async def test_turns_of_two_gateways_share_one_refresh(plan, mock_clock):
     other = Plan(plan.home)
     other.chatgpt = plan.chatgpt

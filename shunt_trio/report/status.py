@@ -102,12 +102,14 @@ class Overview(Struct, kw_only=True):
     cooling_keys: list[RestingAccount] = []
     accounts: list[AccountStatus] = []
     allowances: list[Window] = []
+    reset_allowances: list[Window] = []  # windows that have reset, and had no turn since
     running: list[Running] = []
     refused_turns: int = 0  # for want of a token
     store_problem: str | None = None
     is_budget_incomplete: bool = False  # earlier spend in its window could not be read
     keep_warm_problem: str | None = None
     pinnable_models: list[str] = []
+    tier_names: dict[str, dict[Tier, str]] = {}  # for each of those, such as "Opus" and "Sonnet"
 
 
 def status_json(

@@ -7,10 +7,11 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from shunt_trio.config.routers import Tiers
 from shunt_trio.ledger.rows import Entry, Failure, Stay, Totals
 from shunt_trio.routing.base import Outcome, Release, Source, Tier
 from shunt_trio.routing.signals import CRITICAL
-from shunt_trio.text import counted, dollars, saving
+from shunt_trio.text import counted, dollars, saving, tier_names
 from shunt_trio.wire.monitor import Ending
 
 ARROWS = {Tier.CAPABLE: "↑", Tier.EFFICIENT: "↓", None: "→"}
@@ -152,6 +153,12 @@ def _staying(stay: Stay) -> Reason:
 
 def _cause(failure: Failure) -> str:
     return _STATUSES.get(failure.status, f"error {failure.status}")
+
+
+def names_by_tier(tiers: Tiers) -> dict[Tier, str]:
+    """Return what people call a router's two models, such as "Opus" and "Sonnet"."""
+    capable, efficient = tier_names(*tiers)
+    return {Tier.CAPABLE: capable, Tier.EFFICIENT: efficient}
 
 
 def spent(amount: float, unpriced_turns: int) -> str:

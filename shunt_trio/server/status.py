@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from shunt_trio import __version__, clock
 from shunt_trio.cost.allowances import Allowance
 from shunt_trio.ledger.sessions import DAYS, MAX_SESSIONS
-from shunt_trio.report import metrics
+from shunt_trio.report import metrics, words
 from shunt_trio.report.page import live_page
 from shunt_trio.report.status import (
     AccountState,
@@ -130,6 +130,8 @@ def _overview(gateway: Gateway) -> Overview:
         if now < window.resets_at and not key.agent
     ]
     windows += [(None, window) for window in gateway.budget()]
+    tiers = {model: dispatcher.tiers(model) for model in dispatcher.routers}
+    names = {model: words.names_by_tier(pair) for model, pair in tiers.items() if pair}
     notice, config = gateway.saving.notice, gateway.config_status
     return Overview(
         started_at=gateway.started_at,
@@ -144,6 +146,12 @@ def _overview(gateway: Gateway) -> Overview:
             Window(w.name, w.used, _reset(w), w.has_room(now), upstream, w.dollars)
             for upstream, w in windows
         ],
+        reset_allowances=[
+            Window(window.name, 0.0, _reset(window), has_room=True, upstream=key.model)
+            for key, subscription in state.subscriptions.latest(MAX_SUBSCRIPTIONS_SHOWN)
+            for window in subscription.windows
+            if now >= window.resets_at and not key.agent
+        ],
         running=[
             Running(short_id(each.turn.hints.session), printable(each.target), each.turn.unix_time)
             for each in gateway.running.values()
@@ -156,5 +164,6 @@ def _overview(gateway: Gateway) -> Overview:
             for window in gateway.budget()
         ),
         keep_warm_problem=gateway.keep_warm.problem,
-        pinnable_models=[model for model in dispatcher.routers if dispatcher.tiers(model)],
+        pinnable_models=list(names),
+        tier_names=names,
     )

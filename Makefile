@@ -17,10 +17,12 @@ lint: .venv/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The real Claude Code and Codex CLI, for tests/e2e. Without them those tests skip and say why.
+# The real Claude Code, Codex CLI and opencode, for tests/e2e. A test that lacks one is skipped.
 client:
 	-@test -x .tools/node_modules/.bin/claude -a -x .tools/node_modules/.bin/codex || \
 		npm install --silent --prefix .tools @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4
+	-@test -x .tools/opencode/node_modules/.bin/opencode || \
+		npm install --silent --prefix .tools/opencode opencode-ai@1.19.5
 
 # A real llama.cpp server and a small model, fetched once unless these two name your own.
 .PHONY: test-local

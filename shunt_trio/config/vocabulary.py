@@ -5,6 +5,7 @@ from typing import Annotated
 
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.tables import Table, Word, doc
+from shunt_trio.wire.clients import CLIENTS, OTHER, Client
 
 
 class Category(StrEnum):
@@ -58,13 +59,23 @@ class ToolSemantics(Table):
 
 
 class Vocabulary:
-    def __init__(self, semantics: ToolSemantics) -> None:
+    """The category of each tool name, for one router and one client."""
+
+    def __init__(self, semantics: ToolSemantics, client: Client = OTHER) -> None:
         listed = semantics.listed()
-        self._categories = _BUILT_IN | _RENAMED | listed
+        own = _named(observe=client.reads, mutate=client.edits, plan=client.plans)
+        self._categories = _BUILT_IN | _RENAMED | own | listed
         self._delegating = {b"task", b"agent"} - listed.keys()
 
     def category(self, name: str) -> Category | None:
+        """Return what a call of this tool says about the work, or None if it says nothing."""
         return self._categories.get(folded(name))
 
     def delegates(self, name: str) -> bool:
+        """Return whether this tool runs a sub-agent."""
         return folded(name) in self._delegating
+
+
+def vocabularies(semantics: ToolSemantics) -> dict[str, Vocabulary]:
+    """Return a router's vocabulary for each client, by the client's name."""
+    return {client.name: Vocabulary(semantics, client) for client in CLIENTS}

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from shunt_trio.config.resolved import Backend
 from shunt_trio.cost.pauses import ENDLESS, INTERVAL, Pause, Pauses, can_pay, rewrite_cost
 from shunt_trio.cost.prompt_cache import NotKept, Prefix, PromptCache
+from shunt_trio.wire.clients import OTHER
 from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.markers import SHORT_LIFE
 
@@ -36,7 +37,9 @@ def why_not_kept(
     `awaits_tool` says that the answer called a tool, so that another turn is sure to follow. Whose
     credential would pay is for the caller to check.
     """
-    if not hints.from_claude_code:
+    # Other agents never say that a session has ended, so only a pending call shows that it lives.
+    is_agent_at_work = hints.client is not OTHER and awaits_tool
+    if not hints.from_claude_code and not is_agent_at_work:
         return NotKept.OTHER_CLIENT
     if not backend.is_claude:
         return NotKept.NOT_CLAUDE

@@ -21,14 +21,20 @@ from shunt_trio.routing.base import Decision, Note, PlacedNote, Turn
 from shunt_trio.routing.judging.judge_input import cut
 from shunt_trio.routing.state import KeptNotes, State
 from shunt_trio.wire.edits import thinking_as_text, with_user_text
-from shunt_trio.wire.message import THINKING, Message, content_of, text_block, with_blocks
+from shunt_trio.wire.message import (
+    DROP_BLOCK,
+    THINKING,
+    Message,
+    content_of,
+    text_block,
+    with_blocks,
+)
 from shunt_trio.wire.rawjson import raw
 from shunt_trio.wire.request import Request
 
 MAX_NOTES = 64  # for each conversation
 MAX_NOTE_CHARS = 32_000
 FORKS_LOOKED_FOR = 32  # a fork inherits from one of this many latest conversations
-_DROP_BLOCK = {"prefix_mismatch_behavior": "drop_block"}
 
 
 class Notes:
@@ -124,7 +130,7 @@ def with_earlier_notes(request: Request, turn: Turn) -> Request:
         if thinking is None and any(b.type in THINKING for m in request.messages for b in m.blocks):
             thinking = {"type": "adaptive"}
         if thinking and thinking.get("type") != "disabled":
-            request = request.replace(thinking=thinking | {"block_binding": _DROP_BLOCK})
+            request = request.replace(thinking=thinking | {"block_binding": DROP_BLOCK})
     if not turn.notes or not request.messages:
         return request
     places = [[message] for message in request.raw_messages()]

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from msgspec import Struct
 
 from shunt_trio.config.routers import Pinned, Routing
-from shunt_trio.config.vocabulary import Vocabulary
+from shunt_trio.config.vocabulary import vocabularies
 from shunt_trio.routing.base import Decision, Models, Note, Plan, Release, Source, Tier, Turn
 from shunt_trio.routing.facts import Flipped, Scored, Stayed
 from shunt_trio.routing.judging.capability import CapabilityQuestion
@@ -59,7 +59,7 @@ class PinnedRouter(ABC):
         # As the config has it: for `auto`, `table` is the `stage_router` that it stands for.
         self._router: Routing = context.config.models[context.model].router or table
         self._pins = context.state.pins
-        self._vocabulary = Vocabulary(table.tool_semantics)
+        self._vocabularies = vocabularies(table.tool_semantics)
         self._judge = Judge(table, context.state.pin_judge_calls, table.session_ttl_seconds)
 
     @abstractmethod
@@ -74,8 +74,9 @@ class PinnedRouter(ABC):
 
     def plan(self, turn: Turn) -> Plan:
         table = self._table
+        vocabulary = self._vocabularies[turn.hints.client.name]
         signals = extract(
-            turn.history, table.recent_turn_window, self._vocabulary, by_batch=self.counts_batches
+            turn.history, table.recent_turn_window, vocabulary, by_batch=self.counts_batches
         )
         pin = self._pins.live(turn.key, self._router, turn.now)
         choice = self.choose(turn, signals, pin)

@@ -19,6 +19,8 @@ Whatever it says, thinking that the backend could not verify is removed, and a b
 Claude gets no tool search and no `safeguards`.
 """
 
+from collections.abc import Sequence
+
 from msgspec import Raw
 
 from shunt_trio.config.resolved import Backend
@@ -30,8 +32,8 @@ from shunt_trio.upstream.translate.options import nearest_effort, thinking_type
 from shunt_trio.upstream.translate.schemas import mended
 from shunt_trio.wire.edits import system_messages_as_reminders
 from shunt_trio.wire.headers import Headers, with_beta, without_betas
-from shunt_trio.wire.message import string
-from shunt_trio.wire.rawjson import ABSENT, edit, elements, encode, updated, view
+from shunt_trio.wire.message import DROP_BLOCK, THINKING, Block, Message, string
+from shunt_trio.wire.rawjson import ABSENT, edit, elements, encode, raw, updated, view
 from shunt_trio.wire.request import Request, effort_in
 
 MIN_THINKING_BUDGET = 1024
@@ -70,6 +72,8 @@ def fit(
             betas.append(b"mid-conversation-")
         if entry.context_window and entry.context_window < 1_000_000:
             betas.append(b"context-1m-")
+    if request.is_translated and backend.binds_thinking:
+        request = _with_loose_binding(request, backend)
     if _member(request.raw("thinking"), "block_binding"):
         if backend.binds_thinking:
             headers = with_beta(headers, BINDING_BETA)
@@ -82,7 +86,26 @@ def fit(
 
 def _is_shaped(request: Request, backend: Backend) -> bool:
     """Claude Code shapes a request for the Claude model that it names, and knows no others."""
-    return backend.is_claude and backend.model == public_id(request.model)
+    is_named = backend.is_claude and backend.model == public_id(request.model)
+    return is_named and not request.is_translated
+
+
+def _with_loose_binding(request: Request, backend: Backend) -> Request:
+    """Have the API drop thinking that no longer fits the history, in place of refusing the turn.
+
+    Agents of other protocols edit their own history, and do not recover from that refusal.
+    """
+    thinking = request.get("thinking", _Object)
+    always_thinks = backend.catalog and backend.catalog.thinking == "always"
+    if thinking is None and (always_thinks or request.found(_thinking_blocks)):
+        thinking = {"type": raw("adaptive")}
+    if thinking is None or string(thinking["type"]) == "disabled":
+        return request
+    return request.replace(thinking=thinking | {"block_binding": DROP_BLOCK})
+
+
+def _thinking_blocks(messages: Sequence[Message]) -> list[Block]:
+    return [block for message in messages for block in message.blocks if block.type in THINKING]
 
 
 def capped(request: Request, backend: Backend) -> Request:

@@ -67,6 +67,12 @@ def with_user_text(request: Request, text: str) -> Request:
 _OPEN, _CLOSE = f'"{REMINDER}\\n'.encode(), b'\\n</system-reminder>"'
 
 
+def as_reminder(text: Raw) -> Raw:
+    """Return a JSON string with `<system-reminder>` tags around it, unless it has them."""
+    quoted = bytes(text)
+    return text if quoted.startswith(_OPEN[:-2]) else Raw(_OPEN + quoted[1:-1] + _CLOSE)
+
+
 def system_messages_as_reminders(request: Request) -> Request:
     """For a backend that takes `role: "system"` messages only as text on the user's side."""
     if "system" not in [message.role for message in request.messages]:
@@ -109,9 +115,7 @@ def _with_reminders(content: list[Raw], notes: list[Block]) -> list[Raw]:
     """Only text has a form on the user's side. A marker on anything else moves back a block."""
     for note in notes:
         if note.type == "text" and is_string(note.text):
-            text = bytes(note.text)
-            text = text if text.startswith(_OPEN[:-2]) else _OPEN + text[1:-1] + _CLOSE
-            content.append(raw({"type": "text", "text": Raw(text)}))
+            content.append(text_block(as_reminder(note.text)))
         if note.marked and content and bytes(content[-1]).startswith(b"{"):
             content[-1] = edit(content[-1], cache_control=note.cache_control)
     return content

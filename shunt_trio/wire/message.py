@@ -11,15 +11,19 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
+from shunt_trio.wire.clients import OPENCODE_REFUSALS
 from shunt_trio.wire.rawjson import ABSENT, Json, edit, elements, is_object, is_string, raw, view
 
 THINKING = ("thinking", "redacted_thinking")
+# The `block_binding` by which the API drops thinking that no longer fits, with no error.
+DROP_BLOCK = {"prefix_mismatch_behavior": "drop_block"}
 REMINDER = "<system-reminder>"
-# How Claude Code opens its result for a call that was refused. The user's remark may follow.
+# How a client opens its result for a call that was refused. The user's remark may follow.
 DENIAL_OPENINGS = (
     "The user doesn't want to ",
     "Permission for this tool use was denied",
     "The agent proposed a plan that was rejected",
+    *OPENCODE_REFUSALS,
 )
 
 # Opens the signature of each thinking block that the gateway made or stamped.

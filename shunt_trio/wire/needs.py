@@ -6,7 +6,7 @@ from enum import StrEnum
 from msgspec import Raw, Struct
 
 from shunt_trio.wire.message import Block, Message, blocks_in
-from shunt_trio.wire.rawjson import ABSENT, is_array, view
+from shunt_trio.wire.rawjson import ABSENT, elements, is_array, view
 from shunt_trio.wire.request import Request
 
 
@@ -38,7 +38,12 @@ _WORDS_OF_A_REFUSAL = {
 
 class _Typed(Struct, gc=False):
     type: str | None = None
+    name: str | None = None
     input_schema: Raw = ABSENT
+
+    @property
+    def is_web_search(self) -> bool:
+        return (self.type or "").startswith("web_search_")
 
 
 def need_of(block: Block) -> Need | None:
@@ -72,11 +77,29 @@ def media_in(messages: list[Message]) -> set[Need]:
 
 
 def tools_in(request: Request) -> set[Need]:
-    return {
-        Need.WEB_SEARCH if tool.type.startswith("web_search_") else Need.BUILT_IN_TOOL
+    """Return the provider's own tools that the request cannot do without."""
+    needs = {
+        Need.WEB_SEARCH if tool.is_web_search else Need.BUILT_IN_TOOL
         for tool in request.get("tools", list[_Typed]) or ()
         if tool.type and not tool.input_schema and not tool.type.startswith(_NEEDS_NOTHING)
     }
+    if Need.WEB_SEARCH in needs and without_spare_search(request) is not request:
+        needs.remove(Need.WEB_SEARCH)
+    return needs
+
+
+def without_spare_search(request: Request) -> Request:
+    """Return the request without a web search that it merely offers beside other tools.
+
+    Codex CLI offers one with every request. If there is none, `request` itself is returned.
+    """
+    tools = request.get("tools", list[_Typed]) or []
+    searches = [tool.name for tool in tools if tool.is_web_search]
+    forced = (request.get("tool_choice", _Typed) or _Typed()).name
+    if not searches or len(searches) == len(tools) or (forced and forced in searches):
+        return request
+    pairs = zip(tools, elements(request.raw("tools")), strict=True)
+    return request.replace(tools=[original for tool, original in pairs if not tool.is_web_search])
 
 
 def media_refused(status: int, error: str, messages: list[Message]) -> frozenset[Need]:

@@ -31,14 +31,15 @@ _SURROGATE = re.compile(rb"(?i)\\ud[89ab][0-9a-f]{2}(\\ud[c-f][0-9a-f]{2})?|\\ud
 
 
 @cache
-def _decoder(shape: Any) -> msgspec.json.Decoder[Any]:
+def decoder(shape: Any) -> msgspec.json.Decoder[Any]:
+    """Return the one decoder for `shape`."""
     return msgspec.json.Decoder(shape)
 
 
 def view(data: Json, shape: type[T]) -> T | None:
     """Decode `data` as `shape`, or give None if it is absent or anything else."""
     try:
-        return _decoder(shape).decode(data) if data else None  # type: ignore[arg-type]
+        return decoder(shape).decode(data) if data else None  # type: ignore[arg-type]
     except UNREADABLE:
         return None
 
@@ -46,7 +47,7 @@ def view(data: Json, shape: type[T]) -> T | None:
 def members(data: Json) -> dict[str, Raw]:
     """The members of an object that is about to be edited, in order."""
     try:
-        found: dict[str, Raw] = _decoder(dict[str, Raw]).decode(data)
+        found: dict[str, Raw] = decoder(dict[str, Raw]).decode(data)
     except RecursionError:
         raise ApiError(400, TOO_DEEP) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

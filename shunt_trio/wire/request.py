@@ -1,6 +1,7 @@
 """A Messages request: its bytes, views of them on demand, and edits that spare the rest."""
 
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
 from typing import Self, TypeVar
 
@@ -39,8 +40,25 @@ def _output_configs(messages: Sequence[Message]) -> list[Raw]:
     return [message.output_config for message in messages if message.output_config]
 
 
+def read_object(body: Buffer) -> tuple[dict[str, Raw], Buffer]:
+    """Return the members of a request's body, and that body with any lone surrogates mended.
+
+    Raises `ApiError` for anything but a JSON object, and for one with too many values.
+    """
+    if rawjson.has_values(body, MAX_VALUES):
+        raise ApiError(413, f"the request body has too many values: {MAX_VALUES} or more")
+    try:
+        return rawjson.members(body), body
+    except ApiError:
+        body = rawjson.mend_surrogates(body)
+        return rawjson.members(body), body
+
+
 class Request:
     """Immutable. An edit gives a new request, and `body` is the client's own until then."""
+
+    # It came in another protocol, so its client has not shaped it for any Claude model.
+    is_translated = False
 
     def __init__(
         self,
@@ -56,14 +74,7 @@ class Request:
     @classmethod
     def parse(cls, body: Buffer) -> Self:
         """Raises `ApiError` for anything but a JSON object with a string `model`."""
-        if rawjson.has_values(body, MAX_VALUES):
-            raise ApiError(413, f"the request body has too many values: {MAX_VALUES} or more")
-        try:
-            fields = rawjson.members(body)
-        except ApiError:
-            body = rawjson.mend_surrogates(body)
-            fields = rawjson.members(body)
-        return cls(fields, body).checked()
+        return cls(*read_object(body)).checked()
 
     def checked(self) -> Self:
         if not self.model and self.get("model", str) is None:
@@ -136,9 +147,16 @@ class Request:
             changes["messages"] = Raw(rawjson.encode_large(messages, self.size))
             segments = self._segments_for(messages)
         edited = Request(rawjson.updated(self.fields, changes), None, segments)
+        edited.is_translated = self.is_translated
         if "messages" not in changes and "messages" in vars(self):
             edited.messages = self.messages
         return edited
+
+    def as_translated(self) -> "Request":
+        """Return this request, marked as translated from another protocol."""
+        marked = copy(self)
+        marked.is_translated = True
+        return marked
 
     def _segments_for(self, messages: list[Raw]) -> list[Segment] | None:
         """Ours, as far as an edit has left them alone."""

@@ -105,7 +105,8 @@ class AdaptiveRouter(PinnedRouter):
         return any(block.says_ultrathink for block in said)
 
     def _mode_asks(self, turn: Turn) -> bool:
-        is_planning = turn.hints.agent_type == "Plan" or self._is_planning(turn)
+        hints = turn.hints
+        is_planning = hints.is_planning or hints.agent_type == "Plan" or self._is_planning(turn)
         return is_planning or turn.request.effort in _HIGH_EFFORTS
 
     def _is_planning(self, turn: Turn) -> bool | None:

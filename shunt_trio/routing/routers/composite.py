@@ -4,7 +4,7 @@ Tool signals still decide each turn on which they have evidence. There is no pin
 """
 
 from shunt_trio.config.routers import Composite
-from shunt_trio.config.vocabulary import Vocabulary
+from shunt_trio.config.vocabulary import vocabularies
 from shunt_trio.routing.base import Decision, Models, Outcome, Plan, Source, Tier, Turn
 from shunt_trio.routing.facts import Judged, Scored
 from shunt_trio.routing.judging.capability import CapabilityQuestion
@@ -18,7 +18,7 @@ class CompositeRouter:
     def __init__(self, table: Composite, context: Context) -> None:
         self.default = Decision(table.tiers.efficient, Source.CLASSIFIER_DEFAULT)
         self._table = table
-        self._vocabulary = Vocabulary(table.stage.tool_semantics)
+        self._vocabularies = vocabularies(table.stage.tool_semantics)
         self._judge = Judge(table, context.own.judge_calls)
         self._question = CapabilityQuestion(table.classifier.base_threshold)
         self._verdicts = VerdictCache(
@@ -33,7 +33,8 @@ class CompositeRouter:
 
         async def settle(models: Models) -> Decision:
             by_judge = await self._consult(turn, models)
-            signals = extract(turn.history, stage.recent_turn_window, self._vocabulary)
+            vocabulary = self._vocabularies[turn.hints.client.name]
+            signals = extract(turn.history, stage.recent_turn_window, vocabulary)
             tier, source = self._by_signals(turn, signals) or by_judge
             if source is Source.CLASSIFIER_RETAINED:
                 turn.facts.append(Judged(Outcome.RETAINED))

@@ -7,7 +7,7 @@ stay in the history, a note at the handoff takes it back.
 from msgspec.structs import replace
 
 from shunt_trio.config.routers import PlanExecute
-from shunt_trio.config.vocabulary import Category, Vocabulary
+from shunt_trio.config.vocabulary import Category, vocabularies
 from shunt_trio.routing.base import Decision, Note, Plan, Source, Turn
 from shunt_trio.routing.judging.judge import packaged_prompt
 from shunt_trio.routing.state import Context
@@ -18,7 +18,7 @@ class PlanExecuteRouter:
     def __init__(self, table: PlanExecute, context: Context) -> None:
         self.default = Decision(table.capable_target, Source.PLANNING)
         self._table = table
-        self._vocabulary = Vocabulary(table.tool_semantics)
+        self._vocabularies = vocabularies(table.tool_semantics)
         self._handoffs = context.own.handoffs
         self._planning_prompt = table.planning_prompt or packaged_prompt("planning")
         over = packaged_prompt("planning_over")
@@ -40,7 +40,8 @@ class PlanExecuteRouter:
         return Plan.fixed(decision, lambda: self._handoffs.touch(turn.key, lambda: False))
 
     def _has_edited(self, turn: Turn) -> bool:
-        return Category.MUTATE in map(self._vocabulary.category, turn.tools_called)
+        vocabulary = self._vocabularies[turn.hints.client.name]
+        return Category.MUTATE in map(vocabulary.category, turn.tools_called)
 
     def _is_told_to_plan(self, turn: Turn) -> bool:
         """Whether the last note in the history is a planning prompt, even one since edited."""

@@ -41,7 +41,12 @@ class Backend(Struct, frozen=True, dict=True):
     prices: CatalogEntry | None = None  # the entry of `priced_as`
 
     def __str__(self) -> str:
-        return f"{self.model} at {self.upstream.name}"
+        return self.id
+
+    @cached_property
+    def id(self) -> str:
+        """What it is known by, in messages and as a key. A copy `without` media has the same."""
+        return f"{self.model[:MAX_ID]} at {self.upstream.name}"
 
     @property
     def place(self) -> tuple[str, str]:

@@ -23,11 +23,12 @@ from shunt_trio.ledger.rows import (
 from shunt_trio.routing.base import Decision, Source, Tier, Turn
 from shunt_trio.routing.facts import Baseline, Bookmarked, Judged, Scored, Stayed
 from shunt_trio.text import printable
-from shunt_trio.upstream.call import Answered, Caller
-from shunt_trio.upstream.chain import Responded
+from shunt_trio.upstream import failures
+from shunt_trio.upstream.call import Attempted, Caller
 from shunt_trio.wire.facts import Fact
 from shunt_trio.wire.markers import LONG_LIFE
 from shunt_trio.wire.monitor import Ending
+from shunt_trio.wire.response import ApiError
 from shunt_trio.wire.usage import Usage
 
 F = TypeVar("F", bound=Fact)
@@ -41,32 +42,60 @@ class Record(Struct):
     client: str | None = None  # the name of its inbound token
     algorithm: str = ""
     tiers: Tiers | None = None
-    fixed_chain: Chain | None = None  # serves whatever the target is
+    decision: Decision | None = None  # once the turn has been settled
+    failure: failures.Failure | None = None  # that the client was told of
     status: int = CLIENT_LEFT
-    stop_reason: str | None = None
-    is_over_budget: bool = False
     first_event_seconds: float | None = None
     seconds: float = 0.0
 
-    @property
-    def decision(self) -> Decision | None:
-        return self.turn.decision
-
-    def chain(self, target: str) -> Chain:
-        return self.fixed_chain or self.config.chain(target)
-
     def facts(self, kind: type[F]) -> list[F]:
+        """The turn's facts of one kind, in the order in which they came."""
         return [fact for fact in self.turn.facts if type(fact) is kind]
 
     @property
-    def served(self) -> Answered | None:
-        """The answer that the client got, as against a judge's or one that was discarded."""
-        answers = [fact for fact in self.facts(Answered) if fact.caller is Caller.CLIENT]
-        return answers[-1] if answers and 200 <= self.status < 300 else None
+    def attempts(self) -> list[Attempted]:
+        """Every attempt that was made for the turn, a judge's included."""
+        return self.facts(Attempted)
+
+    @property
+    def served(self) -> Attempted | None:
+        """The attempt whose answer the client got, as against a judge's or a discarded one."""
+        if not 200 <= self.status < 300:
+            return None
+        for fact in reversed(self.turn.facts):
+            if type(fact) is Attempted and fact.usage and fact.caller is Caller.CLIENT:
+                return fact
+        return None
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the model stopped, in the answer that the client got."""
+        served = self.served
+        return served.stop_reason if served else None
+
+    @property
+    def has_used_tokens(self) -> bool:
+        """Whether the answer that the client got has reported any."""
+        served = self.served
+        return bool(served and served.used.prompt + served.used.output)
+
+    def end_with(self, error: ApiError) -> None:
+        """Note that the gateway has cut the turn short, where it seemed that the client left."""
+        served, facts = self.served, self.turn.facts
+        if self.status == CLIENT_LEFT:
+            self.status = error.status
+        elif served and served.ending is Ending.CLIENT_DISCONNECT:
+            facts[facts.index(served)] = replace(served, ending=Ending.ERROR_EVENT)
+
+    def chain(self, target: str) -> Chain:
+        """The backends that could have served the turn as `target`."""
+        fixed = self.decision.backend if self.decision else None
+        return (fixed,) if fixed else self.config.chain(target)
 
     @property
     def target(self) -> str:
-        return self.decision.target if self.decision else self.turn.model
+        decision = self.decision
+        return decision.target if decision and decision.source else self.turn.model
 
     @property
     def tier(self) -> Tier | None:
@@ -87,17 +116,17 @@ class Record(Struct):
         )
         figures.take_amounts(bills)
         model = served.backend.model if served else self.target
-        stayed, failures = next(iter(self.facts(Stayed)), None), self._failures()
+        stayed, failed = next(iter(self.facts(Stayed)), None), self._failures()
         ahead = turn.now - turn.unix_time
         entry = Entry(
             n=0,
             at=at,
             target=printable(self.target),
             status=self.status,
-            prompt=served.usage.prompt if served else 0,
-            output=served.usage.output if served else 0,
-            cache_read=served.usage.cache_read if served else 0,
-            cache_write=served.usage.cache_creation if served else 0,
+            prompt=served.used.prompt if served else 0,
+            output=served.used.output if served else 0,
+            cache_read=served.used.cache_read if served else 0,
+            cache_write=served.used.cache_creation if served else 0,
             cost=figures.cost,
             baseline=figures.baseline,
             backend=printable(model) if model != self.target else None,
@@ -112,28 +141,30 @@ class Record(Struct):
             stay=Stay(stayed.moved_by, round(stayed.moved_at - ahead), stayed.release)
             if stayed
             else None,
-            failures=failures,
-            upstream=served.backend.upstream.name if served and failures else None,
+            failures=failed,
+            upstream=served.backend.upstream.name if served and failed else None,
             payer=self.turn.wallet.paid_by(
                 served.backend if served else self.chain(self.target)[0]
             ),
             spilled=bool(served and self._has_spilled(served.backend)),
-            over_budget=self.is_over_budget and served is None,
+            over_budget=bool(self.failure and self.failure.kind is failures.Kind.OVER_BUDGET),
             estimated=any(bill.usage.is_estimate for bill in bills),
         )
         is_main = not hints.delegated and not turn.is_side
         return Row(hints.session, printable(turn.model), is_main, entry, figures, bills)
 
-    def _bills(self, served: Answered | None) -> Iterator[Bill]:
-        for answer in self.facts(Answered):
+    def _bills(self, served: Attempted | None) -> Iterator[Bill]:
+        for answer in self.attempts:
+            if answer.usage is None:
+                continue
             purpose = Purpose.JUDGE if answer.caller is Caller.ROUTER else Purpose.DISCARDED
             purpose = Purpose.ANSWER if answer is served else purpose
-            yield from self._bills_of(purpose, answer.backend, answer.usage, answer.account)
+            yield from self._bills_of(purpose, answer.backend, answer.usage, answer.account_name)
         if served is None:
             yield Bill(Purpose.ANSWER, printable(self.target), "", "", Payer.NOBODY, Usage(), 0.0)
             return
         # A request that no router with two tiers handled is its own baseline.
-        baseline: Baseline | Answered = next(reversed(self.facts(Baseline)), served)
+        baseline = next(reversed(self.facts(Baseline)), Baseline(served.backend, served.used))
         yield from self._bills_of(Purpose.BASELINE, baseline.backend, baseline.usage)
 
     def _bills_of(
@@ -149,9 +180,9 @@ class Record(Struct):
 
     def _failures(self) -> tuple[Failure, ...]:
         failed = (
-            Failure(printable(str(fact.backend)), fact.status if fact.was_reached else 0)
-            for fact in self.facts(Responded)
-            if fact.status >= 400 and fact.caller is Caller.CLIENT
+            Failure(printable(each.backend.id), 0 if failure.is_unreached else failure.status)
+            for each in self.attempts
+            if (failure := each.failure) and each.caller is Caller.CLIENT
         )
         return tuple(dict.fromkeys(failed))[:MAX_FAILURES]
 

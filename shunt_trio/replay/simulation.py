@@ -14,23 +14,28 @@ from typing import NoReturn
 
 from msgspec import Struct, field
 
+from shunt_trio.attempts.machine import Attempts
+from shunt_trio.attempts.pools import Pools
+from shunt_trio.attempts.tiers import has_roomier
 from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, public_id
 from shunt_trio.config.schema import Model
+from shunt_trio.config.upstreams import Account
 from shunt_trio.cost.prompt_cache import Prompt, with_cached
 from shunt_trio.cost.wallet import Wallet
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Entry, Totals
 from shunt_trio.replay.keep_warm import SimulatedKeepWarm
 from shunt_trio.replay.requests import RecordedTurn
-from shunt_trio.routing.base import Decision, Refusal, Tier, Turn
-from shunt_trio.routing.dispatch import Answer, Dispatcher
+from shunt_trio.routing.base import Tier, Turn
+from shunt_trio.routing.dispatch import Dispatcher, Routed
 from shunt_trio.routing.facts import Flipped, Scored
 from shunt_trio.routing.state import State
-from shunt_trio.upstream.call import Answered, Caller
+from shunt_trio.upstream import failures
+from shunt_trio.upstream.call import Attempted, Caller
 from shunt_trio.wire.message import History
 from shunt_trio.wire.request import Request
-from shunt_trio.wire.response import TOO_LONG, ApiError, Response
+from shunt_trio.wire.response import TOO_LONG, ApiError
 from shunt_trio.wire.usage import Usage
 
 PREAMBLE_TOKENS = 15_000  # the system prompt and the tools, which have markers of their own
@@ -60,66 +65,68 @@ class Replayed(Struct):
     rows: list[TurnRow] = []  # in the order of time, if they were asked for
 
 
-class _SimulatedDelivery:
-    """Answers one turn with its recorded token counts, read or written as the cache model says."""
+class _NoJudge:
+    """The `Models` of a replay, which takes only routers that never call one."""
 
-    def __init__(self, record: Record, dispatcher: Dispatcher, usage: Usage) -> None:
-        self._record, self._dispatcher, self._usage = record, dispatcher, usage
+    def is_unusable(self, *arguments: object) -> NoReturn:
+        raise AssertionError("replay has no judge to ask")
 
-    async def ask(self, *arguments: object) -> NoReturn:
-        raise AssertionError("replay has no judge to ask, and answers every turn")
+    ask = hold = is_unusable
 
-    hold = refuse = ask
 
-    def admits(self, target: ModelId) -> bool:
-        return True
+class _TurnOfTranscript(Turn):
+    """A transcript holds no request, so this turn is given what another would read from one."""
 
-    affords = admits
+    def __init__(self, model: ModelId, recorded: RecordedTurn, state: State) -> None:
+        wallet = Wallet(state, recorded.hints, _NO_REQUEST, recorded.at)
+        super().__init__(model, recorded.hints, _NO_REQUEST, recorded.at, wallet, is_side=False)
+        self.history = recorded.history
+        self.tools_called = recorded.history.tools_called
+        self.cache_life = recorded.cache_life
+        self.size = recorded.usage.prompt
+        self.prompt = Prompt(self.history.messages, self.now, self.cache_life, recorded.compacted)
 
-    async def serve(
-        self,
-        decision: Decision,
-        request: Request,
-        commit: Callable[[Answer], None],
-        *,
-        has_other_tier: bool,
-    ) -> Refusal | None:
-        turn, backend = self._record.turn, self._record.config.chain(decision.target)[0]
+
+async def _serve(record: Record, dispatcher: Dispatcher, pools: Pools, recorded: Usage) -> None:
+    """Take a turn through the server's steps, and answer it with its recorded token counts."""
+    turn, config = record.turn, record.config
+    decision = await dispatcher.settle(turn, dispatcher.plan(turn), _NoJudge())
+    tiers = dispatcher.alternatives(turn, decision)
+    attempts = Attempts(turn, config, dispatcher.state, pools, lambda: turn.now, teaches=False)
+    for attempt in attempts.of_turn(decision, tiers):
+        backend = attempt.backend
+        decision = record.decision = attempts.decision
         window = backend.catalog and backend.catalog.context_window
-        is_too_long = window and self._usage.prompt > window
+        is_too_long = window and recorded.prompt > window
         # The turn did take place, so where no tier has room it is priced all the same.
-        tiers, fallback = self._record.tiers, self._dispatcher.fallback
-        if (
-            is_too_long
-            and has_other_tier
-            and tiers
-            and fallback.has_roomier(tiers, decision.target)
-        ):
-            return Refusal(Response.error(ApiError(400, TOO_LONG)), 400, backend, is_overflow=True)
-        cached = min(self._cached(backend, decision), self._usage.prompt)
-        usage = with_cached(self._usage, cached, turn.cache_life)
-        turn.facts.append(Answered(backend, turn.model, Caller.CLIENT, usage, None))
-        commit(Answer(backend, usage, is_whole=True))
-        return None
+        if is_too_long and tiers and has_roomier(config, tiers, decision.target):
+            attempts.ended(failures.of_broken_answer(ApiError(400, TOO_LONG).body()), [])
+            continue
+        attempts.ended(None, [])
+        routed = dispatcher.prepare(turn, decision)
+        cached = min(_cached(turn, routed, backend, dispatcher), recorded.prompt)
+        usage = with_cached(recorded, cached, turn.cache_life)
+        turn.facts.append(
+            Attempted(backend, None, turn.model, Caller.CLIENT, turn.now, 0, 200, [], usage=usage)
+        )
+        dispatcher.commit(turn, routed, backend, usage, is_whole=True)
 
-    def _cached(self, backend: Backend, decision: Decision) -> int:
-        turn = self._record.turn
-        cache, prompt = (
-            self._dispatcher.state.conversation(turn).cache,
-            self._dispatcher.prompt(turn, decision),
-        )
-        prefix = cache.find(backend, prompt)
-        if prefix is None:
-            return min(
-                cache.last_tokens(backend, turn.now), 0 if prompt.is_compacted else PREAMBLE_TOKENS
-            )
-        is_in_reach = (
-            not backend.is_claude
-            or cache.left_behind(backend, prompt) is None
-            or prefix.is_within_lookback(prompt)
-            or self._dispatcher.bookmark(turn, decision)
-        )
-        return prefix.tokens if is_in_reach else min(prefix.tokens, PREAMBLE_TOKENS)
+
+def _cached(turn: Turn, routed: Routed, backend: Backend, dispatcher: Dispatcher) -> int:
+    """How many tokens of the turn's prompt `backend` would read from its cache."""
+    cache = dispatcher.state.conversation(turn).cache
+    prompt = dispatcher.prompt(turn, routed.decision)
+    prefix = cache.find(backend, prompt)
+    if prefix is None:
+        preamble = 0 if prompt.is_compacted else PREAMBLE_TOKENS
+        return min(cache.last_tokens(backend, turn.now), preamble)
+    is_in_reach = (
+        not backend.is_claude
+        or cache.left_behind(backend, prompt) is None
+        or prefix.is_within_lookback(prompt)
+        or routed.bookmark
+    )
+    return prefix.tokens if is_in_reach else min(prefix.tokens, PREAMBLE_TOKENS)
 
 
 class Replayer:
@@ -137,18 +144,18 @@ class Replayer:
         self._keep_warm = keep_warm
         self._config, self._dispatcher, self._model = config, dispatcher, model
         self._tiers = dispatcher.tiers(model)
+        self._pools = Pools(lambda upstream: [Account("replay")])  # It needs no real account.
         self._last_tiers: dict[bytes, Tier | None] = {}  # by agent
 
     async def take(self, recorded: RecordedTurn) -> Entry:
-        turn = _turn(self._model, recorded, self._dispatcher.state)
+        turn = _TurnOfTranscript(self._model, recorded, self._dispatcher.state)
         record = Record(self._config, turn, tiers=self._tiers, status=200)
-        delivery = _SimulatedDelivery(record, self._dispatcher, recorded.usage)
         ended = self._keep_warm.before(recorded) if self._keep_warm else None
-        await self._dispatcher.carry_out(turn, self._dispatcher.plan(turn), delivery)
+        await _serve(record, self._dispatcher, self._pools, recorded.usage)
         served = record.served
         if self._keep_warm and served:
             cache = self._dispatcher.state.conversation(turn).cache
-            self._keep_warm.after(recorded, ended, cache, served.backend, served.usage.cache_read)
+            self._keep_warm.after(recorded, ended, cache, served.backend, served.used.cache_read)
 
         replayed, agent = self.replayed, recorded.hints.agent
         row = record.row(recorded.at)
@@ -160,16 +167,6 @@ class Replayer:
             replayed.flips += not record.facts(Scored) or bool(record.facts(Flipped))
         replayed.last_at, self._last_tiers[agent] = max(replayed.last_at, recorded.at), entry.tier
         return entry
-
-
-def _turn(model: ModelId, recorded: RecordedTurn, state: State) -> Turn:
-    """A transcript holds no request, so what a turn would work out from one is set here."""
-    wallet = Wallet(state, recorded.hints, _NO_REQUEST, recorded.at)
-    turn = Turn(model, recorded.hints, _NO_REQUEST, recorded.at, wallet)
-    turn.history, turn.tools_called = recorded.history, recorded.history.tools_called
-    turn.cache_life, turn.size, turn.is_side = recorded.cache_life, recorded.usage.prompt, False
-    turn.prompt = Prompt(turn.history.messages, turn.now, turn.cache_life, recorded.compacted)
-    return turn
 
 
 async def replay_session(

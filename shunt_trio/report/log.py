@@ -17,7 +17,6 @@ from shunt_trio.ledger.rows import Entry, session_name
 from shunt_trio.report.log_file import rotate_if_full
 from shunt_trio.routing.facts import Bookmarked, Judged, PredictionFailed
 from shunt_trio.text import dollars, printable, short_id
-from shunt_trio.upstream.call import Attempted
 
 log = logging.getLogger("shunt")
 
@@ -26,11 +25,13 @@ def log_turn(record: Record, entry: Entry) -> None:
     """Write a finished turn's line, after a warning for each trouble that it met."""
     model, hints, served = printable(record.turn.model), record.turn.hints, record.served
     session = session_name(hints.session_id)
-    for attempt in record.facts(Attempted):
-        if attempt.cause:
-            log.warning(
-                "upstream %s: %s", attempt.backend.upstream.name, printable(attempt.cause, 300)
-            )
+    causes = [
+        (attempt.backend.upstream.name, attempt.failure.cause)
+        for attempt in record.attempts
+        if attempt.failure and attempt.failure.cause
+    ]
+    for upstream, cause in dict.fromkeys(causes):
+        log.warning("upstream %s: %s", upstream, printable(cause, 300))
     if any(fact.is_first_refusal for fact in record.facts(Judged)):
         log.warning("%s: session %s has spent `max_judge_calls`", model, session)
     for failure in record.facts(PredictionFailed):
@@ -38,7 +39,7 @@ def log_turn(record: Record, entry: Entry) -> None:
     usage = served.usage if served else None
     fields = {
         "model": model,
-        "target": record.decision and entry.target,
+        "target": entry.source and entry.target,
         "source": entry.source,
         "backend": entry.backend,
         "upstream": served and served.backend.upstream.name,

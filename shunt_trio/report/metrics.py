@@ -3,12 +3,13 @@
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 from prometheus_client.exposition import generate_latest
 
+from shunt_trio.attempts.facts import FailoverStep, Retried, Rotated
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import public_id
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Entry
 from shunt_trio.routing.facts import Bookmarked, Flipped, Judged, Scored
-from shunt_trio.upstream.call import Answered, Attempted, FailoverStep, Retried, Rotated
+from shunt_trio.upstream.call import Attempted
 from shunt_trio.wire.facts import Fact
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
@@ -65,7 +66,8 @@ class Metrics:
         model = _label(record.config, record.turn.model)
         for fact in record.turn.facts:
             self._count(fact, record, model)
-        if decision := record.decision:
+        decision = record.decision
+        if decision and decision.source:
             self._decisions.labels(model, record.algorithm, decision.target, decision.source).inc()
         if record.first_event_seconds is not None and (served := record.served):
             milliseconds = record.first_event_seconds * 1000
@@ -83,21 +85,22 @@ class Metrics:
             self._spend.labels(model).inc(entry.cost)
             self._baseline.labels(model).inc(entry.baseline)
 
+    def _count_attempt(self, attempt: Attempted, model: str) -> None:
+        provider = attempt.backend.upstream.name
+        labels = (provider, model, attempt.caller, attempt.status)
+        self._requests.labels(*labels).inc()
+        self._latency.labels(*labels).observe(attempt.seconds * 1000)
+        for kind in _TOKEN_KINDS if attempt.usage else ():
+            self._tokens.labels(provider, model, kind).inc(getattr(attempt.usage, kind))
+        if attempt.usage and attempt.ending:
+            self._streams.labels(provider, model, attempt.ending).inc()
+
     def _count(self, fact: Fact, record: Record, model: str) -> None:
         match fact:
             case FailoverStep():
                 self._failover.labels(fact.upstream, fact.step).inc()
             case Attempted():
-                called = _label(record.config, fact.model)
-                labels = (fact.backend.upstream.name, called, fact.caller, fact.status)
-                self._requests.labels(*labels).inc()
-                self._latency.labels(*labels).observe(fact.seconds * 1000)
-            case Answered():
-                provider, called = fact.backend.upstream.name, _label(record.config, fact.model)
-                for kind in _TOKEN_KINDS:
-                    self._tokens.labels(provider, called, kind).inc(getattr(fact.usage, kind))
-                if fact.ending:
-                    self._streams.labels(provider, called, fact.ending).inc()
+                self._count_attempt(fact, _label(record.config, fact.model))
             case Scored():
                 self._stages.labels(model, fact.tier, fact.source).inc()
             case Flipped():

@@ -1,7 +1,6 @@
 """Which target serves a turn.
 
-Nothing here does I/O. `dispatch` takes a turn through the steps that all routers share, and is
-handed a `Delivery` with which to call models: the network in the server, a simulation in replay.
-Each of the `routers` only chooses, from tool `signals` or by `judging`, and what it remembers is in
-`state`.
+Nothing here does I/O. `dispatch` has the steps that all routers share. Each of the `routers` only
+chooses, from tool `signals` or by `judging`, and what it remembers is in `state`. A router that
+needs a judge is handed `Models` with which to call one.
 """

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, Self
 
 from msgspec import Struct
 
-from shunt_trio.config.resolved import Backend
+from shunt_trio.config.resolved import Backend, Chain, Config
 from shunt_trio.config.routers import ModelId, Tiers
 from shunt_trio.cost.prompt_cache import Prompt
 from shunt_trio.cost.wallet import Wallet
@@ -138,7 +138,7 @@ class PlacedNote(Struct):
 
 
 class Turn:
-    """One request, as routers see it. Replay has no request, and sets what is derived from it."""
+    """One request, as routers see it. It is built whole, and only its `facts` grow."""
 
     def __init__(
         self,
@@ -148,20 +148,24 @@ class Turn:
         now: float,
         wallet: Wallet,
         *,
+        unix_time: float | None = None,
+        headers: Headers | None = None,
         is_probe: bool = False,
+        is_side: bool | None = None,
     ) -> None:
+        """Unless `is_side` is given, the hints and the request say whether it is a side request."""
         self.model = model
         self.hints = hints
         self.request = request
         self.now = now
         self.wallet = wallet
-        self.unix_time = now  # for the time of day; unlike `now`, it follows a clock that is set
-        self.headers: Headers = []
-        self.is_probe = is_probe
+        # For the time of day. Unlike `now`, it follows a clock that is set.
+        self.unix_time = now if unix_time is None else unix_time
+        self.headers = headers or []
+        self.is_probe = is_probe  # It asks only for a count of its tokens.
+        # It is no step of the work, but a title, a suggestion or a summary.
+        self.is_side = not is_probe and hints.is_side(request) if is_side is None else is_side
         self.facts: Facts = []
-        self.notes: list[PlacedNote] = []  # that earlier turns left in this history
-        self.may_lack_notes = False  # some may have been lost, as at a restart
-        self.decision: Decision | None = None  # once it has been settled
         self.is_nameless_child = hints.delegated and not hints.agent
         self.key = Key(model, hints.session, hints.agent) if hints.session else None
         # Children without an id share a conversation that is not their parent's.
@@ -170,9 +174,17 @@ class Turn:
         self.history_key = self.key and Key("", hints.session, agent)  # under any model id
 
     def as_probe(self) -> "Turn":
-        probe = Turn(self.model, self.hints, self.request, self.now, self.wallet, is_probe=True)
-        probe.unix_time, probe.headers = self.unix_time, self.headers
-        return probe
+        """The same request as a probe, which routers plan for without writing anything."""
+        return Turn(
+            self.model,
+            self.hints,
+            self.request,
+            self.now,
+            self.wallet,
+            unix_time=self.unix_time,
+            headers=self.headers,
+            is_probe=True,
+        )
 
     @cached_property
     def history(self) -> History:
@@ -199,10 +211,6 @@ class Turn:
     def account(self) -> bytes:
         return account_of(self.request)
 
-    @cached_property
-    def is_side(self) -> bool:
-        return not self.is_probe and self.hints.is_side(self.request)
-
     @property
     def session_key(self) -> Key | None:
         """Shared by a parent and its children."""
@@ -215,13 +223,24 @@ def whole_session(session: bytes) -> Key | None:
 
 
 class Decision(Struct, frozen=True):
+    """Which target is to serve a turn, and why."""
+
     target: ModelId
     source: Source | None  # None where no router chose: a probe, or a request for a plain id
     note: Note | None = None
     thinking_as_text: bool = False  # show earlier thinking as text, on this turn alone
     answer: Response | None = None  # to give without calling the target (again)
-    refusal: "Refusal | None" = None  # what `answer` is, if it is the target's error
+    has_failed: bool = False  # `answer` is the target's error, so the other tier may stand in
     on_answer: Callable[[], object] | None = None  # called once an answer has come whole
+    backend: Backend | None = None  # If given, it alone serves the turn, whatever `target` is.
+
+    def chain(self, config: Config) -> Chain:
+        """The backends that may serve it, in failover order."""
+        return (self.backend,) if self.backend else config.chain(self.target)
+
+    def moved_to(self, other: ModelId, reason: Source) -> "Decision":
+        """The decision for the other tier to take the turn over, with the router's note."""
+        return Decision(other, reason, self.note, on_answer=self.on_answer)
 
 
 class Bounds(Struct, frozen=True):
@@ -232,30 +251,25 @@ class Bounds(Struct, frozen=True):
     idle_seconds: float = float("inf")
 
 
-class Refusal(Struct, frozen=True):
-    """An error that the client has not seen yet."""
-
-    response: Response
-    status: int  # that it stands for, which a translated error or one inside a 200 may not have
-    backend: Backend
-    message: str = ""
-    is_overflow: bool = False
-
-
 class Held(Struct, frozen=True):
     """A whole answer, or an error status, that the client has not seen."""
 
     response: Response
     message: Message | None = None  # None for an error
     stop_reason: str | None = None
-    refusal: Refusal | None = None
+    is_too_long: bool = False  # The error says that the prompt does not fit.
 
 
 class Models(Protocol):
+    """The way in which a router calls models while it settles a plan."""
+
+    def is_unusable(self, target: ModelId, tiers: Tiers) -> bool:
+        """Whether it is known beforehand that the other of `tiers` must stand in for `target`."""
+
     async def ask(self, judge: ModelId, request: Request, bounds: Bounds) -> str | Outcome:
         """The text of the judge's reply, or how the call failed."""
 
-    async def hold(self, target: ModelId, request: Request, bounds: Bounds) -> Held | None:
+    async def hold(self, target: ModelId, bounds: Bounds) -> Held | None:
         """Send the client's request and keep the answer. None if it was cut."""
 
 
@@ -270,14 +284,19 @@ class Plan(Struct, frozen=True):
     settle: Callable[[Models], Awaitable[Decision]]  # asks the judge if need be
     answer: Response | None = None  # for a probe that needs no upstream
     settles_probes: bool = False  # a probe does not stop at `target`, as asking costs no money
+    backend: Backend | None = None  # If given, only this is called, whatever `reaches` says.
 
     @classmethod
     def fixed(cls, decision: Decision, on_settle: Callable[[], object] = lambda: None) -> Self:
+        """The plan for a decision that is already made. `on_settle` runs after admission."""
+
         async def settle(models: Models) -> Decision:
             on_settle()
             return decision
 
-        return cls(decision.target, (decision.target,), settle, decision.answer)
+        return cls(
+            decision.target, (decision.target,), settle, decision.answer, backend=decision.backend
+        )
 
 
 class Router(Protocol):

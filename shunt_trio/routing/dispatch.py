@@ -1,13 +1,15 @@
-"""The steps that are the same under every router, for the server and for replay alike.
+"""The steps of routing that are the same under every router, for the server and for replay alike.
 
-`plan` finds the router, or the overlay, and steers side requests and sessions that are pinned by
-hand around it. `carry_out` settles the plan, adds a bookmark and notes, has the request sent, tries
-the other tier if need be, and commits what the answer taught.
+| Step | What it does |
+|---|---|
+| `plan` | Finds the router or the overlay, and steers side requests and pinned sessions around it |
+| `settle` | Lets the router ask its judge, and gives its decision |
+| `prepare` | Adds a bookmark and notes to the request, for the target that is to get it |
+| `commit` | Remembers what an answer has taught |
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -22,14 +24,12 @@ from shunt_trio.routing.base import (
     Models,
     Plan,
     Predictor,
-    Refusal,
     Router,
     Source,
     Turn,
 )
 from shunt_trio.routing.bookmarks import Bookmark
 from shunt_trio.routing.facts import Baseline, Bookmarked
-from shunt_trio.routing.fallback import Fallback
 from shunt_trio.routing.notes import Notes
 from shunt_trio.routing.routers.adaptive import AdaptiveRouter
 from shunt_trio.routing.routers.advisor import AdvisorRouter
@@ -48,7 +48,7 @@ from shunt_trio.routing.routers.stage_router import StageRouter
 from shunt_trio.routing.routers.subagents import FixedOverlayRouter
 from shunt_trio.routing.state import Context, Conversation, State
 from shunt_trio.wire.request import Request
-from shunt_trio.wire.response import ApiError, Response
+from shunt_trio.wire.response import ApiError
 from shunt_trio.wire.usage import Usage
 
 ROUTERS: dict[type, Callable[[Any, Context], Router]] = {
@@ -76,34 +76,12 @@ def _thread_refused(model: ModelId) -> ApiError:
     return ApiError(400, why, code="thread_unsupported_request")
 
 
-class Answer(Struct, frozen=True):
-    """A 2xx, as far as it came."""
+class Routed(Struct, frozen=True):
+    """A turn's request, with what routing has added for one decision."""
 
-    backend: Backend
-    usage: Usage
-    is_whole: bool
-
-
-class Delivery(Models, Protocol):
-    """The outside world of one turn: the network for the server, a simulation for replay."""
-
-    def admits(self, target: ModelId) -> bool:
-        """Whether the caller may use it."""
-
-    def affords(self, target: ModelId) -> bool:
-        """False if every backend of it costs money, and a budget is used up."""
-
-    async def serve(
-        self,
-        decision: Decision,
-        request: Request,
-        commit: Callable[[Answer], None],
-        *,
-        has_other_tier: bool,
-    ) -> Refusal | None:
-        """Send `request` and relay a 2xx. `commit` is called before the client has its end."""
-
-    async def refuse(self, response: Response) -> None: ...
+    decision: Decision
+    request: Request
+    bookmark: Bookmark | None = None
 
 
 class Dispatcher:
@@ -114,8 +92,7 @@ class Dispatcher:
     ) -> None:
         self.state = state
         self.routers: dict[ModelId, Router] = {}
-        self.fallback = Fallback(config, state)
-        self._config = config
+        self.config = config
         self._notes = Notes(config, state)
         self._overlays: dict[ModelId, Router] = {}
         for model in config.models.values():
@@ -125,12 +102,12 @@ class Dispatcher:
                     built[model.id] = ROUTERS[type(table)](table, context)
 
     def algorithm(self, turn: Turn) -> str:
-        entry = self._config.models.get(turn.model)
+        entry = self.config.models.get(turn.model)
         table = entry.router if entry and not self._is_diverted(turn) else None
         return table.type if table else "subagents"
 
     def tiers(self, model: ModelId) -> Tiers | None:
-        entry = self._config.models.get(model)
+        entry = self.config.models.get(model)
         return entry.router.tiers if entry and entry.router else None
 
     @property
@@ -147,7 +124,7 @@ class Dispatcher:
 
     def next_targets(self, key: Key, now: float) -> Sequence[ModelId]:
         """All that could serve a conversation's next turn."""
-        entry = self._config.models.get(key.model)
+        entry = self.config.models.get(key.model)
         if entry and entry.subagents and key.agent:
             return entry.subagents.answerers
         tiers, pin = self.tiers(key.model), self.state.hand_pin(key.session, now)
@@ -160,7 +137,6 @@ class Dispatcher:
         router = (self._overlays if self._is_diverted(turn) else self.routers).get(turn.model)
         if router and turn.request.get("thread", dict[str, Raw]) is not None:
             raise _thread_refused(turn.model)
-        self._notes.find(turn)
         is_routed = turn.model in self.routers or turn.model in self._overlays
         if is_routed and turn.is_side and not isinstance(router, NoopRouter):
             return self._plan_side_request(turn, router)
@@ -173,62 +149,31 @@ class Dispatcher:
             plan = router.plan(turn)
         return _for_probe(plan) if turn.is_probe else plan
 
-    async def carry_out(self, turn: Turn, plan: Plan, delivery: Delivery) -> None:
-        """Settle, send, relay and commit. The server and replay both run this."""
+    async def settle(self, turn: Turn, plan: Plan, models: Models) -> Decision:
+        """The decision for a turn that has been admitted. The router may call `models` for it."""
         self._notes.remember(turn)
         pin = self.state.hand_pin(turn.hints.session, turn.now)
         if pin and not turn.is_probe:
             pin.last_turn = turn.now
-        decision = await plan.settle(delivery)
-        tiers = None if pin else self._alternatives(turn, decision)
-        if tiers is None or not delivery.admits(tiers.other(decision.target)):
-            refusal = await self._serve(turn, decision, delivery)
-        else:
-            refusal = await self._serve_either(turn, tiers, decision, delivery)
-        if refusal:
-            await delivery.refuse(refusal.response)
+        return await plan.settle(models)
 
-    def _alternatives(self, turn: Turn, decision: Decision) -> Tiers | None:
+    def alternatives(self, turn: Turn, decision: Decision) -> Tiers | None:
         """The router's tiers, if the decision is for one of them and the other could stand in."""
         tiers = self.tiers(turn.model) if decision.source and not self._is_diverted(turn) else None
-        is_open = not decision.answer or decision.refusal
         is_choice = tiers and tiers.capable != tiers.efficient and decision.target in tiers
-        return tiers if is_open and is_choice else None
+        is_open = not decision.answer or decision.has_failed
+        is_pinned = self.state.hand_pin(turn.hints.session, turn.now)
+        return tiers if is_choice and is_open and not is_pinned else None
 
-    async def _serve_either(
-        self, turn: Turn, tiers: Tiers, decision: Decision, delivery: Delivery
-    ) -> Refusal | None:
-        """If both tiers refuse, the client gets the first error."""
-        fallback, other = self.fallback, tiers.other(decision.target)
-        reason = fallback.avoids(turn, tiers, decision.target)
-        is_avoided = reason and delivery.affords(other) and not fallback.avoids(turn, tiers, other)
-        if is_avoided or (not delivery.affords(decision.target) and delivery.affords(other)):
-            reason = reason or Source.FALLBACK
-            decision, other = _stand_in(decision, other, reason), decision.target
-        refusal = await self._serve(turn, decision, delivery, has_other_tier=True)
-        if refusal is None or not delivery.affords(other):
-            return refusal
-        if reason := fallback.refused(turn, tiers, decision.target, refusal):
-            second = _stand_in(decision, other, reason)
-            if await self._serve(turn, second, delivery, has_other_tier=True) is None:
-                return None
-            fallback.both_refused(turn)
-            turn.decision = decision
-        return refusal
+    def prepare(self, turn: Turn, decision: Decision) -> Routed:
+        """The request that the decision's target is to get."""
+        bookmark = self.bookmark(turn, decision)
+        request = bookmark.placed_in(turn.request) if bookmark else turn.request
+        return Routed(decision, self._notes.added(request, turn, decision), bookmark)
 
-    async def _serve(
-        self, turn: Turn, decision: Decision, delivery: Delivery, *, has_other_tier: bool = False
-    ) -> Refusal | None:
-        turn.decision = decision if decision.source else None
-        if decision.refusal and has_other_tier:
-            return decision.refusal
-        request, bookmark = turn.request, self.bookmark(turn, decision)
-        if bookmark:
-            request = bookmark.placed_in(request)
-        if not decision.answer:
-            request = self._notes.added(request, turn, decision)
-        commit = partial(self._commit, turn, decision, bookmark)
-        return await delivery.serve(decision, request, commit, has_other_tier=has_other_tier)
+    def with_earlier_notes(self, turn: Turn) -> Request:
+        """The turn's request with the notes that earlier turns have left in its history."""
+        return self._notes.with_earlier(turn.request, turn)
 
     def prompt(self, turn: Turn, decision: Decision) -> Prompt:
         """The turn's prompt as its target gets it."""
@@ -238,27 +183,28 @@ class Dispatcher:
     def bookmark(self, turn: Turn, decision: Decision) -> Bookmark | None:
         """Where the target left off, if a marker there would let it find its prompt cache."""
         is_work = decision.source and not turn.is_side and not decision.answer
-        if not is_work or not self._config.server.cache_bookmarks:
+        if not is_work or not self.config.server.cache_bookmarks:
             return None
         cache, prompt = self.state.conversation(turn).cache, self.prompt(turn, decision)
-        return Bookmark.find(cache, self._config.chain(decision.target), prompt)
+        return Bookmark.find(cache, self.config.chain(decision.target), prompt)
 
-    def _commit(
-        self, turn: Turn, decision: Decision, bookmark: Bookmark | None, answer: Answer
+    def commit(
+        self, turn: Turn, routed: Routed, backend: Backend, usage: Usage, *, is_whole: bool
     ) -> None:
-        """Learn what the answer teaches. One that did not come whole teaches nothing."""
+        """Learn what `backend`'s answer teaches. One that did not come whole teaches nothing."""
+        decision, bookmark = routed.decision, routed.bookmark
         if decision.source is None:
             return
-        backend, usage, prompt = answer.backend, answer.usage, self.prompt(turn, decision)
+        prompt = self.prompt(turn, decision)
         conversation = Conversation() if turn.is_side else self.state.conversation(turn)
         # Without the gateway, a job that has no tools, such as a title, goes to a small model.
         is_small_job = turn.is_side and not turn.request.get("tools", list[Raw])
         if not is_small_job and (tiers := self.tiers(turn.model)):
-            capable, baseline = self._config.chain(tiers.capable)[0], usage
+            capable, baseline = self.config.chain(tiers.capable)[0], usage
             if turn.key and not turn.is_side:
                 baseline = conversation.cache.baseline(capable, backend, prompt, usage)
             turn.facts.append(Baseline(capable, baseline))
-        if turn.is_side or not answer.is_whole:
+        if turn.is_side or not is_whole:
             return
         self.state.conversations.put(turn.conversation_key, conversation)
         conversation.last_target, conversation.size = decision.target, turn.size
@@ -267,7 +213,7 @@ class Dispatcher:
         has_cache = usage.prompt > usage.input and not usage.is_estimate
         if bookmark and bookmark.backend == backend and has_cache:
             turn.facts.append(Bookmarked(bookmark.check(conversation, prompt, usage)))
-        self.fallback.answered(turn, decision.target)
+        self.state.forget_refusals(turn, decision.target)
         if decision.on_answer:
             decision.on_answer()
 
@@ -276,7 +222,7 @@ class Dispatcher:
 
     def _plan_side_request(self, turn: Turn, router: Router | None) -> Plan:
         """It goes where the last turn went, since the prompt cache is there."""
-        entry = self._config.models[turn.model]
+        entry = self.config.models[turn.model]
         offered = [t for table in (entry.router, entry.subagents) if table for t in table.answerers]
         last = self.state.conversation(turn).last_target
         if last in offered and (router or turn.hints.agent):
@@ -295,8 +241,3 @@ def _for_probe(plan: Plan) -> Plan:
         return Decision((await plan.settle(models)).target, None)
 
     return replace(plan, settle=settle)
-
-
-def _stand_in(decision: Decision, other: ModelId, reason: Source) -> Decision:
-    """The other tier takes the turn over, with what its router had to say."""
-    return Decision(other, reason, decision.note, on_answer=decision.on_answer)

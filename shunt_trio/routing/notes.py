@@ -45,21 +45,27 @@ class Notes:
             model.id for model in config.models.values() if model.router and model.router.adds_notes
         }
 
-    def find(self, turn: Turn) -> None:
-        """Tell `turn` which notes its history has. Nothing is written."""
-        if kept := self._kept(turn):
-            messages = turn.history.messages
-            turn.notes = [placed for placed in kept.placed if _is_in(placed, messages)]
-            turn.may_lack_notes = kept.is_incomplete
+    def in_history(self, turn: Turn) -> KeptNotes:
+        """The notes that earlier turns have left in this turn's history. Nothing is written."""
+        kept = self._kept(turn)
+        if kept is None:
+            return KeptNotes()
+        placed = [each for each in kept.placed if _is_in(each, turn.history.messages)]
+        return KeptNotes(placed, kept.is_incomplete)
 
     def remember(self, turn: Turn) -> None:
-        """From its first turn on, a conversation's notes are known, though there may be none."""
-        if turn.is_side or turn.is_probe or not (kept := self._kept(turn)):
+        """Begin to keep a conversation's notes. From its first turn on, none can be missing."""
+        kept = None if turn.is_side or turn.is_probe else self._kept(turn)
+        if kept is None:
             return
         kept.owner = _owner(turn)
         self._table.put(turn.history_key, kept)
-        for placed in turn.notes:
+        for placed in self.in_history(turn).placed:
             placed.answer = _answer_to(placed, turn.history.messages) or placed.answer
+
+    def with_earlier(self, request: Request, turn: Turn) -> Request:
+        """`request` with the notes of earlier turns back in their places."""
+        return _with_notes(request, self.in_history(turn))
 
     def system_note(self, turn: Turn, decision: Decision) -> str:
         """The text that goes in `system`, if any."""
@@ -76,7 +82,7 @@ class Notes:
         if note and self._keeps(turn, decision):
             self._place(turn, note)
             note = None
-        request = with_earlier_notes(request, turn)
+        request = self.with_earlier(request, turn)
         if decision.thinking_as_text:
             request = thinking_as_text(request)
         if note is None:
@@ -96,9 +102,9 @@ class Notes:
         discarded = note.discarded and cut(note.discarded, MAX_NOTE_CHARS)
         note = Note(cut(note.text, MAX_NOTE_CHARS), note.is_for_system, discarded)
         placed = PlacedNote(length, fingerprint(messages, length), note)
-        if any((each.length, each.note) == (length, note) for each in turn.notes):
-            return  # the client is trying again
-        turn.notes.append(placed)
+        earlier = self.in_history(turn).placed
+        if any((each.length, each.note) == (length, note) for each in earlier):
+            return  # The turn is being tried again.
         kept = self._table.touch(turn.history_key, KeptNotes)
         kept.placed.append(placed)
         if len(kept.placed) > MAX_NOTES:
@@ -124,17 +130,17 @@ class Notes:
         return KeptNotes(list(inherited.values()), turn.model in self._models_that_add)
 
 
-def with_earlier_notes(request: Request, turn: Turn) -> Request:
-    if turn.may_lack_notes:
+def _with_notes(request: Request, notes: KeptNotes) -> Request:
+    if notes.is_incomplete:
         thinking = request.get("thinking", dict[str, object])
         if thinking is None and any(b.type in THINKING for m in request.messages for b in m.blocks):
             thinking = {"type": "adaptive"}
         if thinking and thinking.get("type") != "disabled":
             request = request.replace(thinking=thinking | {"block_binding": DROP_BLOCK})
-    if not turn.notes or not request.messages:
+    if not notes.placed or not request.messages:
         return request
     places = [[message] for message in request.raw_messages()]
-    for placed in turn.notes:
+    for placed in notes.placed:
         at, note = placed.length - 1, placed.note
         if note.discarded is None and request.messages[at].role == "user":
             message = places[at][0]

@@ -13,8 +13,9 @@ from shunt_trio.config.owner_secret import OWNER_HEADER
 from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, Noop
 from shunt_trio.net import peer
+from shunt_trio.routing.base import Plan
 from shunt_trio.server.exchange import Exchange
-from shunt_trio.upstream.call import COUNT_TOKENS
+from shunt_trio.text import printable
 from shunt_trio.wire.headers import Headers, bare_credential, find
 from shunt_trio.wire.response import ApiError
 
@@ -29,15 +30,6 @@ def keep_out_web_pages(headers: Headers, listening: Address, *, is_for_our_page:
     # An HTTP/1.0 client may name no host. A browser always names one.
     if host and is_loopback(listening.host) and not is_loopback(name):
         raise ApiError(403, "the Host header must be localhost or a loopback address")
-
-
-def may_spend(exchange: Exchange) -> bool:
-    """Return whether a request could cost money.
-
-    A path that we do not know could, as a batch does, unless it only reads or stops something.
-    """
-    is_free = exchange.path == COUNT_TOKENS or exchange.path.endswith("/cancel")
-    return not is_free and exchange.method not in ("GET", "HEAD", "DELETE")
 
 
 class Visitor:
@@ -98,17 +90,28 @@ class Visitor:
         allowed = auth.models.get(self.name) if auth and self.name else None
         return allowed is None or any(_matches(model, pattern) for pattern in allowed)
 
+    def require_model(self, model: str) -> None:
+        """Raise a 403 unless the visitor's token may ask for this model id."""
+        if not self.may_ask_for(model):
+            asked = f"`{printable(model)}`" if model else "a request without a model"
+            why = f"the token `{self.name}` may not ask for {asked}; see [server.auth.models]"
+            raise ApiError(403, why)
+
+    def may_follow(self, plan: Plan, *, is_probe: bool) -> bool:
+        """Whether the visitor is admitted to everything that `plan` may call."""
+        if plan.backend:
+            return self.may_use([plan.backend])
+        return all(self.may_reach(target, is_probe=is_probe) for target in plan.reaches)
+
     def may_use(self, backends: Iterable[Backend]) -> bool:
         return all(backend.is_passthrough for backend in backends) or self.is_trusted
 
-    def may_reach(self, targets: Iterable[ModelId], *, is_probe: bool = False) -> bool:
-        config = self._config
-        for target in targets:
-            entry, chain = config.models.get(target), config.chain(target)
-            is_noop = entry and isinstance(entry.router, Noop)
-            if not (self.is_trusted if is_noop else self.may_use(chain[:1] if is_probe else chain)):
-                return False
-        return True
+    def may_reach(self, target: ModelId, *, is_probe: bool = False) -> bool:
+        """Whether the visitor may use all backends of `target`. A probe uses only the first."""
+        entry, chain = self._config.models.get(target), self._config.chain(target)
+        if entry and isinstance(entry.router, Noop):
+            return self.is_trusted
+        return self.may_use(chain[:1] if is_probe else chain)
 
     def refusal(self) -> ApiError:
         if auth := self._config.server.auth:

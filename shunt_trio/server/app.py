@@ -9,17 +9,20 @@ from urllib.parse import parse_qs
 import trio
 
 from shunt_trio import __version__
+from shunt_trio.inbound import other_paths
+from shunt_trio.inbound.messages import Messages
+from shunt_trio.inbound.protocol import Protocol
+from shunt_trio.inbound.relayed_responses import RelayedResponses
 from shunt_trio.report.log import log
-from shunt_trio.server import codex, control, faults, model_list, other_paths, spending, status
+from shunt_trio.server import codex, control, faults, model_list, spending, status
 from shunt_trio.server.admission import keep_out_web_pages
 from shunt_trio.server.exchange import ClientLeft, Exchange, Receive, Scope, Send
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.reload import Reloader
-from shunt_trio.server.turn import TurnKind, serve_turn
+from shunt_trio.server.turn import serve_turn
 from shunt_trio.text import printable
 from shunt_trio.upstream.call import COUNT_TOKENS, MESSAGES
 from shunt_trio.wire.headers import JSON
-from shunt_trio.wire.protocols import ANTHROPIC, OPENAI
 from shunt_trio.wire.response import ApiError, Response
 
 
@@ -30,8 +33,8 @@ class Endpoint(NamedTuple):
     takes_slot: bool = True
 
 
-def _turns(kind: TurnKind, method: str = "POST") -> Endpoint:
-    return Endpoint(method, partial(serve_turn, kind=kind))
+def _turns(protocol: Protocol, method: str = "POST") -> Endpoint:
+    return Endpoint(method, partial(serve_turn, protocol=protocol))
 
 
 async def _banner(gateway: Gateway, exchange: Exchange) -> None:
@@ -40,8 +43,8 @@ async def _banner(gateway: Gateway, exchange: Exchange) -> None:
 
 
 ENDPOINTS = {
-    MESSAGES: _turns(TurnKind()),
-    COUNT_TOKENS: _turns(TurnKind()),
+    MESSAGES: _turns(Messages()),
+    COUNT_TOKENS: _turns(Messages()),
     "/v1/models": Endpoint("GET", model_list.list_models, needs_trust=True),
     "/routes": Endpoint("GET", model_list.list_routes),
     "/status": Endpoint("GET", status.status, needs_trust=True),
@@ -57,7 +60,7 @@ ENDPOINTS = {
     "/": Endpoint("GET", _banner, takes_slot=False),
 }
 
-_RESPONSES = _turns(codex.KIND)
+_RESPONSES = _turns(RelayedResponses())
 _NO_MODELS = Endpoint("GET", codex.no_models)
 _ANALYTICS = Endpoint("POST", codex.drop_analytics)
 CODEX_ENDPOINTS = {
@@ -117,7 +120,8 @@ class App:
             await self._reloader.catch_up()
         method = "GET" if exchange.method == "HEAD" else exchange.method
         is_for_our_page = exchange.path == "/pin"
-        exchange.protocol = OPENAI if exchange.path in CODEX_ENDPOINTS else ANTHROPIC
+        if exchange.path in CODEX_ENDPOINTS:
+            exchange.writer = RelayedResponses.writer
         keep_out_web_pages(exchange.headers, gateway.listening, is_for_our_page=is_for_our_page)
         endpoint = _find(
             exchange, method, has_codex=bool(gateway.runtime.config.server.codex_endpoint)
@@ -134,7 +138,7 @@ class App:
 
 async def _decline_websocket(send: Send) -> None:
     """Codex CLI tries one first, and on this status it posts."""
-    body = OPENAI.error_body(ApiError(426, "there is no WebSocket here; use POST"))
+    body = ApiError(426, "there is no WebSocket here; use POST").openai_body()
     await send({"type": "websocket.http.response.start", "status": 426, "headers": [JSON]})
     await send({"type": "websocket.http.response.body", "body": body})
 
@@ -151,7 +155,7 @@ def _find(exchange: Exchange, method: str, *, has_codex: bool) -> Endpoint:
         raise ApiError(404, "this endpoint needs a [server.codex_endpoint] table in shunt.toml")
     if path.startswith(other_paths.PREFIX):
         other_paths.check(path)
-        return _turns(other_paths.KIND, method)
+        return _turns(other_paths.OtherPaths(), method)
     raise ApiError(404, "there is no such endpoint; GET / lists them")
 
 

@@ -4,16 +4,12 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
-from urllib.parse import quote
 
 import trio
-from msgspec.structs import replace
 
+from shunt_trio.inbound.protocol import Head, Writer
 from shunt_trio.server import content_coding
-from shunt_trio.wire import sse
 from shunt_trio.wire.headers import CONTENT_ENCODING, EVENT_STREAM, Headers, find
-from shunt_trio.wire.protocols import ANTHROPIC
-from shunt_trio.wire.rawjson import view
 from shunt_trio.wire.request import Buffer
 from shunt_trio.wire.response import ApiError, Response
 
@@ -43,7 +39,7 @@ class Exchange:
         self.arrived = trio.current_time()
         self.status: int | None = None  # once the response has begun
         self.running = trio.CancelScope()  # cancelled only by a shutdown
-        self.protocol = ANTHROPIC  # unless the endpoint says otherwise
+        self.writer = Writer()  # until the endpoint, or the request's protocol, gives its own
         self._receive = receive
         self._send = send
         self._has_body_to_read = True
@@ -52,10 +48,10 @@ class Exchange:
         self._ping_at = math.inf
         self._watch = trio.CancelScope()
 
-    def target(self, path: str | None = None) -> str:
-        """The path, or one in its place, with the query."""
-        path = path or quote(self.path, safe="/:@=+,")
-        return f"{path}?{self.query}" if self.query else path
+    @property
+    def head(self) -> Head:
+        """All of the request but its body."""
+        return Head(self.method, self.path, self.query, self.headers)
 
     async def read_body(self, max_bytes: int, reserve: Callable[[int], None]) -> Buffer:
         """Return the request's body, inflated if it came gzipped. Raises `ApiError`.
@@ -117,7 +113,7 @@ class Exchange:
                     work.cancel()
                     return
             if trio.current_time() >= self._ping_at:
-                await self.begin_events(200, [EVENT_STREAM], self.protocol.ping)
+                await self.begin_events(200, [EVENT_STREAM], self.writer.ping)
 
     def _next_look(self) -> float:
         # Writes move the time of the next ping, but do not pay for moving a deadline.
@@ -147,16 +143,15 @@ class Exchange:
             self._ping_at = trio.current_time() + self._keepalive
 
     async def respond(self, response: Response) -> None:
-        """On a stream that has begun, anything but more events becomes an `error` event."""
-        if response.own_error:
-            response = replace(response, body=self.protocol.error_body(response.own_error))
+        """Write a whole response. On a stream that has begun, an error becomes its last event."""
         if self.status is None:
+            response = self.writer.whole(response)
             length = (b"content-length", b"%d" % len(response.body))
             is_bodiless = response.status in (204, 304)
             headers = response.headers if is_bodiless else [*response.headers, length]
             await self.begin(response.status, headers, response.body)
         elif self._is_event_stream:
-            await self.write(_as_frames(response))
+            await self.write(self.writer.rest_of_stream(response))
 
     async def finish(self) -> None:
         """Not within `attended`: the server reports a disconnect when a response is complete."""
@@ -167,13 +162,3 @@ class Exchange:
             while self._has_body_to_read and drained < DRAIN_BYTES:
                 drained += len(await self._read_piece())
         await self._send({"type": "http.response.body", "body": b"", "more_body": False})
-
-
-def _as_frames(response: Response) -> bytes:
-    if response.status < 300 and find(response.headers, b"content-type").startswith(
-        EVENT_STREAM[1]
-    ):
-        return response.body
-    if "error" in (view(response.body, dict[str, Any]) or {}):
-        return sse.frame("error", b" ".join(response.body.splitlines()))
-    return ApiError(502, f"the upstream answered {response.status} without a stream").frame()

@@ -6,12 +6,12 @@ from typing import Self
 from msgspec import Struct
 
 from shunt_trio import clock
+from shunt_trio.attempts.pools import Pools
 from shunt_trio.config import checks
 from shunt_trio.config.address import Address
 from shunt_trio.config.resolved import Config
 from shunt_trio.cost import allowances
 from shunt_trio.cost.allowances import Allowance
-from shunt_trio.cost.wallet import Wallet
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Row
 from shunt_trio.ledger.sessions import Ledger
@@ -24,16 +24,14 @@ from shunt_trio.report.status import ConfigStatus
 from shunt_trio.routing.base import whole_session
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.state import State, wallet_keys
-from shunt_trio.server.admission import Capacity, Visitor, may_spend
+from shunt_trio.server.admission import Capacity, Visitor
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.keep_warm import KeepWarm, Paused
 from shunt_trio.server.saving import Saving
 from shunt_trio.text import printable
-from shunt_trio.upstream.call import MESSAGES, Caller
-from shunt_trio.upstream.chain import Responded, Upstreams
-from shunt_trio.wire.hints import Hints
+from shunt_trio.upstream.call import Caller
+from shunt_trio.upstream.sender import Sender
 from shunt_trio.wire.parse_cache import ParseCache
-from shunt_trio.wire.request import Request
 
 
 class Runtime(Struct, frozen=True):
@@ -65,7 +63,8 @@ class Gateway:
         self.started_at = time.time()
         self.started_with = config.server  # for the keys that need a restart
         self.listening = listening or Address.parse(config.server.bind)
-        self.upstreams = Upstreams(open_transport)
+        self.sender = Sender(open_transport)
+        self.pools = Pools()
         self.parse_cache = ParseCache()
         self.metrics = Metrics()
         self.keep_warm = KeepWarm(self)
@@ -95,6 +94,7 @@ class Gateway:
         """Build the whole runtime, and only then swap. If building fails, nothing has changed."""
         state = self.state.reloaded(self.runtime.config, config)
         self._swap(Runtime.build(config, state, predictors))
+        self.pools.cooldowns.reloaded()
         self.keep_warm.reloaded()
         self.saving.reloaded()
 
@@ -121,26 +121,13 @@ class Gateway:
         budget = self.runtime.config.file.budget
         return allowances.of_budget(budget, self.ledger.budgeted, clock.now())
 
-    def wallet(
-        self, exchange: Exchange, visitor: Visitor, hints: Hints, request: Request, now: float
-    ) -> Wallet:
-        """Return the wallet for the turn that `exchange` brings."""
-        return Wallet(
-            self.state,
-            hints,
-            request,
-            now,
-            self.budget(),
-            is_guest=visitor.is_guest,
-            may_spend=may_spend(exchange),
-        )
-
-    def learn_who_pays(self, record: Record, exchange: Exchange) -> None:
+    def learn_who_pays(self, record: Record, *, is_turn: bool) -> None:
         """Show the turn's wallet every answer that the turn got, and save what it learns."""
         wallet = record.turn.wallet
-        for fact in record.facts(Responded):
-            is_turn = exchange.path == MESSAGES and fact.caller is Caller.CLIENT
-            wallet.learn(fact.backend, fact.status, fact.headers, fact.began, is_turn=is_turn)
+        for each in record.attempts:
+            status = each.failure.status if each.failure and not each.usage else each.status
+            is_proof = is_turn and each.caller is Caller.CLIENT
+            wallet.learn(each.backend, status, each.headers, each.began, is_turn=is_proof)
         self.saving.changed(*wallet_keys(wallet))
 
     def record(self, record: Record, ended: Paused | None) -> None:

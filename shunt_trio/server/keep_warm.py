@@ -29,8 +29,7 @@ from shunt_trio.report.log import log
 from shunt_trio.routing.base import Key, Turn
 from shunt_trio.server import faults
 from shunt_trio.text import dollars, printable, short_id
-from shunt_trio.upstream.call import Caller
-from shunt_trio.upstream.chain import Responded
+from shunt_trio.upstream.call import Attempted
 from shunt_trio.upstream.credentials import signed
 from shunt_trio.wire.markers import SHORT_LIFE
 from shunt_trio.wire.monitor import Ending, usage_of
@@ -63,7 +62,7 @@ class Paused(Struct):
     since: float  # the start of its last turn
     warmed_at: float  # the same, or that of the last refresh
     slept: float
-    last: Responded | None  # its request; None once refreshing has stopped
+    last: Attempted | None  # its request; None once refreshing has stopped
     refreshes: int = 0
     is_refreshing: bool = False
 
@@ -102,13 +101,13 @@ class KeepWarm:
         """Start on the next pause. Gives the dollars that refreshes in the `ended` one spared."""
         turn, served = record.turn, record.served
         if served and self._may_keep(record):
-            self._keep(record, served.backend, served.usage)
+            self._keep(record, served.backend, served.used)
         if ended is None:
             return 0.0
         pause, read = Pause(min(turn.now - ended.since, ENDLESS), ended.tokens), 0
         if served and pause.is_bridged(ended.refreshes):
             if served.backend.place == ended.backend.place:
-                read = min(served.usage.cache_read, ended.tokens)
+                read = min(served.used.cache_read, ended.tokens)
             pause = replace(pause, share_read=read / ended.tokens)
         self.pauses.add(pause)
         return rewrite_cost(ended.backend.prices, read)
@@ -133,7 +132,7 @@ class KeepWarm:
     def _may_keep(self, record: Record) -> bool:
         turn, hints, served = record.turn, record.turn.hints, record.served
         assert served
-        backend, usage = served.backend, served.usage
+        backend, usage = served.backend, served.used
         is_work = hints.from_claude_code and hints.session and not turn.is_side
         is_attended = not hints.is_unattended and not hints.delegated
         return bool(
@@ -151,9 +150,8 @@ class KeepWarm:
 
     def _keep(self, record: Record, backend: Backend, usage: Usage) -> None:
         turn = record.turn
-        who, attempts = (turn.hints.session, turn.hints.agent), reversed(record.facts(Responded))
-        last = next(fact for fact in attempts if fact.sent and fact.caller is Caller.CLIENT)
-        assert turn.conversation_key
+        who, last = (turn.hints.session, turn.hints.agent), record.served
+        assert last and turn.conversation_key
         if who in self._paused:  # turns that overlapped
             self._forget(who)
         elif len(self._paused) >= MAX_PAUSES:
@@ -227,7 +225,7 @@ class KeepWarm:
         assert paused.last and paused.last.sent
         return _as_refresh(Request(members(b"".join(paused.last.sent.body))))
 
-    async def _refresh(self, who: Who, paused: Paused, last: Responded, request: Request) -> None:
+    async def _refresh(self, who: Who, paused: Paused, last: Attempted, request: Request) -> None:
         """The next turn neither waits for it nor cancels it, since it is paid for either way."""
         began = clock.now()
         # If no answer comes in time, or before the gateway stops, the read is still likely billed.
@@ -263,9 +261,9 @@ class KeepWarm:
             for each in list(self._warm):
                 self._stop(each)
 
-    async def _send(self, last: Responded, request: Request) -> tuple[int, Usage]:
+    async def _send(self, last: Attempted, request: Request) -> tuple[int, Usage]:
         assert last.sent
-        upstream, http = last.backend.upstream, self._gateway.upstreams.http
+        upstream, http = last.backend.upstream, self._gateway.sender.http
         headers = signed(last.sent.headers, upstream, last.account)
         address, wait_limits = (
             upstream.base_url + last.sent.path,
@@ -283,7 +281,7 @@ class KeepWarm:
             return 502, Usage()
         return incoming.status, usage_of(body, Usage())
 
-    def _enter(self, paused: Paused, last: Responded, status: int, usage: Usage) -> None:
+    def _enter(self, paused: Paused, last: Attempted, status: int, usage: Usage) -> None:
         gateway, backend = self._gateway, paused.backend
         model, account = printable(backend.model), last.account.name if last.account else ""
         usage = replace(usage, cache_creation_1h=usage.cache_creation_1h or 0)

@@ -43,9 +43,7 @@ async def list_models(gateway: Gateway, exchange: Exchange) -> None:
         model.id: _describe_model(runtime, model) for model in runtime.config.models.values()
     }
     if runtime.config.file.auto_include_builtin_models:
-        for found in await provider_models(
-            gateway.upstreams.http, runtime.config, exchange.headers
-        ):
+        for found in await provider_models(gateway.sender.http, runtime.config, exchange.headers):
             if isinstance(model := found.get("id"), str) and model not in entries:
                 entries[model] = _known((name, found.get(name)) for name in _LISTED_FIELDS)
     visitor = gateway.visitor(exchange, runtime.config)

@@ -59,7 +59,7 @@ async def serve(
             await background.start(gateway.saving.run, store)
             background.start_soon(keep_running, reloader.run)
             background.start_soon(keep_running, supervisor.feed_watchdog)
-            async with gateway.upstreams.tokens.refreshing(), trio.open_nursery() as clients:
+            async with gateway.sender.tokens.refreshing(), trio.open_nursery() as clients:
                 clients.start_soon(keep_running, gateway.keep_warm.run)
                 async with trio.open_nursery() as accepting:
                     accept = partial(trio.serve_listeners, handler_nursery=clients)
@@ -77,7 +77,7 @@ async def serve(
                 await connections.drain()
                 clients.cancel_scope.relative_deadline = seconds + FAREWELL_SECONDS
                 background.start_soon(_abort_after, seconds, app)
-            await gateway.upstreams.http.aclose()
+            await gateway.sender.http.aclose()
             background.cancel_scope.cancel()
 
 

@@ -8,6 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from shunt_trio import __version__, clock
+from shunt_trio.attempts.pools import Standing
 from shunt_trio.cost.allowances import Allowance
 from shunt_trio.ledger.sessions import DAYS, MAX_SESSIONS
 from shunt_trio.report import metrics, words
@@ -28,7 +29,6 @@ from shunt_trio.server import control
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.text import duration, printable, short_id
-from shunt_trio.upstream.accounts import Standing
 from shunt_trio.wire.headers import JSON
 from shunt_trio.wire.rawjson import is_string
 from shunt_trio.wire.response import ApiError, Response
@@ -66,8 +66,8 @@ async def to_page(gateway: Gateway, exchange: Exchange) -> None:
 async def status(gateway: Gateway, exchange: Exchange) -> None:
     since, most = _integer(exchange, "since", 0), _integer(exchange, "sessions", MAX_SESSIONS)
     pins = {key: pin for key in gateway.ledger.sessions if (pin := _pin(gateway, key))}
-    upstreams = gateway.upstreams
-    accounts = [*map(_account, upstreams.pools.standings(gateway.runtime.config, upstreams.tokens))]
+    standings = gateway.pools.standings(gateway.runtime.config, gateway.sender.tokens, clock.now())
+    accounts = [_account(standing) for standing in standings]
     overview = replace(_overview(gateway), claude_command=gateway.claude_command, accounts=accounts)
     await exchange.begin(200, [JSON, *GUARDS])
     for piece in status_json(gateway.ledger, overview, pins, since, max(most, 0)):
@@ -140,7 +140,7 @@ def _overview(gateway: Gateway) -> Overview:
         config=replace(config, warnings=[*config.warnings, notice]) if notice else config,
         cooling_keys=[
             RestingAccount(upstream, account, math.ceil(seconds))
-            for (upstream, account), seconds in gateway.upstreams.pools.resting().items()
+            for (upstream, account), seconds in gateway.pools.cooling(now).items()
         ],
         allowances=[
             Window(w.name, w.used, _reset(w), w.has_room(now), upstream, w.dollars)

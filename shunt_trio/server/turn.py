@@ -1,115 +1,165 @@
-"""A turn, from top to bottom: read, plan, admit, settle, send, relay, commit, record.
-
-The four steps in the middle are `Dispatcher.carry_out`, since replay runs them too. All that
-differs between Anthropic's Messages, its other paths and OpenAI's Responses is in a `TurnKind`.
-"""
+"""A turn, from top to bottom: read, plan, admit, settle, attempt, relay, commit, record."""
 
 import time
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import trio
 from msgspec.structs import replace
 
 from shunt_trio import clock
-from shunt_trio.config.resolved import Chain
+from shunt_trio.attempts.machine import Attempts
 from shunt_trio.config.routers import public_id
+from shunt_trio.cost.wallet import Wallet
+from shunt_trio.inbound.protocol import Arrival, Protocol
 from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.rows import CLIENT_LEFT
-from shunt_trio.routing.base import Plan, Turn
+from shunt_trio.routing.base import Decision, Turn
+from shunt_trio.routing.dispatch import Dispatcher, Routed
 from shunt_trio.server import faults
-from shunt_trio.server.delivery import LiveDelivery
+from shunt_trio.server.admission import Visitor
 from shunt_trio.server.exchange import Exchange
-from shunt_trio.server.gateway import Gateway, Runtime
-from shunt_trio.text import printable
-from shunt_trio.upstream.call import COUNT_TOKENS, by_size
-from shunt_trio.wire.headers import Headers
-from shunt_trio.wire.hints import Hints
-from shunt_trio.wire.monitor import Ending
-from shunt_trio.wire.request import Buffer, Request
-from shunt_trio.wire.response import ApiError
+from shunt_trio.server.gateway import Gateway
+from shunt_trio.server.relay import Relay
+from shunt_trio.server.router_calls import RouterCalls
+from shunt_trio.upstream.call import Call, by_size
+from shunt_trio.wire.usage import Usage
 
 
-def _by_router(runtime: Runtime, turn: Turn) -> tuple[Plan, Chain | None]:
-    return runtime.dispatcher.plan(turn), None
-
-
-class TurnKind(NamedTuple):
-    """The defaults are those of Messages."""
-
-    parse: Callable[[Buffer], Request] | None = None  # if not with the help of earlier turns
-    hints: Callable[[Headers], Hints] = Hints.read
-    # With a chain, that serves whatever the plan's target is.
-    plan: Callable[[Runtime, Turn], tuple[Plan, Chain | None]] = _by_router
-    is_for_ledger: Callable[[Record], bool] = lambda record: not record.turn.is_probe
-    upstream_path: str | None = None  # if it is not the client's
-
-
-async def serve_turn(gateway: Gateway, exchange: Exchange, kind: TurnKind) -> None:
-    runtime = gateway.runtime
-    config, dispatcher, limits = runtime.config, runtime.dispatcher, runtime.config.server.limits
+async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -> None:
+    """Answer one request of `protocol` from an upstream. Raises `ApiError` to refuse it."""
+    config, dispatcher = gateway.runtime.config, gateway.runtime.dispatcher
+    limits, sender = config.server.limits, gateway.sender
     with gateway.buffers.share(limits.max_buffered_bytes) as reserve:
         # Read.
-        hints = kind.hints(exchange.headers)
         body = await exchange.read_body(limits.max_request_bytes, reserve)
-        conversation = (hints.session, hints.agent)
-        parse = kind.parse or partial(gateway.parse_cache.parse, conversation)
-        request = await by_size(len(body), lambda: parse(body))
-        model = public_id(request.model)
-        visitor, now = gateway.visitor(exchange, config), clock.now()
-        wallet = gateway.wallet(exchange, visitor, hints, request, now)
-        turn = Turn(model, hints, request, now, wallet, is_probe=exchange.path == COUNT_TOKENS)
-        turn.unix_time, turn.headers = time.time(), exchange.headers
+        read = partial(protocol.read, exchange.head, body, config, gateway.parse_cache)
+        arrival = await by_size(len(body), read)
+        exchange.writer = arrival.writer
+        visitor = gateway.visitor(exchange, config)
+        turn = _turn(gateway, arrival, visitor)
 
         # Plan, and admit. Nothing has been called or written before these checks.
-        if not visitor.may_ask_for(model):
-            asked = f"`{printable(model)}`" if model else "a request without a model"
-            why = f"the token `{visitor.name}` may not ask for {asked}; see [server.auth.models]"
-            raise ApiError(403, why)
-        plan, chain = kind.plan(runtime, turn)
-        is_admitted = (
-            visitor.may_use(chain)
-            if chain
-            else visitor.may_reach(plan.reaches, is_probe=turn.is_probe)
-        )
-        if not is_admitted:
+        visitor.require_model(turn.model)
+        plan = arrival.plan(dispatcher, turn)
+        if not visitor.may_follow(plan, is_probe=turn.is_probe):
             gateway.refused_turns += 1
             raise visitor.refusal()
 
-        tiers = dispatcher.tiers(model)
-        record = Record(config, turn, visitor.name, dispatcher.algorithm(turn), tiers, chain)
+        tiers = dispatcher.tiers(turn.model)
+        record = Record(config, turn, visitor.name, dispatcher.algorithm(turn), tiers)
+        relay = Relay(exchange, record)
+        attempts = Attempts(
+            turn,
+            config,
+            dispatcher.state,
+            gateway.pools,
+            clock.now,
+            visitor.may_reach,
+            teaches=arrival.api.is_turn,
+        )
         pause = gateway.keep_warm.turn_began(turn)
         gateway.running[id(record)] = record
         try:
-            # Settle, send, relay and commit.
             async with exchange.attended(config.server.sse_keepalive_seconds) as nursery:
-                path = exchange.target(kind.upstream_path)
-                cached_at = partial(gateway.ledger.last_prompt, turn)
-                delivery = LiveDelivery(
-                    gateway.upstreams, exchange, visitor, record, nursery, path, cached_at
-                )
-                await dispatcher.carry_out(turn, plan, delivery)
+                call = _call(gateway, exchange, arrival, record, nursery)
+
+                # Settle.
+                calls = RouterCalls(turn, call, attempts, sender, dispatcher, exchange)
+                decision = await dispatcher.settle(turn, plan, calls)
+
+                # Attempt, until there is an answer or nothing is left to try.
+                for attempt in attempts.of_turn(decision, dispatcher.alternatives(turn, decision)):
+                    record.decision = attempts.decision
+                    routed = dispatcher.prepare(turn, attempts.decision)
+                    call = replace(call, request=routed.request)
+                    async with sender.send(arrival.api, call, attempt) as reply:
+                        attempts.ended(reply.failure, reply.headers)
+                        if reply.failure:
+                            continue
+
+                        # Relay, and commit before the client has the end.
+                        try:
+                            end = await relay.all_but_the_end(reply)
+                        finally:
+                            dispatcher.commit(
+                                turn,
+                                routed,
+                                reply.backend,
+                                reply.usage or Usage(),
+                                is_whole=reply.is_whole,
+                            )
+                        await relay.the_end(reply, end)
+
+                record.decision = attempts.decision
+                if attempts.failure:
+                    record.failure = attempts.failure
+                    await relay.respond(attempts.failure.response)
+                elif attempts.decision.answer:  # a held answer, or the router's own
+                    _commit_held(dispatcher, record, attempts.decision)
+                    await relay.respond(attempts.decision.answer)
         except Exception as error:
-            _note_own_error(record, faults.for_client(error))
+            record.end_with(faults.for_client(error))
             raise
         finally:
             # Record.
             del gateway.running[id(record)]
             if exchange.running.cancel_called:
-                _note_own_error(record, faults.SHUTTING_DOWN)
-            gateway.learn_who_pays(record, exchange)
-            if kind.is_for_ledger(record):
+                record.end_with(faults.SHUTTING_DOWN)
+            gateway.learn_who_pays(record, is_turn=arrival.api.is_turn)
+            if arrival.api.is_turn or record.has_used_tokens:
                 record.seconds = trio.current_time() - exchange.arrived
                 gateway.record(record, pause)
                 if record.served and not turn.is_side:
-                    gateway.parse_cache.keep(conversation, request)
+                    gateway.parse_cache.keep((turn.hints.session, turn.hints.agent), turn.request)
 
 
-def _note_own_error(record: Record, error: ApiError) -> None:
-    """Lower layers take every turn that is cut short for one whose client left."""
-    if record.status == CLIENT_LEFT:
-        record.status = error.status
-    elif (served := record.served) and served.ending is Ending.CLIENT_DISCONNECT:
-        facts = record.turn.facts
-        facts[facts.index(served)] = replace(served, ending=Ending.ERROR_EVENT)
+def _turn(gateway: Gateway, arrival: Arrival, visitor: Visitor) -> Turn:
+    """The request as routers see it."""
+    hints, request, now = arrival.hints, arrival.request, clock.now()
+    wallet = Wallet(
+        gateway.state,
+        hints,
+        request,
+        now,
+        gateway.budget(),
+        is_guest=visitor.is_guest,
+        may_spend=arrival.may_spend,
+    )
+    return Turn(
+        public_id(request.model),
+        hints,
+        request,
+        now,
+        wallet,
+        unix_time=time.time(),
+        headers=arrival.headers,
+        is_probe=arrival.is_probe,
+        is_side=arrival.is_side,
+    )
+
+
+def _call(
+    gateway: Gateway, exchange: Exchange, arrival: Arrival, record: Record, nursery: trio.Nursery
+) -> Call:
+    """The request as the sender sees it."""
+    turn = record.turn
+    return Call(
+        record.config,
+        turn.model,
+        turn.request,
+        arrival.headers,
+        arrival.path,
+        turn.facts,
+        nursery,
+        exchange.method,
+        cached_at=partial(gateway.ledger.last_prompt, turn),
+    )
+
+
+def _commit_held(dispatcher: Dispatcher, record: Record, decision: Decision) -> None:
+    """Learn from the held answer that `decision` gives the client, if that is what it gives."""
+    assert decision.answer
+    record.status = decision.answer.status
+    held = record.served
+    if held:
+        routed = Routed(decision, record.turn.request)
+        dispatcher.commit(record.turn, routed, held.backend, held.used, is_whole=held.is_whole)

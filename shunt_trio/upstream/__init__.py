@@ -1,8 +1,10 @@
-"""Getting an answer from a target.
+"""Making one attempt to get an answer from a backend.
 
-A target resolves to a *chain* of backends, which `chain` tries in order. For each, `call` shapes
-the request: `fit` and `history` for an upstream that speaks Messages, `translate` for one that
-does not. `accounts` picks the key or the login, `plan` gives a login's token, and `credentials` the
-headers. Whatever comes back, `reply` makes it a Messages answer, and `stamps` marks one that was
-relayed from a model other than Claude.
+`call` has what is asked, and `sender` sends it. On the way, `apis` shapes the request: with `fit`
+and `history` for an upstream that speaks Messages, and with `translate` for one that does not.
+`accounts` lists an upstream's keys or logins, `plan` gives a login's token, and `credentials` the
+headers. `reply` reads what comes back, and `stamps` marks an answer that was relayed from a model
+other than Claude. If there is no answer, `failures` says why.
+
+Which backend and account to try, and what to try next, is decided in the package `attempts`.
 """

@@ -11,15 +11,10 @@ import re
 from msgspec import Raw, Struct
 
 from shunt_trio.config.resolved import Backend
+from shunt_trio.upstream.failures import reworded_event
 from shunt_trio.upstream.translate.answer import Unfinished
 from shunt_trio.upstream.translate.content import SERVER_CALLS
 from shunt_trio.upstream.translate.endings import reason_for
-from shunt_trio.upstream.translate.errors import (
-    hidden_cause,
-    meant_status,
-    overflow,
-    translate_error,
-)
 from shunt_trio.upstream.translate.events import StopReason
 from shunt_trio.upstream.translate.names import CallIds, ToolNames, server_id, short_hash
 from shunt_trio.upstream.translate.tools import NO_SEARCH, must_search, tools_of
@@ -110,8 +105,9 @@ class Stamper:
         return b"".join(result)
 
     def _event(self, name: bytes, data: bytes) -> bytes:
-        if name == b"error" and (overflow(data) or hidden_cause(data)):
-            raise translate_error(meant_status(None, data), data)
+        reworded = reworded_event(data) if name == b"error" else None
+        if reworded:
+            raise reworded
         event = view(data, _Event) or _Event()
         if event.content_block:
             block = self._block(event.content_block)

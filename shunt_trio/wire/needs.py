@@ -1,6 +1,5 @@
 """What a request may need of its backend, beyond text and calls of the client's own tools."""
 
-import re
 from enum import StrEnum
 
 from msgspec import Raw, Struct
@@ -26,14 +25,6 @@ TOOLS = frozenset({Need.WEB_SEARCH, Need.BUILT_IN_TOOL})
 
 # The gateway stands in for a tool search, and a turn is whole without an advisor.
 _NEEDS_NOTHING = ("custom", "tool_search_tool", "advisor_")
-
-_ONLY_TEXT = r"multi-?modal|content\S* (must be a string|is invalid)|invalid (message|content) "
-_WORDS_OF_A_REFUSAL = {
-    Need.IMAGE: re.compile(rf"image|\bvision|{_ONLY_TEXT}", re.IGNORECASE),
-    Need.DOCUMENT: re.compile(
-        rf"\bdocuments?\b|pdf|\bfiles?\b|_file|file_(data|url)|{_ONLY_TEXT}", re.IGNORECASE
-    ),
-}
 
 
 class _Typed(Struct, gc=False):
@@ -100,13 +91,3 @@ def without_spare_search(request: Request) -> Request:
         return request
     pairs = zip(tools, elements(request.raw("tools")), strict=True)
     return request.replace(tools=[original for tool, original in pairs if not tool.is_web_search])
-
-
-def media_refused(status: int, error: str, messages: list[Message]) -> frozenset[Need]:
-    """The media of a history that a provider's error seems to be about."""
-    if status not in (400, 404, 415, 422, 500):
-        return frozenset()
-    named = {need for need, words in _WORDS_OF_A_REFUSAL.items() if words.search(error)}
-    if Need.DOCUMENT in named:
-        named.add(Need.LINKED_DOCUMENT)
-    return frozenset(named and named & media_in(messages))

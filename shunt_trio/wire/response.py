@@ -56,6 +56,13 @@ class ApiError(Exception):
         return msgspec.json.encode({"error": error})
 
 
+class OverBudget(ApiError):
+    """The gateway's refusal to spend more. Each protocol has a status that stops its clients."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(402, message)
+
+
 def broken_stream(message: str, *, after_content: bool) -> ApiError:
     """Before any content, `overloaded_error` makes Claude Code simply stream again."""
     return ApiError(502, message, "api_error" if after_content else "overloaded_error")

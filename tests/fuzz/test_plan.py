@@ -48,7 +48,7 @@ async def status_of_a_turn(home, token_answer):
 
     config = plan_config() + '[server]\ndefault_provider = "chatgpt"'
     shunt, _ = gateway_with(config, openai, HOME=str(home))
-    async with shunt.gateway.upstreams.tokens.refreshing():
+    async with shunt.gateway.sender.tokens.refreshing():
         received = await shunt.turn(request(model="plan"), headers())
     shown = await shunt.get("/status")
     assert shown.status == 200

@@ -24,7 +24,7 @@ _QUICKER = {
 _BOUNDS = (
     "routing.state.table.CAPACITY",
     "routing.state.pins.CAPACITY",
-    "upstream.accounts.MAX_ENTRIES",
+    "attempts.pools.MAX_ENTRIES",
     "wire.parse_cache.MAX_BYTES",
 )
 

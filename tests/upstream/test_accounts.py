@@ -10,7 +10,7 @@ import httpx
 import pytest
 import trio
 
-from shunt_trio.upstream.accounts import MAX_ENTRIES
+from shunt_trio.attempts.pools import MAX_ENTRIES
 from tests.support.anthropic_streams import error, reply
 from tests.support.configs import table, upstream
 from tests.support.conversation import headers, request
@@ -282,5 +282,5 @@ async def test_the_seat_that_was_used_least_recently_is_forgotten(autojump_clock
     ours = gateway.runtime.config.upstreams["anthropic"]
     for others, key in ((MAX_ENTRIES - 1, "b"), (MAX_ENTRIES, "a")):
         for number in range(others):
-            gateway.upstreams.pools.seat(ours, ours.accounts[0], b"%d" % number, 0)
+            gateway.pools.seat(ours, ours.accounts[0], b"%d" % number, 0)
         assert await pool.tried("a") == key

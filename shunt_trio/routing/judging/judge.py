@@ -8,7 +8,6 @@ from typing import TypeVar
 from shunt_trio.config.routers import Bounded, ModelId
 from shunt_trio.routing.base import Bounds, Held, Models, Outcome, Turn
 from shunt_trio.routing.facts import Judged
-from shunt_trio.routing.notes import with_earlier_notes
 from shunt_trio.routing.state import JudgeCalls
 from shunt_trio.routing.state.table import SessionTable
 from shunt_trio.wire.request import Request
@@ -75,9 +74,8 @@ class Judge:
         turn.facts.append(Judged(Outcome.INVALID_REPLY if verdict is None else Outcome.DECIDED))
         return verdict
 
-    async def hold(self, turn: Turn, models: Models, target: ModelId) -> Held | None:
+    async def hold(self, models: Models, target: ModelId) -> Held | None:
         """Get the answer that is to be judged."""
         table = self._table
         seconds, idle = table.gated_max_duration_ms / 1000, table.gated_idle_ms / 1000
-        request = with_earlier_notes(turn.request, turn)
-        return await models.hold(target, request, Bounds(seconds, table.gated_max_bytes, idle))
+        return await models.hold(target, Bounds(seconds, table.gated_max_bytes, idle))

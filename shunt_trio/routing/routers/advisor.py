@@ -56,7 +56,7 @@ class AdvisorRouter:
             return Decision(executor, Source.ADVISOR_EXHAUSTED)
         if self._judge.refuses(turn):
             return Decision(executor, Source.ADVISOR_FAIL_OPEN)
-        held = await self._judge.hold(turn, models, executor)
+        held = await self._judge.hold(models, executor)
         if held is None:
             return self._failure("the executor's answer was cut short or passed a `gated_*` bound")
         if (answer := held.message) is None:

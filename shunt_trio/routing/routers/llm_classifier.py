@@ -15,7 +15,6 @@ from shunt_trio.config.routers import Capability, Classifying, Custom, Escalatio
 from shunt_trio.config.verdict_schema import compile_schema
 from shunt_trio.routing.base import Decision, Held, Models, Outcome, Plan, Source, Turn
 from shunt_trio.routing.facts import Judged
-from shunt_trio.routing.fallback import Fallback
 from shunt_trio.routing.judging import judge_input
 from shunt_trio.routing.judging.capability import CapabilityQuestion
 from shunt_trio.routing.judging.judge import Judge, packaged_prompt
@@ -116,7 +115,6 @@ class EscalationRouter:
         self._judge = Judge(table, context.own.judge_calls)
         self._streaks = context.own.streaks
         self._state = context.state
-        self._fallback = Fallback(context.config, context.state)
 
     def plan(self, turn: Turn) -> Plan:
         streak = self._streaks.get(turn.session_key)
@@ -139,14 +137,14 @@ class EscalationRouter:
         if self._is_latched(streak):
             turn.facts.append(Judged(Outcome.RETAINED))
             return Decision(strong, Source.ESCALATION_LATCH)
-        is_unusable = self._fallback.avoids(turn, self._table.tiers, weak) is Source.FALLBACK
-        if is_unusable or self._judge.refuses(turn):  # if unusable, the strong tier stands in
+        # If the weak tier is unusable, the strong one will stand in for it.
+        if models.is_unusable(weak, self._table.tiers) or self._judge.refuses(turn):
             return Decision(weak, Source.CLASSIFIER_FAIL_OPEN)
         held = await self._hold_weak(turn, models)
         if held is None:
             return Decision(strong, Source.ESCALATION_FALLBACK)
         if (answer := held.message) is None:
-            return Decision(weak, Source.GATED_ERROR, answer=held.response, refusal=held.refusal)
+            return Decision(weak, Source.GATED_ERROR, answer=held.response, has_failed=True)
         escalate = await self._judge.ask(turn, models, lambda: self._question(turn, answer), _read)
         if escalate is None:
             return Decision(weak, Source.CLASSIFIER_FAIL_OPEN, answer=held.response)
@@ -161,8 +159,8 @@ class EscalationRouter:
         weak = self._table.weak_target
         if self._state.too_small_for(turn) == weak:
             return None
-        held = await self._judge.hold(turn, models, weak)
-        if held and held.refusal and held.refusal.is_overflow:
+        held = await self._judge.hold(models, weak)
+        if held and held.is_too_long:
             self._state.overflows.put(turn.conversation_key, Overflow(weak, turn.size))
             return None
         return held

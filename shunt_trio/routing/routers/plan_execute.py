@@ -10,6 +10,7 @@ from shunt_trio.config.routers import PlanExecute
 from shunt_trio.config.vocabulary import Category, vocabularies
 from shunt_trio.routing.base import Decision, Note, Plan, Source, Turn
 from shunt_trio.routing.judging.judge import packaged_prompt
+from shunt_trio.routing.notes import Notes
 from shunt_trio.routing.state import Context
 from shunt_trio.wire.message import string
 
@@ -20,6 +21,7 @@ class PlanExecuteRouter:
         self._table = table
         self._vocabularies = vocabularies(table.tool_semantics)
         self._handoffs = context.own.handoffs
+        self._notes = Notes(context.config, context.state)
         self._planning_prompt = table.planning_prompt or packaged_prompt("planning")
         over = packaged_prompt("planning_over")
         self.note_texts = (self._planning_prompt, over, f"{over}\n\n{table.handoff_prompt}")
@@ -45,7 +47,8 @@ class PlanExecuteRouter:
 
     def _is_told_to_plan(self, turn: Turn) -> bool:
         """Whether the last note in the history is a planning prompt, even one since edited."""
-        return bool(turn.notes) and turn.notes[-1].note.is_for_system
+        notes = self._notes.in_history(turn).placed
+        return bool(notes) and notes[-1].note.is_for_system
 
     def _handoff(self, turn: Turn, texts: list[str]) -> Decision:
         table = self._table
@@ -56,7 +59,8 @@ class PlanExecuteRouter:
                 texts = [f"<planner_reasoning>\n{thinking}\n</planner_reasoning>", *texts]
         if table.handoff_prompt:
             texts = [*texts, table.handoff_prompt]
-        is_in_place = bool(turn.notes) and not self._is_told_to_plan(turn)
+        has_notes = bool(self._notes.in_history(turn).placed)
+        is_in_place = has_notes and not self._is_told_to_plan(turn)
         return Decision(
             table.efficient_target,
             Source.HANDOFF,

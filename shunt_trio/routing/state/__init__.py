@@ -14,7 +14,7 @@ each sub-agent. A `SessionTable` is bounded. Times are those of `clock.now`.
 | `draws` | Before the call | Kept, unless its targets, weights or seed changed | Never | Forgets |
 | `notes` | Before the call | Kept | Never | Keeps those whose text is the config's |
 | `overflows`, `refused_media` | After the refusal | Forgets | When the history no longer has the cause | Forgets |
-| `failures`, `tier_rests` | After the refusal | Forgets | With an answer; at the time given | Forgets |
+| `failures` | After the refusal | Forgets | With an answer | Forgets |
 | `RouterState.handoffs`, `.redos` | Owed before the call, settled after the answer | Forgets | Never | Forgets |
 | `RouterState.streaks` | After the verdict | Forgets | After an idle hour | Forgets |
 | The rest of `RouterState` | Before the call, or after the verdict | Forgets | Never | Forgets |
@@ -23,8 +23,8 @@ What a turn teaches is written only once its answer has come whole, so the retry
 failed finds things as they were. Pins and counts of judge calls are the exception, because turns
 that run at the same time must see them.
 
-`saved` has the form in which tables outlive a restart. A session's account in a pool is not a matter
-of routing, and is kept by `upstream/accounts.py`.
+`saved` has the form in which tables outlive a restart. Cooldowns, and a session's account in a
+pool, are not matters of routing, and are kept by the package `attempts`.
 
 A reload makes a new `State`, which shares the tables that are kept. Turns that are still running
 write to the old one, so nothing that an old router decided reaches a new one.
@@ -54,6 +54,7 @@ from shunt_trio.routing.base import (
 )
 from shunt_trio.routing.state.pins import Pin, Pins
 from shunt_trio.routing.state.table import SessionTable
+from shunt_trio.wire.needs import media_in
 
 TOLERATED_MISSES = 1
 HAND_PIN_IDLE_SECONDS = 86_400
@@ -93,6 +94,7 @@ class Failures(Struct, frozen=True):
 
     target: ModelId
     count: int
+    are_paid_for: bool = False  # The last was an answer that broke off.
 
 
 class RefusedMedia(Struct, frozen=True):
@@ -178,7 +180,6 @@ class State:
         self.overflows: SessionTable[Overflow] = SessionTable()
         self.refused_media: SessionTable[RefusedMedia] = SessionTable()
         self.failures: SessionTable[Failures] = SessionTable()
-        self.tier_rests: SessionTable[float] = SessionTable()  # until; by target and credential
         self.routers: defaultdict[ModelId, RouterState] = defaultdict(RouterState)
 
     def reloaded(self, old: Config, new: Config) -> Self:
@@ -224,6 +225,17 @@ class State:
     def keep_subscription(self, subscriber: Subscriber, subscription: Subscription) -> None:
         """Remember a subscription's limits, in place of what was known."""
         self.subscriptions.put(_key_of(subscriber), subscription)
+
+    def forget_refusals(self, turn: Turn, target: ModelId) -> None:
+        """Forget those refusals of a conversation that an answer from `target` shows to be over."""
+        key = turn.conversation_key
+        refused, failures = self.refused_media.get(key), self.failures.get(key)
+        if refused and not refused.types & media_in(turn.history.messages):
+            self.refused_media.drop(key)
+        if not self.too_small_for(turn):
+            self.overflows.drop(key)
+        if failures and (failures.target == target or failures.are_paid_for):
+            self.failures.drop(key)
 
     def too_small_for(self, turn: Turn) -> ModelId | None:
         """The target that has refused a request of this conversation no larger than this one."""

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.json import Decoder
 
+from shunt_trio.upstream.error_body import member_at
+from shunt_trio.upstream.failures import error_message, overflow
 from shunt_trio.upstream.translate.answer import (
     Answer,
     Malformed,
@@ -15,7 +17,6 @@ from shunt_trio.upstream.translate.answer import (
     StopSequenceMet,
     Unfinished,
 )
-from shunt_trio.upstream.translate.errors import error_message, member_at, overflow
 from shunt_trio.wire import sse
 from shunt_trio.wire.headers import Headers
 from shunt_trio.wire.rawjson import UNREADABLE, encode, mend_surrogates

@@ -7,7 +7,7 @@ import pytest
 
 from shunt_trio.config.routers import Noop
 from shunt_trio.routing.base import Held, Key, Tier
-from shunt_trio.routing.dispatch import Answer, Dispatcher
+from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.state import State
 from shunt_trio.routing.state.pins import Pin, Pins
 from shunt_trio.routing.state.table import CAPACITY, SessionTable
@@ -50,22 +50,20 @@ class Sessions:
             await meanwhile()
         return EASY
 
-    async def hold(self, target, request, bounds):
+    async def hold(self, target, bounds):
         return Held(Response(200, [], b""), Message("assistant", "Done."))
 
     async def source(self, body, session, agent=None):
         kind = "subagent" if agent else "main"
         turn = bare_turn(body, self.now, session, agent, request_class=kind)
-        await self.dispatcher.carry_out(turn, self.dispatcher.plan(turn), self)
-        return turn.decision.source
+        dispatcher = self.dispatcher
+        decision = await dispatcher.settle(turn, dispatcher.plan(turn), self)
+        routed, backend = dispatcher.prepare(turn, decision), self.config.chain(decision.target)[0]
+        dispatcher.commit(turn, routed, backend, Usage(1, 1), is_whole=True)
+        return decision.source
 
-    def admits(self, target):
-        return True
-
-    affords = admits
-
-    async def serve(self, decision, request, commit, has_other_tier):
-        commit(Answer(self.config.chain(decision.target)[0], Usage(1, 1), is_whole=True))
+    def is_unusable(self, target, tiers):
+        return False
 
     async def crowd(self, count, agent=None, body=UP):
         for number in range(count):

@@ -2,6 +2,7 @@
 
 import json
 
+from shunt_trio import clock
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic
 from tests.support.chatgpt import SECRET, ChatGPT, folder_in, plan_config
@@ -15,8 +16,7 @@ class Plan:
         self.chatgpt, self.claude = ChatGPT(), Anthropic()
         config = configs.upstream("https://api.anthropic.com") + plan_config(**keys) + more
         self.shunt, self.mock = gateway_with(config, self._handle, HOME=str(home), **dict(environ))
-        self.upstreams = self.shunt.gateway.upstreams
-        self.refreshing = self.upstreams.tokens.refreshing
+        self.refreshing = self.shunt.gateway.sender.tokens.refreshing
 
     async def _handle(self, seen):
         if seen.url.host.endswith(".openai.com"):
@@ -51,5 +51,6 @@ class Plan:
         return [seen for seen in self.mock.seen if seen.path == "/v1/responses"]
 
     def standings(self):
-        config, tokens = self.shunt.gateway.runtime.config, self.upstreams.tokens
-        return {each.name: each for each in self.upstreams.pools.standings(config, tokens)}
+        gateway = self.shunt.gateway
+        found = gateway.pools.standings(gateway.runtime.config, gateway.sender.tokens, clock.now())
+        return {each.name: each for each in found}

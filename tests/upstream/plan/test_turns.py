@@ -108,7 +108,7 @@ async def test_a_turn_that_a_key_pays_for_in_the_plans_place_says_so(tmp_path):
     plan = Plan(tmp_path, keyed + route + tiers(efficient_target="plan"))
     plan.sign_in()
     plan.chatgpt.script = lambda seen: failing("usage_limit_exceeded", 429)
-    assert [(await plan.turn(request())).status for _ in range(4)] == [429, 429, 200, 200]
+    assert [(await plan.turn(request())).status for _ in range(4)] == [200] * 4
     line = await plan.shunt.request("POST", "/statusline", {"session_id": "session-1"})
     assert "paid by key" in line.body.decode()
 

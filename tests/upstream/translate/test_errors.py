@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from shunt_trio.upstream.translate.errors import meant_status, overflow, translate_error
+from shunt_trio.upstream.failures import meant_status, overflow, translate_error
 
 
 def saying(message, **more):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shunt_trio.upstream.translate.errors import translate_error
+from shunt_trio.upstream.failures import translate_error
 from tests.support.anthropic_streams import text
 from tests.support.conversation import assistant, user
 from tests.support.openai_streams import DONE, chunk, event, item, reasoning_of

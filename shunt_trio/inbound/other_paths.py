@@ -8,12 +8,14 @@ import re
 
 from msgspec.structs import replace
 
-from shunt_trio.config.resolved import Chain
-from shunt_trio.ledger.record import Record
+from shunt_trio.config.resolved import Config
+from shunt_trio.inbound.protocol import Arrival, Head, Protocol
 from shunt_trio.routing.base import Decision, Plan, Turn
-from shunt_trio.server.gateway import Runtime
-from shunt_trio.server.turn import TurnKind
+from shunt_trio.routing.dispatch import Dispatcher
+from shunt_trio.upstream.apis import OTHER_API
 from shunt_trio.upstream.call import MESSAGES
+from shunt_trio.wire.hints import Hints
+from shunt_trio.wire.parse_cache import ParseCache
 from shunt_trio.wire.request import Buffer, Request
 from shunt_trio.wire.response import ApiError
 
@@ -23,9 +25,27 @@ _WAY_OUT = re.compile(r"/\.+(/|\Z)|[\\%;]|[^!-~]")
 
 
 def check(path: str) -> None:
-    """`path` has had its escapes decoded."""
+    """Refuse a path that could lead out of the prefix. Its escapes have been decoded."""
     if _WAY_OUT.search(path):
         raise ApiError(400, f"a path under {PREFIX} must be plain ASCII, without `..`, `%` or `;`")
+
+
+class OtherPaths(Protocol):
+    """Whatever else Anthropic offers under `/v1/messages/`, such as batches."""
+
+    def read(self, head: Head, body: Buffer, config: Config, parsed: ParseCache) -> Arrival:
+        # It may spend money, as a batch does, unless it only reads or stops something.
+        is_free = head.method in ("GET", "HEAD", "DELETE") or head.path.endswith("/cancel")
+        return Arrival(
+            _parse(body),
+            Hints.read(head.headers),
+            head.headers,
+            head.target(),
+            api=OTHER_API,
+            plan=_plan,
+            is_side=True,
+            may_spend=not is_free,
+        )
 
 
 def _parse(body: Buffer) -> Request:
@@ -38,9 +58,8 @@ def _parse(body: Buffer) -> Request:
         return Request({}, body)
 
 
-def _plan(runtime: Runtime, turn: Turn) -> tuple[Plan, Chain]:
-    config, dispatcher = runtime.config, runtime.dispatcher
-    turn.is_side = True
+def _plan(dispatcher: Dispatcher, turn: Turn) -> Plan:
+    config = dispatcher.config
     if turn.model:
         targets = [dispatcher.plan(turn).target, *(dispatcher.tiers(turn.model) or ())]
         backends = [backend for target in targets for backend in config.chain(target)]
@@ -55,13 +74,4 @@ def _plan(runtime: Runtime, turn: Turn) -> tuple[Plan, Chain]:
         why = f"{backends[0]} does not speak Anthropic's protocol, so it has no such path"
         raise ApiError(404, why)
     backend = next((each for each in relayed if each.is_claude), relayed[0])
-    return Plan.fixed(Decision(backend.model, None)), (backend,)
-
-
-def _was_billed(record: Record) -> bool:
-    """A request to another path is a turn in the ledger only if it used tokens."""
-    served = record.served
-    return bool(served and served.usage.prompt + served.usage.output)
-
-
-KIND = TurnKind(_parse, plan=_plan, is_for_ledger=_was_billed)
+    return Plan.fixed(Decision(backend.model, None, backend=backend))

@@ -1,0 +1,86 @@
+"""What a protocol is to the gateway: a way to read a request, and a way to write its answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+from urllib.parse import quote
+
+from msgspec import Raw, Struct
+
+from shunt_trio.config.resolved import Config
+from shunt_trio.routing.base import Plan, Turn
+from shunt_trio.routing.dispatch import Dispatcher
+from shunt_trio.upstream.apis import MESSAGES_API, Api
+from shunt_trio.wire import sse
+from shunt_trio.wire.headers import EVENT_STREAM, Headers, find
+from shunt_trio.wire.hints import Hints
+from shunt_trio.wire.parse_cache import ParseCache
+from shunt_trio.wire.rawjson import view
+from shunt_trio.wire.request import Buffer, Request
+from shunt_trio.wire.response import ApiError, Response
+
+
+class Head(NamedTuple):
+    """All of a client's request but its body."""
+
+    method: str
+    path: str  # with its escapes decoded
+    query: str
+    headers: Headers
+
+    def target(self, path: str | None = None) -> str:
+        """The request's path, or `path` in its place, followed by the query."""
+        path = path or quote(self.path, safe="/:@=+,")
+        return f"{path}?{self.query}" if self.query else path
+
+
+class Writer:
+    """Puts an answer in the form that a client reads. This one is for clients of Messages."""
+
+    ping = sse.PING  # keeps a quiet stream open
+
+    def whole(self, response: Response) -> Response:
+        """The client's form of a complete response: a message, an error or a held stream."""
+        return response
+
+    def events(self, frames: bytes) -> bytes:
+        """The client's form of a stream's next whole frames."""
+        return frames
+
+    def rest_of_stream(self, response: Response) -> bytes:
+        """The frames that end a stream which has begun, when what comes is a whole response."""
+        is_stream = find(response.headers, b"content-type").startswith(EVENT_STREAM[1])
+        if is_stream and response.status < 300:
+            return self.events(response.body)
+        if "error" in (view(response.body, dict[str, Raw]) or {}):
+            return self.events(sse.frame("error", b" ".join(response.body.splitlines())))
+        error = ApiError(502, f"the upstream answered {response.status} without a stream")
+        return self.events(error.frame())
+
+
+class Arrival(Struct, frozen=True):
+    """A client's request once it has been read, and how it is to be served."""
+
+    request: Request
+    hints: Hints
+    headers: Headers  # that an upstream may be given
+    path: str  # at the upstream, with the query
+    writer: Writer = Writer()
+    api: Api = MESSAGES_API  # in which `request` is written
+    plan: Callable[[Dispatcher, Turn], Plan] = Dispatcher.plan
+    is_probe: bool = False  # It asks only for a count of its tokens.
+    is_side: bool | None = None  # None if the hints and the request are to say
+    may_spend: bool = True  # so a used-up budget refuses it
+
+
+class Protocol(ABC):
+    """One protocol that clients speak."""
+
+    writer = Writer()  # for an error that comes before the request has been read
+
+    @abstractmethod
+    def read(self, head: Head, body: Buffer, config: Config, parsed: ParseCache) -> Arrival:
+        """Read a request, or raise `ApiError`. For a large body this runs in a thread.
+
+        `parsed` has what earlier turns held, so that only what is new need be parsed.
+        """

@@ -83,7 +83,8 @@ class Attempts:
         self._may_reach = may_reach
         self._teaches = teaches
         self._is_work = False  # The call is a step of the work, and not a judge's or a title.
-        self._outcome: tuple[Failure | None, Headers] | None = None  # of the latest attempt
+        self._under_way: tuple[Attempt, float] | None = None  # with the time when it began
+        self._outcome: Failure | None = None  # of the latest attempt
         self._failed: list[Failed] = []  # every attempt on the present target
         self._last_word: Failed | None = None  # of those, the one that `failure` comes from
 
@@ -109,8 +110,13 @@ class Attempts:
         self.failure = self._last_word.failure if self._last_word else None
 
     def ended(self, failure: Failure | None, headers: Headers) -> None:
-        """Say how the latest attempt has ended, and with which response headers."""
-        self._outcome = failure, headers
+        """Say how the latest attempt has ended. For an answer, that is as soon as it begins."""
+        assert self._under_way, "no attempt is under way"
+        attempt, began = self._under_way
+        self._under_way, self._outcome = None, failure
+        # A token that is about to be refreshed says nothing of its login yet.
+        if self._teaches and not (failure and failure.refused_token):
+            self._learn(attempt, failure, headers, began)
 
     def reason_to_avoid(self, target: ModelId, tiers: Tiers) -> Source | None:
         """Why the turn should not start on `target`, which is one of `tiers`."""
@@ -210,10 +216,10 @@ class Attempts:
         retries = 0 if self._turn.is_probe or upstream.is_pool else retry.max_retries
         backoff_ms = float(retry.initial_backoff_ms)
         while True:
-            began, self._outcome = self._clock(), None
+            self._under_way = attempt, self._clock()
             yield attempt
-            assert self._outcome, "`ended` must be called after each attempt"
-            failure, headers = self._outcome
+            assert not self._under_way, "`ended` must be called after each attempt"
+            failure = self._outcome
             if failure and failure.kind is Kind.NO_CONNECTION and retries:
                 self._turn.facts.append(Retried(upstream.name))
                 delay = random.uniform(0, min(backoff_ms, retry.max_backoff_ms)) / 1000
@@ -222,15 +228,12 @@ class Attempts:
             elif failure and failure.refused_token and not attempt.refused_token:
                 attempt = replace(attempt, refused_token=failure.refused_token)
             else:
-                self._learn(attempt, failure, headers, began)
                 return failure
 
     def _learn(
         self, attempt: Attempt, failure: Failure | None, headers: Headers, began: float
     ) -> None:
-        """Keep what an account's last attempt shows, for later turns."""
-        if not self._teaches:
-            return
+        """Keep what an attempt has shown, for later turns."""
         backend, account, pools, now = attempt.backend, attempt.account, self._pools, self._clock()
         upstream, hints = backend.upstream, self._turn.hints
         if account and upstream.is_pool:

@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from shunt_trio.attempts.pools import MAX_ENTRIES
-from tests.support.anthropic_streams import error, reply
+from tests.support.anthropic_streams import error, frames, message, reply
 from tests.support.configs import table, upstream
 from tests.support.conversation import headers, request
 from tests.support.gateway import gateway_with, playing
@@ -284,3 +284,19 @@ async def test_the_seat_that_was_used_least_recently_is_forgotten(autojump_clock
         for number in range(others):
             gateway.pools.seat(ours, ours.accounts[0], b"%d" % number, 0)
         assert await pool.tried("a") == key
+
+
+async def test_a_session_has_its_seat_though_the_client_leaves_during_the_answer(autojump_clock):
+    pool = Pool({"a": 500, "b": sse_answer([*frames(message())[:3], HANG])})
+    async with pool.gateway.open("POST", "/v1/messages", request(), headers(session_at("a"))):
+        await trio.sleep(1)
+    pool.plays.clear()
+    await trio.sleep(60)
+    assert await pool.tried("a") == "b"
+
+
+async def test_a_keys_rate_limit_on_one_model_moves_no_session_of_another(autojump_clock):
+    pool = Pool({"a": 429})
+    await pool.tried("a", model="one")
+    pool.plays.clear()
+    assert [await pool.tried("a", 1, "one"), await pool.tried("a", 2, "another")] == ["b", "a"]

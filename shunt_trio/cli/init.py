@@ -77,7 +77,6 @@ def main(arguments: Namespace) -> None:
         print(f"  fill in {' and '.join(keys)} in shunt.env")
     if PLAN in names:
         print(f"  {shunt} login {PLAN}")
-    print(f"  {shunt} run  (or, under systemd: {shunt} service install)")
     print(f"  {shunt} claude" + (f" --model claude-auto-{names[0]}" if names else ""))
 
 

@@ -63,7 +63,27 @@ def build_parser() -> ArgumentParser:
             )
         return added
 
-    verb("run", "serve until stopped (the default)", binds=True)
+    verb("run", "serve in this terminal until stopped (the default)", binds=True)
+    verb(
+        "stop",
+        "stop the gateway, and return when its port is free",
+        "Running turns get `shutdown_timeout_seconds` to finish. Under systemd, the socket unit"
+        " is stopped too.",
+        binds=True,
+    )
+    restart = verb(
+        "restart",
+        "replace the gateway with this version, when no turn is running",
+        "New turns are served while it waits. If no gateway is running, one is started.",
+        binds=True,
+    )
+    restart.add_argument(
+        "--now",
+        action="store_true",
+        help="do not wait; running turns end with an error that tells the client to try again",
+    )
+    log = verb("log", "show the end of the gateway's log", binds=True)
+    log.add_argument("-f", "--follow", action="store_true", help="go on showing new lines")
     verb("check", "test the config, offline, and show where each id goes")
 
     init = verb("init", "write a commented config to start from")
@@ -115,7 +135,8 @@ def build_parser() -> ArgumentParser:
     claude = verb(
         "claude",
         "start Claude Code through the gateway",
-        "A new session is on the config's first router, and a resumed one keeps its model. Claude"
+        "If no gateway is running, one is started in the background."
+        " A new session is on the config's first router, and a resumed one keeps its model. Claude"
         " Code treats each router as it would its capable model, runs background jobs on a cheap"
         " model, and adds the gateway's hooks and status line to your own. These settings"
         " are merged with your `--settings` into a private file in ~/.cache/shunt.",
@@ -192,7 +213,7 @@ def build_parser() -> ArgumentParser:
     service = verb(
         "service",
         "write or remove the systemd user units",
-        "It prints the systemctl commands to run next.",
+        "It prints the commands to run next.",
         binds=True,
     )
     service.add_argument(

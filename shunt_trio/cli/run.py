@@ -5,7 +5,9 @@ import shlex
 import socket
 import sys
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 from msgspec.structs import replace
@@ -15,19 +17,28 @@ from shunt_trio.cli import Failure
 from shunt_trio.cli.access import claude_command
 from shunt_trio.clock import RunningTime
 from shunt_trio.config.address import DETACHED_SOCKET, Address, is_loopback
+from shunt_trio.config.checks import check_exposure
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location
 from shunt_trio.config.owner_secret import owner_secret
+from shunt_trio.config.resolved import Config
 from shunt_trio.ledger.store import default_path
 from shunt_trio.net import peer
-from shunt_trio.prefill.predictors import load_predictors
+from shunt_trio.prefill.predictors import Predictors, load_predictors
 from shunt_trio.report.log import log, log_to_stderr
 from shunt_trio.report.log_file import log_path
 from shunt_trio.server import process
+from shunt_trio.server.broken_config import BrokenConfig
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.reload import Reloader
 from shunt_trio.server.systemd import Supervisor
 from shunt_trio.text import printable
+
+
+class _Loaded(NamedTuple):
+    revision: object  # of the files, from before they were read
+    config: Config
+    predictors: Predictors
 
 
 def main(arguments: Namespace) -> None:
@@ -54,24 +65,45 @@ def _detached_socket() -> socket.socket | None:
 
 
 def _run(arguments: Namespace, supervisor: Supervisor, detached: socket.socket | None) -> None:
-    sockets = supervisor.inherited_sockets()
-    bind = _most_exposed(sockets) if sockets else arguments.bind
+    inherited = supervisor.inherited_sockets()
+    bind = _most_exposed(inherited) if inherited else arguments.bind
     location = Location.find(arguments.config, os.environ, bind)
-    revision, config = location.revision(), location.load()
-    sockets = sockets or [detached or _listen(Address.parse(config.server.bind))]
+    loaded = _load_or_wait(location, inherited, supervisor) if inherited else _load(location)
+    if loaded is None:
+        return
+    revision, config, predictors = loaded
+    sockets = inherited or [detached or _listen(Address.parse(config.server.bind))]
+    check_exposure(config, _most_exposed(sockets))
     gateway = Gateway(
         config,
         _most_exposed(sockets),
         knows_users=peer.is_possible(),
         owner_secret=None if peer.is_possible() else owner_secret(os.environ),
-        predictors=load_predictors(config, location.path, say=log.info),
+        predictors=predictors,
     )
+    gateway.shutdown.listener = None if inherited else sockets[0]
     reloader = Reloader(gateway, location, supervisor, revision)
     process.tune()
     store = default_path(os.environ) if config.server.ledger else None
     gateway.claude_command = _claude_command(gateway, location)
     serving = (gateway, sockets, reloader, supervisor, _greeting(gateway, location), store)
     trio.run(process.serve, *serving, clock=RunningTime())
+
+
+def _load(location: Location) -> _Loaded:
+    revision, config = location.revision(), location.load()
+    return _Loaded(revision, config, load_predictors(config, location.path, say=log.info))
+
+
+def _load_or_wait(
+    location: Location, sockets: list[socket.socket], supervisor: Supervisor
+) -> _Loaded | None:
+    """Load the config, waiting for it to be mended if need be. None means stop instead."""
+    try:
+        return _load(location)
+    except ConfigError as error:
+        stand_in = BrokenConfig(partial(_load, location), supervisor)
+        return trio.run(stand_in.serve, sockets, error, clock=RunningTime())
 
 
 def _listen(address: Address) -> socket.socket:

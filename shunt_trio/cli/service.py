@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from argparse import Namespace
 from pathlib import Path
 
@@ -50,7 +51,8 @@ def _install(folder: Path, location: Location, *, force: bool) -> None:
     write_all(texts)
     for warning in shell_only_variables(replace(location, environ={}), config):
         complain(f"warning: {warning}")
-    _report("wrote", list(texts), "daemon-reload", "enable {units}", "restart {units}")
+    _report("wrote", list(texts), "daemon-reload", "enable {units}")
+    print(f"  {shlex.join(['shunt', 'restart', *location.options])}")
 
 
 def _uninstall(folder: Path, *, force: bool) -> None:

@@ -222,7 +222,7 @@ def _their_command(command: str) -> str:
 def _our_command(access: Access) -> str:
     url = shlex.quote(f"{access.url}/statusline")
     curl = f"curl -q -s -g -m 2 --noproxy '*' --data-binary @- {url}"
-    way_on = f"start it with `shunt run`, or exit and run `{WITHOUT_GATEWAY}`"
+    way_on = f"start it with `!shunt restart`, or exit and run `{WITHOUT_GATEWAY}`"
     otherwise = f"|| echo 'shunt: no answer; {way_on}'"
     command = f"{curl} {otherwise}"
     if access.headers:  # in a here-document, since other users can read a process's arguments

@@ -148,6 +148,11 @@ def _of_upstreams(config: Config) -> Iterator[str]:
         yield f"upstream {name!r} is ignored: {why}"
     yield from config.unused_variables
     yield from no_effect.in_upstreams(config)
+    yield from missing_keys(config)
+
+
+def missing_keys(config: Config) -> Iterator[str]:
+    """Yield a warning for each key that a route needs and no variable holds."""
     for _, name in upstream_references(config.file):
         for account in config.upstreams[name].accounts:
             if not account.key and not account.disabled:

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 class ConfigError(Exception):
     """Names a key and what it should be. It never quotes a value, which may be a secret."""
 
-    def __init__(self, where: str, problem: str) -> None:
+    def __init__(self, where: str, problem: str, line: int | None = None) -> None:
         super().__init__(f"{where}: {problem}" if where else problem)
         self.where = where
         self.problem = problem
+        self.line = line  # of the config file, if it is known
 
 
 def child(path: str, key: str) -> str:

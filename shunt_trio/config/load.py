@@ -16,6 +16,7 @@ from shunt_trio.config.catalog import build_catalog
 from shunt_trio.config.checks import check, check_exposure, routing_tables
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.folders import config_home
+from shunt_trio.config.lines import line_of
 from shunt_trio.config.network import unused_variables
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import public_id
@@ -77,6 +78,7 @@ class Location(Struct, frozen=True, dict=True):
         return read_variables(self.env_path) | dict(self.environ)
 
     def load(self, *, may_be_empty: bool = True) -> Config:
+        """Read the config. A `ConfigError` names the file, and the line where that is known."""
         try:
             if self.is_yaml:
                 raise ConfigError("", "YAML is not read; write the config in TOML")
@@ -84,7 +86,8 @@ class Location(Struct, frozen=True, dict=True):
             text = read_text(BUILT_IN if self.is_built_in else self.path)
             return parse(text, environ, self.bind, may_be_empty=may_be_empty)
         except ConfigError as error:
-            raise ConfigError(str(self.path), str(error)) from None
+            line = f"line {error.line}: " if error.line and not self.is_built_in else ""
+            raise ConfigError(str(self.path), f"{line}{error}") from None
         except OSError as error:
             raise ConfigError(str(self.path), f"cannot be reached: {error.strerror}") from None
 
@@ -101,7 +104,7 @@ def parse(
     text: str, environ: Mapping[str, str], bind: Address | None = None, *, may_be_empty: bool = True
 ) -> Config:
     try:
-        document = tomli.loads(text)
+        document = tomli.loads(f"{text}\n")  # so that a fault on the last line gets its number
     except (ValueError, RecursionError) as error:
         raise ConfigError("", f"not valid TOML: {error}") from None
     if not document and not may_be_empty:
@@ -112,7 +115,7 @@ def parse(
         unsupported = set_aside_unsupported(document)
         return _build(references.expand(document), unsupported, environ, bind)
     except ConfigError as error:
-        raise ConfigError("", references.hide(str(error))) from None
+        raise ConfigError("", references.hide(str(error)), line_of(text, error.where)) from None
     except RecursionError:
         raise ConfigError("", "its tables are nested too deeply") from None
 

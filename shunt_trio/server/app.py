@@ -53,6 +53,7 @@ ENDPOINTS = {
     "/statusline": Endpoint("POST", status.statusline, needs_trust=True),
     "/hooks": Endpoint("POST", control.hooks, needs_trust=True),
     "/pin": Endpoint("POST", control.pin, needs_trust=True),
+    "/stop": Endpoint("POST", control.stop, takes_slot=False),
     "/ui": Endpoint("GET", status.page),
     "/ui/": Endpoint("GET", status.to_page),
     "/metrics": Endpoint("GET", status.prometheus, needs_trust=True),
@@ -164,6 +165,7 @@ def _explain(error: Exception, exchange: Exchange) -> ApiError:
     if told is faults.FAULT:
         faults.log_fault(error)
     elif exchange.path in ENDPOINTS or exchange.path in CODEX_ENDPOINTS:
-        why = printable(told.message, 300)
+        # Later lines are for the caller alone: they may list the titles of sessions.
+        why = printable(told.message.partition("\n")[0], 300)
         log.warning("%s refused: status=%d %s", exchange.path, told.status, why)
     return told

@@ -67,6 +67,7 @@ class Connections:
 
     async def drain(self) -> None:
         """Close each connection as soon as it has no request."""
+        self.settings.keep_alive_max_requests = 0  # later answers say `connection: close`
         await self.context.terminated.set()
         for connection in self._open:
             connection.set_idle(connection.is_idle)

@@ -1,4 +1,4 @@
-"""What Claude Code and the user tell the gateway of a session: hooks, names, and pins by hand."""
+"""What Claude Code and the user tell the gateway: hooks, sessions' names, pins, and to stop."""
 
 import codecs
 import time
@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Annotated, Literal
 
 import msgspec
+import trio
 from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
@@ -18,14 +19,16 @@ from shunt_trio.routing.base import Key, Tier, whole_session
 from shunt_trio.routing.state import HAND_PIN_IDLE_SECONDS, HandPin
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
-from shunt_trio.text import dollars, duration, printable
+from shunt_trio.text import counted, dollars, duration, printable
 from shunt_trio.wire.hints import digest
 from shunt_trio.wire.message import string
 from shunt_trio.wire.rawjson import ABSENT, UNREADABLE, mend_surrogates, raw, view
 from shunt_trio.wire.response import ApiError, Response
+from shunt_trio.wire.stop import StopRequest
 
 MAX_HOOK_BYTES = 4 << 20  # it holds the prompt, which is not read
-MAX_PIN_BYTES = 16 << 10
+MAX_COMMAND_BYTES = 16 << 10
+SESSIONS_NAMED = 5  # of those that a restart waits for
 
 _Object = dict[str, Raw]
 
@@ -87,8 +90,32 @@ async def hooks(gateway: Gateway, exchange: Exchange) -> None:
     await exchange.respond(Response.json({}))
 
 
+async def stop(gateway: Gateway, exchange: Exchange) -> None:
+    """Take the owner's request to stop, from `shunt stop` or `shunt restart`."""
+    gateway.visitor(exchange).require_owner()
+    body = await exchange.read_body(MAX_COMMAND_BYTES, lambda size: None)
+    try:
+        asked = msgspec.json.decode(body, type=StopRequest)
+    except UNREADABLE as error:
+        raise ApiError(400, f"not a request to stop: {error}") from None
+    gateway.shutdown.ask(asked)
+    with trio.CancelScope(shield=True):  # a stop at once cuts every other request short
+        await exchange.respond(Response.json({}))
+
+
+def describe_running(gateway: Gateway) -> str:
+    """Return a few words for the requests in progress, or "" if there are none."""
+    if not gateway.running:
+        return "a request to finish" if gateway.slots.in_use else ""
+    keys = (each.turn.hints.session for each in gateway.running.values())
+    sessions = filter(None, map(gateway.ledger.sessions.get, keys))
+    labels = ", ".join(list(dict.fromkeys(each.label for each in sessions))[:SESSIONS_NAMED])
+    turns = counted(len(gateway.running), "turn")
+    return f"{turns} ({labels})" if labels else turns
+
+
 async def pin(gateway: Gateway, exchange: Exchange) -> None:
-    body = await exchange.read_body(MAX_PIN_BYTES, lambda size: None)
+    body = await exchange.read_body(MAX_COMMAND_BYTES, lambda size: None)
     try:
         asked = msgspec.json.decode(body, type=_PinRequest)
     except UNREADABLE as error:

@@ -28,6 +28,7 @@ from shunt_trio.server.admission import Capacity, Visitor
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.keep_warm import KeepWarm, Paused
 from shunt_trio.server.saving import Saving
+from shunt_trio.server.shutdown import Shutdown
 from shunt_trio.text import printable
 from shunt_trio.upstream.call import Caller
 from shunt_trio.upstream.sender import Sender
@@ -77,6 +78,7 @@ class Gateway:
         self.refused_turns = 0  # for want of trust
         self.config_status = ConfigStatus("", built_in=False, loaded_at=0)
         self.claude_command = "shunt claude"  # as the user must type it to reach this gateway
+        self.shutdown = Shutdown()
         self._knows_users = knows_users
         self._owner_secret = owner_secret
         self._swap(Runtime.build(config, State(), predictors))

@@ -14,11 +14,14 @@ import trio
 
 from shunt_trio.report.log import log
 from shunt_trio.server.app import App
-from shunt_trio.server.connection import Connections
+from shunt_trio.server.connection import LAST_CALL_SECONDS, Connections
+from shunt_trio.server.control import describe_running
 from shunt_trio.server.faults import keep_running
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.reload import Reloader
+from shunt_trio.server.shutdown import POLL_SECONDS, Shutdown
 from shunt_trio.server.systemd import Supervisor
+from shunt_trio.wire.stop import When
 
 # systemd and the binary's launcher can deliver one signal twice.
 ECHO_SECONDS = 1
@@ -49,36 +52,57 @@ async def serve(
     greeting: list[str],
     store: Path | None,
 ) -> None:
-    app = App(gateway, reloader)
-    connections = Connections(app)
-    listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(each)) for each in sockets]
-    stop = trio.Event()
+    """Serve on `sockets` until told to stop, and then let running requests finish."""
+    app, shutdown = App(gateway, reloader), gateway.shutdown
     with trio.open_signal_receiver(signal.SIGHUP, signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as background:
-            background.start_soon(keep_running, partial(_obey, signals, reloader, stop))
+            background.start_soon(keep_running, partial(_obey, signals, reloader, shutdown))
             await background.start(gateway.saving.run, store)
             background.start_soon(keep_running, reloader.run)
             background.start_soon(keep_running, supervisor.feed_watchdog)
             async with gateway.sender.tokens.refreshing(), trio.open_nursery() as clients:
                 clients.start_soon(keep_running, gateway.keep_warm.run)
-                async with trio.open_nursery() as accepting:
-                    accept = partial(trio.serve_listeners, handler_nursery=clients)
-                    await accepting.start(accept, connections.serve, listeners)
-                    for line in greeting:
-                        log.info("%s", line)
-                    reloader.announce()
-                    await stop.wait()
-                    gateway.keep_warm.close()
-                    accepting.cancel_scope.cancel()
-                seconds = gateway.started_with.shutdown_timeout_seconds
+                for line in greeting:
+                    log.info("%s", line)
+                reloader.announce()
+                while not shutdown.is_certain:
+                    await _accept_until_asked(gateway, app, sockets, clients)
+                for each in sockets:
+                    each.close()
+                gateway.keep_warm.close()
+                is_urgent = shutdown.when is When.NOW
+                seconds = 0 if is_urgent else gateway.started_with.shutdown_timeout_seconds
                 supervisor.stopping()
                 gateway.saving.stopping(seconds)
                 log.info("stopping; running requests have %d s to finish", seconds)
-                await connections.drain()
                 clients.cancel_scope.relative_deadline = seconds + FAREWELL_SECONDS
                 background.start_soon(_abort_after, seconds, app)
             await gateway.sender.http.aclose()
             background.cancel_scope.cancel()
+
+
+async def _accept_until_asked(
+    gateway: Gateway, app: App, sockets: list[socket.socket], clients: trio.Nursery
+) -> None:
+    """Accept connections until the gateway is to stop, and then close those that are idle.
+
+    A restart waits for a moment when nothing runs. A turn may still slip in just then, on a
+    connection that was already open. If so, the shutdown is not yet certain when this returns.
+    """
+    connections, shutdown = Connections(app), gateway.shutdown
+    # These are copies, since trio closes its listeners, and the originals may be needed again.
+    listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(s.dup())) for s in sockets]
+    async with trio.open_nursery() as accepting:
+        accept = partial(trio.serve_listeners, handler_nursery=clients)
+        await accepting.start(accept, connections.serve, listeners)
+        await shutdown.wait(partial(describe_running, gateway))
+        accepting.cancel_scope.cancel()
+    await trio.lowlevel.checkpoint()  # a connection that was only just accepted is then known
+    await connections.drain()
+    if not shutdown.is_certain:
+        await trio.sleep(LAST_CALL_SECONDS + POLL_SECONDS)
+        if not describe_running(gateway):
+            shutdown.begin()
 
 
 async def _abort_after(seconds: float, app: App) -> None:
@@ -86,13 +110,14 @@ async def _abort_after(seconds: float, app: App) -> None:
     app.abort()
 
 
-async def _obey(signals: AsyncIterator[int], reloader: Reloader, stop: trio.Event) -> None:
+async def _obey(signals: AsyncIterator[int], reloader: Reloader, shutdown: Shutdown) -> None:
+    """Reload on SIGHUP, and stop on another signal. A second one ends the process at once."""
     first_at = 0.0
     async for number in signals:
         if number == signal.SIGHUP:
             reloader.demand()
-        elif not stop.is_set():
+        elif not shutdown.is_certain:
             first_at = trio.current_time()
-            stop.set()
+            shutdown.begin()
         elif trio.current_time() - first_at > ECHO_SECONDS:
             os._exit(128 + number)

@@ -165,7 +165,7 @@ async def test_the_status_line_keeps_its_token_from_argv_and_proxies(
 async def test_the_status_line_shows_the_way_on_when_no_gateway_answers(user, deaf_address):
     user.guard("", deaf_address)
     done = await user.run("sh", "-c", (await settings(user))["statusLine"]["command"])
-    way_on = "start it with `shunt run`, or exit and run `claude --continue --model opus`"
+    way_on = "start it with `!shunt restart`, or exit and run `claude --continue --model opus`"
     assert done.stdout == f"shunt: no answer; {way_on}\n"
 
 

@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import httpx
 import pytest
@@ -188,10 +189,37 @@ async def test_an_inherited_socket_beyond_loopback_needs_a_token(manage):
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
     listener.bind(("0.0.0.0", 0))
     listener.listen()
-    async with (
-        manage("", listener) as manager,
-        manager.service() as process,
-        await trio.open_tcp_stream("127.0.0.1", listener.getsockname()[1]),
-    ):
-        assert await process.wait() == 1
-    assert "server.auth: missing" in manager.journal.read_text()
+    async with manage("", listener) as manager, manager.service():
+        answer = await manager.http.post("/v1/messages", json=request(), headers=headers())
+    assert answer.status_code == 500
+    assert "server.auth: missing" in answer.json()["error"]["message"]
+
+
+async def test_a_broken_config_is_shown_on_each_turn_and_the_first_after_its_repair_is_served(
+    manage, serve
+):
+    upstream = await serve(Anthropic())
+    good = configs.upstream(upstream.url) + configs.tiers()
+    async with manage(f"[server]\nkeep_worm = true\n{good}") as manager, manager.service():
+        turn = partial(manager.http.post, "/v1/messages", json=request(), headers=headers())
+        fault = f"{manager.config}: line 2: server.keep_worm: unknown key"
+        refused = await turn()
+        assert fault in refused.json()["error"]["message"]
+        assert (refused.headers["x-should-retry"], upstream.seen) == ("false", [])
+        notice = await manager.notice()
+        assert notice["READY"] == "1" and fault in notice["STATUS"]
+        assert await manager.receive() == {"WATCHDOG": "1"}
+        assert fault in (await manager.http.post("/statusline", json={})).text
+        assert (await manager.http.post("/hooks", json={})).json() == {}
+
+        manager.config.write_text(good)
+        assert "message_stop" in (await turn()).text
+
+
+async def test_a_gateway_that_waits_for_its_config_survives_a_reload_and_stops_cleanly(manage):
+    async with manage("oops") as manager, manager.service() as process:
+        await manager.http.get("/health")
+        process.send_signal(signal.SIGHUP)
+        assert "line 1" in (await manager.http.get("/health")).text
+        process.terminate()
+        assert await process.wait() == 0

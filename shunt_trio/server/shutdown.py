@@ -1,0 +1,101 @@
+"""Deciding when the gateway stops: on a signal, or for `shunt stop` and `shunt restart`.
+
+Those commands listen on a private Unix socket, and name it in `POST /stop`. The gateway connects
+to it, which does what HTTP cannot:
+
+- For a restart, it hands its listening socket to the command, which gives it to the next gateway.
+  Connections wait there meanwhile, and none is refused.
+- It says, a line at a time, which turns it is waiting for.
+- It keeps the connection until its process ends, so the command knows when the ledger is saved.
+- It sees when the command is interrupted, and then goes on serving.
+"""
+
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+import trio
+
+from shunt_trio.wire.response import ApiError
+from shunt_trio.wire.stop import GREETING, SUPERSEDED, StopRequest, When
+
+POLL_SECONDS = 0.02  # between looks at the running turns, while a restart waits
+
+
+class Shutdown:
+    """The wish to stop, and the connection to the command that made it."""
+
+    def __init__(self) -> None:
+        self.when: When | None = None  # None while nobody wants the gateway to stop
+        self.listener: socket.socket | None = None  # to hand over; systemd keeps its own
+        self._command: socket.socket | None = None
+        self._told = ""
+        self._asked = trio.Event()
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether the gateway will stop without waiting for a quiet moment."""
+        return self.when in (When.AFTER_RUNNING_TURNS, When.NOW)
+
+    def begin(self) -> None:
+        """Take no more requests, and let the running ones finish."""
+        if not self.is_certain:
+            self.when = When.AFTER_RUNNING_TURNS
+            self._asked.set()
+
+    def ask(self, request: StopRequest) -> None:
+        """Take a command's request, in place of any that is still waiting."""
+        if self.is_certain:
+            raise ApiError(409, "the gateway is already stopping")
+        command = socket.socket(socket.AF_UNIX)
+        command.setblocking(False)
+        listener = None if request.when is When.AFTER_RUNNING_TURNS else self.listener
+        descriptors = [listener.fileno()] if listener else []
+        try:
+            command.connect(request.reply_to)
+            socket.send_fds(command, [GREETING], descriptors)
+        except (OSError, ValueError):
+            command.close()
+            raise ApiError(400, "a gateway can be stopped only from its own machine") from None
+        self._tell(SUPERSEDED)
+        self._hang_up()
+        self._command, self.when = command, request.when
+        self._asked.set()
+
+    async def wait(self, running: Callable[[], str]) -> None:
+        """Return when the gateway must stop, or when a restart is waiting and nothing runs.
+
+        `running` describes the requests in progress, and gives "" if there are none.
+        """
+        while not self.is_certain:
+            if self.when is None:
+                await self._asked.wait()
+                self._asked = trio.Event()
+            elif self._command_has_left():
+                self._hang_up()
+                self.when = None
+            elif requests := running():
+                self._tell(requests)
+                await trio.sleep(POLL_SECONDS)
+            else:
+                return
+        self._tell(running())
+
+    def _command_has_left(self) -> bool:
+        try:
+            return self._command is None or not self._command.recv(1)
+        except BlockingIOError:
+            return False
+        except OSError:
+            return True
+
+    def _tell(self, line: str) -> None:
+        if self._command and line and line != self._told:
+            self._told = line
+            with suppress(OSError):
+                self._command.send(f"{line}\n".encode())
+
+    def _hang_up(self) -> None:
+        if self._command:
+            self._command.close()
+        self._command, self._told = None, ""

@@ -187,7 +187,7 @@ ROUTE = table("[[routes]]", model="m", provider="anthropic")
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("\n\n[server", "not valid TOML.*end of document"),
+        ("\n\n[server", "not valid TOML.*line 3"),
         ("\n\nx = = 1", "not valid TOML.*line 3"),
         ("a" + ".a" * 990 + " = 1", "nested too deeply"),
         ("[sever]", "sever: unknown key; did you mean `server`"),

@@ -1,19 +1,24 @@
-"""A year's ledger: how long `shunt usage` and a start take.
+"""A year's ledger: how long `shunt usage`, `shunt why`, a start and a migration take.
 
 python -m tests.bench.ledger [--turns 500000] [--days 365]
 """
 
 import argparse
 import random
+import socket
+import sqlite3
 import subprocess
 import tempfile
 import time
+from contextlib import closing
+from copy import deepcopy
 from pathlib import Path
 from statistics import median
 
 import trio
 from msgspec.structs import replace
 
+from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.ledger.rows import Names
 from shunt_trio.ledger.store import Batch, Store, default_path
 from shunt_trio.wire.hints import digest
@@ -26,11 +31,19 @@ RUNS = 5
 
 
 async def real_rows():
+    """Rows as a gateway makes them. One in twenty has missed the cache."""
     rig, rows = Rig(CONFIG), []
     rig.gateway.saving.add = rows.append
     await rig.sources("", "Read", FAILING, f"{FAILING} Edit")
     await rig.subscriber(session="another")
-    return rows
+    rows = [*rows * 4][:19]
+    missed = deepcopy(rows[0])
+    missed.entry.miss = Miss(
+        Cause.EXPIRED, 100, 0.0001, "The cache expired in a pause of 9 minutes."
+    )
+    for row in (*rows, missed):
+        row.split_bills(rig.gateway.runtime.config)
+    return [*rows, missed]
 
 
 def fill(home, kinds, turns, days):
@@ -48,6 +61,25 @@ def fill(home, kinds, turns, days):
         store.write(Batch(rows, {session: names}, []), time.time())
         done += length
     store.close()
+    return names.name
+
+
+def back_to_format_1(path):
+    """Take out all that format 2 added."""
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(
+            """DROP INDEX turns_by_session; DROP TABLE parts; DROP TABLE meters;
+            DROP TABLE limit_use; PRAGMA user_version = 1"""
+        )
+
+
+def report_commands(home, commands, note=""):
+    for command in commands:
+        with socket.socket() as no_gateway:
+            no_gateway.bind(("127.0.0.1", 0))
+            bind = f"127.0.0.1:{no_gateway.getsockname()[1]}"
+            runs = [timed(home, "--bind", bind, *command.split()) for _ in range(RUNS)]
+        print(f"| `shunt {command}`{note} | {median(runs):.2f} |")
 
 
 def timed(home, *arguments):
@@ -73,15 +105,23 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
-        fill(home, trio.run(real_rows), arguments.turns, arguments.days)
-        size = default_path({"HOME": scratch}).stat().st_size
-        print(f"| {arguments.turns:,} turns, {size / 1e6:.0f} MB | Seconds |\n|---|--:|")
-        for since, by in [("7d", "day"), *(("400d", by) for by in ("day", "project", "model"))]:
-            runs = [timed(home, "usage", "--since", since, "--by", by) for _ in range(RUNS)]
-            print(f"| `shunt usage --since {since} --by {by}` | {median(runs):.2f} |")
+        session = fill(home, trio.run(real_rows), arguments.turns, arguments.days)
+        path = default_path({"HOME": scratch})
+        print(f"| {arguments.turns:,} turns, {path.stat().st_size / 1e6:.0f} MB | Seconds |")
+        print("|---|--:|")
+        accounting = [f"why {session}", "usage --by cause", "usage --since 400d --by cause"]
+        by_others = [f"usage --since 400d --by {by}" for by in ("day", "project", "model")]
+        report_commands(home, ["usage", *by_others, *accounting])
         starts, statuses = zip(*(trio.run(starting, home) for _ in range(RUNS)), strict=True)
         print(f"| Start to first answer | {median(starts):.2f} |")
         print(f"| All of `/status` | {median(statuses):.2f} |")
+        back_to_format_1(path)
+        report_commands(home, accounting, ", in format 1")
+        began = time.perf_counter()
+        with closing(Store(path, 1)) as store:
+            store.prepare()
+        print(f"| Migration to format 2 | {time.perf_counter() - began:.2f} |")
+        report_commands(home, accounting, ", just migrated")
 
 
 if __name__ == "__main__":

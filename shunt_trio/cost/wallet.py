@@ -86,7 +86,7 @@ class Wallet:
         self._hints = hints
         self._request = request
         self._now = now
-        self._is_guest = is_guest
+        self.is_guest = is_guest
         self._budget = [] if is_guest else list(budget)
         self._used_up = [window for window in self._budget if window.used >= 1 and may_spend]
         self._paid_by: dict[tuple[str, str], Payer] = {}  # this turn's answers, by backend
@@ -229,17 +229,17 @@ class Wallet:
 
     @property
     def _keys_payer(self) -> Payer:
-        return Payer.GUEST if self._is_guest else Payer.KEY
+        return Payer.GUEST if self.is_guest else Payer.KEY
 
     @property
     def _overages_payer(self) -> Payer:
-        return Payer.GUEST if self._is_guest else Payer.OVERAGE
+        return Payer.GUEST if self.is_guest else Payer.OVERAGE
 
     def _subscription(self, backend: Backend) -> Subscription:
         return self._memory.subscription(self._subscriber(backend))
 
     def _subscriber(self, backend: Backend) -> Subscriber:
-        return Subscriber(backend.upstream.name, self._account, self._is_guest)
+        return Subscriber(backend.upstream.name, self._account, self.is_guest)
 
     @cached_property
     def _account(self) -> bytes:

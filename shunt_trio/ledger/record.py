@@ -1,14 +1,19 @@
 """All that is known of a turn when it is over, and the row that is made of it."""
 
+import re
+import time
 from collections.abc import Iterator
 from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from shunt_trio import clock
 from shunt_trio.config.resolved import Backend, Chain, Config
 from shunt_trio.config.routers import Tiers
+from shunt_trio.cost import allowances
 from shunt_trio.cost.prices import Payer, by_model
+from shunt_trio.ledger.limit_use import WindowReading
 from shunt_trio.ledger.rows import (
     CLIENT_LEFT,
     Bill,
@@ -26,6 +31,7 @@ from shunt_trio.text import printable
 from shunt_trio.upstream import failures
 from shunt_trio.upstream.call import Attempted, Caller
 from shunt_trio.wire.facts import Fact
+from shunt_trio.wire.hints import account_of, digest
 from shunt_trio.wire.markers import LONG_LIFE
 from shunt_trio.wire.monitor import Ending
 from shunt_trio.wire.response import ApiError
@@ -35,8 +41,13 @@ F = TypeVar("F", bound=Fact)
 
 MAX_FAILURES = 4  # named for one turn
 
+# A provider's id or code is stored and logged only if it looks like one, and not like a quotation.
+_IDENTIFIER = re.compile(r"[\w.:-]{1,100}", re.ASCII)
+
 
 class Record(Struct):
+    """All that is known of a turn while it runs, its request included. It is never stored."""
+
     config: Config
     turn: Turn
     client: str | None = None  # the name of its inbound token
@@ -94,18 +105,20 @@ class Record(Struct):
 
     @property
     def target(self) -> str:
+        """The model id that a router picked, or else the one that the client asked for."""
         decision = self.decision
         return decision.target if decision and decision.source else self.turn.model
 
     @property
     def tier(self) -> Tier | None:
+        """The tier of `target`, if its router has tiers."""
         tiers = self.tiers
         return (
             next((tier for tier in Tier if tier.of(tiers) == self.target), None) if tiers else None
         )
 
     def row(self, at: float) -> Row:
-        """`at` is the Unix time."""
+        """Return what the ledger keeps of the turn, which ended at Unix time `at`."""
         turn, hints, served = self.turn, self.turn.hints, self.served
         bills = [bill.priced(self.config) for bill in self._bills(served)]
         judged = next(iter(self.facts(Judged)), None)
@@ -151,7 +164,46 @@ class Record(Struct):
             estimated=any(bill.usage.is_estimate for bill in bills),
         )
         is_main = not hints.delegated and not turn.is_side
-        return Row(hints.session, printable(turn.model), is_main, entry, figures, bills)
+        row = Row(hints.session, printable(turn.model), is_main, entry, figures, bills)
+        self._add_ending(row, served)
+        if served and entry.payer is Payer.SUBSCRIPTION and not turn.wallet.is_guest:
+            row.readings = self._readings(served)
+        return row
+
+    def _add_ending(self, row: Row, served: Attempted | None) -> None:
+        """Note the id of the request that ended the turn, and the provider's error if it failed."""
+        entry, last = row.entry, served or self._attempt_told_of()
+        if last is None:
+            return
+        entry.request_id = _identifier(last.request_id)
+        error = last.error
+        if error is None or error.cause or not entry.has_failed:
+            return  # With a `cause`, the provider said nothing.
+        entry.upstream, entry.error_type = last.backend.upstream.name, _identifier(error.code)
+        if not served and not error.is_paid_for:
+            entry.error_status = last.status if last.status >= 400 else error.status
+        if not self.turn.wallet.is_guest:  # what a guest has sent is not for the owner to read
+            row.error_text = error.message
+
+    def _attempt_told_of(self) -> Attempted | None:
+        """Return the attempt whose failure the client was told of, or else its last attempt."""
+        attempts = [each for each in self.attempts if each.caller is Caller.CLIENT]
+        if self.failure is None:
+            return attempts[-1] if attempts else None
+        for each in reversed(self.attempts):
+            if each.error and each.error.message == self.failure.message:
+                return each
+        return None
+
+    def _readings(self, served: Attempted) -> list[WindowReading]:
+        """Return how full a subscription's answer says that its windows are."""
+        upstream = served.backend.upstream.name
+        owner = served.account_name.encode() or account_of(self.turn.request)
+        account, sent_at = digest(b"%b\n%b" % (upstream.encode(), owner)), clock.unix(served.began)
+        return [
+            WindowReading(account, window.name, window.used, window.resets_at, sent_at)
+            for window in allowances.of_subscription(served.headers, time.time())
+        ]
 
     def _bills(self, served: Attempted | None) -> Iterator[Bill]:
         for answer in self.attempts:
@@ -193,3 +245,7 @@ class Record(Struct):
         is_stand_in = decision and decision.source in (Source.FALLBACK, Source.CONTEXT_WINDOW)
         meant = self.tiers.other(self.target) if self.tiers and is_stand_in else self.target
         return wallet.paid_by(self.chain(meant)[0]) is Payer.SUBSCRIPTION
+
+
+def _identifier(text: str) -> str | None:
+    return text if _IDENTIFIER.fullmatch(text) else None

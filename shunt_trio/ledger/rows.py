@@ -117,7 +117,7 @@ class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
     judge_failed_before: bool = False
     stay: Stay | None = None
     failures: tuple[Failure, ...] = ()
-    upstream: str | None = None  # that answered, after failures
+    upstream: str | None = None  # that had the last word, if any attempt failed
     payer: Payer = Payer.KEY
     spilled: bool = False  # a subscription could not serve it, so a key paid
     over_budget: bool = False
@@ -125,8 +125,9 @@ class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
     cache_read: int = 0  # the tokens of `prompt` that were read from the cache
     cache_write: int = 0  # and those that were written to it
     miss: Miss | None = None
-    request_id: str | None = None  # the provider's id for the turn's last request
+    request_id: str | None = None  # the provider's id for the request that ended the turn
     error_type: str | None = None  # the provider's code for the error that ended the turn
+    error_status: int = 0  # the status with which the provider refused the turn
     private_id: int = 0  # finds its details in `private.py`, if it had any
 
     @property

@@ -42,14 +42,16 @@ def log_turn(record: Record, entry: Entry) -> None:
         "target": entry.source and entry.target,
         "source": entry.source,
         "backend": entry.backend,
-        "upstream": served and served.backend.upstream.name,
+        "upstream": served.backend.upstream.name if served else entry.upstream,
         "status": record.status,
         "stream": entry.ending,
+        "error": entry.error_type,
         "judge": entry.judge,
         "bookmark": next(("hit" if f.hit else "miss" for f in record.facts(Bookmarked)), None),
         "in": usage and usage.prompt,
         "cached": usage and usage.cache_read,
         "out": usage and usage.output,
+        "miss": entry.miss and entry.miss.cause,
         "cost": dollars(entry.cost, 4),
         "estimated": "true" if entry.estimated else None,
         "payer": entry.payer if entry.payer in (Payer.GUEST, Payer.OVERAGE) else None,
@@ -58,6 +60,7 @@ def log_turn(record: Record, entry: Entry) -> None:
         "session": session or None,
         "agent": short_id(hints.agent) or None,
         "client": record.client,
+        "request_id": entry.request_id,
     }
     log.info(" ".join([f"{name}={value}" for name, value in fields.items() if value is not None]))
 

@@ -109,17 +109,23 @@ def _table(report: UsageReport, by: Grouping) -> Iterator[str]:
 
 
 def _table_by_cause(report: UsageReport) -> Iterator[str]:
-    total = report.total
-    table = [["cause", "paid", "", "subscription", ""]]
-    for row in [*report.rows, total]:
-        label = _CAUSE_LABELS.get(row.key, row.key)
-        if row.turns and row is not total:
-            label += f", {counted(row.turns, 'time')}"
-        cells = [label]
-        for amount, whole in ((row.paid, total.paid), (row.subscription, total.subscription)):
-            cells += [_amount(amount), f"{amount / whole:.0%}" if amount and whole else ""]
-        table.append(cells)
-    return aligned(table, "<>>>>")
+    labels = [_cause_label(row) for row in report.rows]
+    columns, rows = [["cause", *labels, "total"]], [*report.rows, report.total]
+    amounts = {
+        "paid": [row.paid for row in rows],
+        "subscription": [row.subscription for row in rows],
+    }
+    for heading, column in amounts.items():
+        total = column[-1]
+        if total:
+            columns.append([heading, *map(_amount, column)])
+            columns.append(["", *(f"{each / total:.0%}" if each else "" for each in column)])
+    return aligned(list(zip(*columns, strict=True)), "<".ljust(len(columns), ">"))
+
+
+def _cause_label(row: Use) -> str:
+    label = _CAUSE_LABELS[row.key]
+    return f"{label}, {counted(row.turns, 'time')}" if row.turns else label
 
 
 def _amount(amount: float) -> str:

@@ -196,12 +196,12 @@ def _turn(entry: Entry, private: Private) -> WhyTurn:
 def _error(entry: Entry, text: str) -> str:
     """Return what a failed turn met: the provider's own words if they are kept, or its code."""
     said = f'"{text}"' if text else entry.error_type
-    if not (said and entry.upstream):
-        return words.reason(entry).sentence
-    if entry.ending:
-        return f"{entry.upstream} ended its answer with an error: {said}"
-    status = entry.failures[-1].status if entry.failures else entry.status
-    return f"{entry.upstream} answered {status}: {said}"
+    if entry.error_status:
+        refusal = f"{entry.upstream} answered {entry.error_status}"
+        return f"{refusal}: {said}" if said else refusal
+    if said:
+        return f"The answer from {entry.upstream} ended in an error: {said}"
+    return words.reason(entry).sentence
 
 
 def why_lines(why: Why) -> Iterator[str]:

@@ -12,7 +12,7 @@ WEEK = 7 * 86_400
 
 
 def shares(*turns):
-    """Each turn is (time, session, dollars, reading, and perhaps the reset). At first 10% is used."""
+    """Each turn is (time, session, dollars, reading, and perhaps the reset). It starts at 10%."""
     meter, found = Meter.starting_at(WindowReading(b"", "7d", 0.1, WEEK, 0), 0), Counter()
     for at, session, dollars, used, *reset in turns:
         reading = WindowReading(b"", "7d", used, next(iter(reset), WEEK), at)

@@ -1,42 +1,22 @@
-"""What `/why` and `/usage` tell of a session's money, and of a subscription's limits."""
+"""What `/why` and `/usage` tell of a session's money."""
 
 import time
 
 import pytest
-from msgspec import convert
 
 from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.queries import Grouping
 from shunt_trio.ledger.rows import Bill, Figures, Purpose
 from shunt_trio.report import why as why_module
-from shunt_trio.report.usage import UsageReport, usage_lines
-from shunt_trio.report.why import Why, why_lines
 from shunt_trio.wire.usage import Usage
+from tests.ledger.reports import ADAPTIVE, SESSION, name, text_of, usage, why
 from tests.report import made_up
 from tests.routing.rig import FAILING, Rig, capability
-from tests.support.configs import OPUS, TODAYS, tiers
+from tests.support.configs import OPUS
 from tests.support.conversation import history
 
-SESSION = "f7a554dc-0000-4000"
-ADAPTIVE = tiers("adaptive", **TODAYS)
 M = 1_000_000
-
-
-async def why(rig, query=f"session={SESSION}"):
-    received = await rig.get(f"/why?{query}")
-    assert received.status == 200, received.body
-    return received.json()
-
-
-async def usage(rig, by, since="7d"):
-    return (await rig.get(f"/usage?by={by}&since={since}")).json()
-
-
-def text_of(report, by=None):
-    if by:
-        return "\n".join(usage_lines(convert(report, UsageReport), Grouping(by)))
-    return "\n".join(why_lines(convert(report, Why)))
 
 
 def enter(rig, used, miss=None, payer=Payer.KEY, purpose=Purpose.ANSWER, ago=0, spared=0.0):
@@ -48,11 +28,6 @@ def enter(rig, used, miss=None, payer=Payer.KEY, purpose=Purpose.ANSWER, ago=0, 
     row.figures = Figures(is_refresh=purpose is Purpose.REFRESH, spared=spared)
     row.figures.take_amounts(row.bills)
     rig.gateway.enter(row)
-
-
-async def name(rig, session=SESSION, folder="/work/webshop", event=""):
-    hook = {"session_id": session, "cwd": folder, "hook_event_name": event}
-    await rig.request("POST", "/hooks", hook)
 
 
 async def test_the_parts_add_up_to_the_bill_and_agree_with_usage_and_status():

@@ -61,7 +61,7 @@ class Cooldown(Struct, frozen=True):
 def subjects(backend: Backend, account: Account | None, caller: bytes) -> dict[Concern, Subject]:
     """All that an attempt on this backend and account depends on, by what a failure concerns."""
     upstream, name = backend.upstream.name, account.name if account else ""
-    caller = caller if backend.is_passthrough else b""
+    caller = caller if backend.gets_callers_credential else b""
     return {
         Concern.ACCOUNT: Subject(upstream, backend.id, name, caller),
         Concern.BACKEND: Subject(upstream, backend.id, None, caller),

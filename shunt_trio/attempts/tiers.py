@@ -142,4 +142,4 @@ def _is_for_the_client_to_mend(failed: Failed) -> bool:
 def _credential(backend: Backend) -> object:
     upstream = backend.upstream
     keys = {account.key for account in upstream.accounts}
-    return upstream.origin, upstream.auth, upstream.logins, keys
+    return upstream.origin, backend.gets_callers_credential, upstream.logins, keys

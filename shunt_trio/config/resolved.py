@@ -161,6 +161,11 @@ class Backend(Struct, frozen=True, dict=True):
     def is_passthrough(self) -> bool:
         return self.upstream.auth == "passthrough"
 
+    @property
+    def gets_callers_credential(self) -> bool:
+        """Whether it is a passthrough at the origin that the caller's credential is meant for."""
+        return self.is_passthrough and not self.is_other_origin
+
 
 Chain = tuple[Backend, ...]
 

@@ -222,7 +222,7 @@ class Wallet:
         return self._memory.login_kind(self._hints.credential) is LoginKind.SUBSCRIPTION
 
     def _gets_claude_login(self, backend: Backend) -> bool:
-        return self._hints.is_login and backend.is_passthrough and not backend.is_other_origin
+        return self._hints.is_login and backend.gets_callers_credential
 
     def _subscriptions_payer(self, backend: Backend) -> Payer:
         return self._overages_payer if self.overage_ends(backend) else Payer.SUBSCRIPTION

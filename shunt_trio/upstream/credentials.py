@@ -42,8 +42,7 @@ def forwarded(headers: Headers, config: Config, backend: Backend) -> Headers:
     """The client's headers as the `anthropic` upstream of `backend` may see them."""
     kept = _passable(headers, config)
     own = [pair for pair in kept if pair[0] in CREDENTIALS]
-    is_meant_for_it = backend.is_passthrough and not backend.is_other_origin
-    allowed = _without_tokens(own, config) if is_meant_for_it else []
+    allowed = _without_tokens(own, config) if backend.gets_callers_credential else []
     bearer = bare_credential(find(allowed, b"authorization"))
     if len(allowed) > 1 and bearer.startswith(LOGIN_PREFIX):
         allowed = [pair for pair in allowed if pair[0] != b"x-api-key"]

@@ -186,3 +186,22 @@ async def test_a_client_that_speaks_responses_gets_the_same_refresh(tmp_path):
         answered = await plan.shunt.request("POST", "/v1/responses", body)
     assert (refused.status, "shunt login" in refused.json()["error"]["message"]) == (401, True)
     assert (answered.events[-1][0], plan.chatgpt.refreshes) == ("response.completed", 1)
+
+
+@pytest.mark.parametrize("status", [429, None])
+async def test_a_plans_usage_limit_moves_every_session_without_another_call(tmp_path, status):
+    plan = Plan(tmp_path, tiers(efficient_target="plan"))
+    plan.sign_in()
+    plan.chatgpt.script = lambda seen: failing("usage_limit_exceeded", status)
+    turns = [await plan.turn(request(), session) for session in "aab"]
+    assert [turn.route for turn in turns] == [(CAPABLE, "fallback")] * 3
+    assert len(plan.calls) == 1
+
+
+async def test_the_other_tier_serves_while_a_login_is_revoked_and_no_longer(tmp_path):
+    plan = Plan(tmp_path, tiers(efficient_target="plan"))
+    plan.sign_in()
+    plan.chatgpt.grants[0].is_revoked = True
+    assert [(await plan.turn(request())).route for _ in range(2)] == [(CAPABLE, "fallback")] * 2
+    plan.sign_in()
+    assert (await plan.turn(request())).route[0] == "plan"

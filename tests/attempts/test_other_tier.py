@@ -10,7 +10,7 @@ from tests.support.anthropic_streams import error, frame, frames, message
 from tests.support.configs import CAPABLE, EFFICIENT, table, tiers, upstream
 from tests.support.conversation import assistant, headers, history, request, tool_result, user
 from tests.support.gateway import gateway_with, playing
-from tests.support.upstream import CUT, sse_answer
+from tests.support.upstream import CUT, Answer, json_answer, sse_answer
 
 ADAPTIVE = tiers("adaptive")
 # The capable tier has a key of the gateway's, and the efficient one the caller's.
@@ -228,3 +228,63 @@ async def test_a_client_that_leaves_before_the_first_block_is_charged_for_the_pr
     async with shunt.open("POST", "/v1/messages", request(), headers()):
         await trio.sleep(2)
     assert (await shunt.get("/status")).json()["spend"] == pytest.approx(0.3, abs=0.001)
+
+
+def openrouter_flag(flagged_input="…"):
+    metadata = {"reasons": ["harassment"], "flagged_input": flagged_input, "provider_name": "X"}
+    said = {"code": 403, "message": f"{EFFICIENT} requires moderation.", "metadata": metadata}
+    return json_answer({"error": said}, 403)
+
+
+@pytest.mark.parametrize(
+    "play",
+    [
+        openrouter_flag(),
+        error(403, "Content violates usage guidelines. Failed check: SAFETY_CHECK_TYPE_BIO"),
+        error(403, "Request blocked: prompt injection patterns detected"),
+        Answer(b"<!DOCTYPE html><title>Attention Required!</title>", 403),
+    ],
+)
+async def test_a_flagged_prompt_moves_its_own_turn_and_no_other(play):
+    rig = refusing(play, TWO_CREDENTIALS)
+    assert (await rig.route(), tried(rig)) == ((CAPABLE, "fallback"), "eC")
+    rig.answer = "ok"
+    assert (await rig.route(session="another"))[0] == (await rig.route())[0] == EFFICIENT
+
+
+@pytest.mark.parametrize("quoted", ["insufficient balance", "data retention", "prompt too long"])
+async def test_words_that_an_error_only_quotes_from_the_model_decide_nothing(quoted):
+    said = {"message": "Failed to call a function.", "failed_generation": quoted}
+    rig = refusing(json_answer({"error": said}, 400), TWO_CREDENTIALS)
+    received = await rig.ask()
+    assert (received.status, tried(rig)) == (400, "e")
+    assert "Failed to call a function." in received.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "words", ["Usage limit reached for 5 hour.", "Rate limit exceeded: free-models-per-day"]
+)
+async def test_a_quota_that_names_no_time_moves_every_session_at_once(words):
+    rig = refusing(error(429, words))
+    assert (await rig.route(), tried(rig)) == ((CAPABLE, "fallback"), "eC")
+    assert (await rig.route(session="another"), tried(rig)) == ((CAPABLE, "fallback"), "C")
+
+
+async def test_a_tier_whose_own_key_is_refused_is_stood_in_for_until_a_reload():
+    rig = Rig(TWO_CREDENTIALS, judge=error(401))
+    assert await rig.sources(FAILING, FAILING) == "fallback fallback"
+    rig.judge = "ok"
+    rig.reload(TWO_CREDENTIALS)
+    assert ((await rig.route(FAILING))[0], tried(rig)) == (CAPABLE, "CeeC")
+
+
+async def test_a_refusal_of_the_callers_own_credential_reaches_the_client():
+    rig = refusing(error(401), TWO_CREDENTIALS)
+    assert ([(await rig.ask()).status for _ in range(4)], tried(rig)) == ([401] * 4, "eeee")
+
+
+async def test_an_answer_that_breaks_off_is_never_paid_for_twice_in_one_turn():
+    broken = Answer([b'{"content": [', CUT], 200, {"content-type": "application/json"})
+    rig = refusing(broken)
+    turns = [((await rig.ask(body={"stream": False})).status, tried(rig)) for _ in range(4)]
+    assert turns == [(502, "e"), (502, "e"), (200, "C"), (502, "e")]

@@ -30,7 +30,7 @@ from shunt_trio.routing.base import (
 )
 from shunt_trio.routing.bookmarks import Bookmark
 from shunt_trio.routing.facts import Baseline, Bookmarked
-from shunt_trio.routing.notes import Notes
+from shunt_trio.routing.notes import Notes, postponed_if_refused
 from shunt_trio.routing.routers.adaptive import AdaptiveRouter
 from shunt_trio.routing.routers.advisor import AdvisorRouter
 from shunt_trio.routing.routers.composite import CompositeRouter
@@ -155,7 +155,7 @@ class Dispatcher:
         pin = self.state.hand_pin(turn.hints.session, turn.now)
         if pin and not turn.is_probe:
             pin.last_turn = turn.now
-        return await plan.settle(models)
+        return postponed_if_refused(turn, await plan.settle(models))
 
     def alternatives(self, turn: Turn, decision: Decision) -> Tiers | None:
         """The router's tiers, if the decision is for one of them and the other could stand in."""

@@ -130,6 +130,16 @@ class Notes:
         return KeptNotes(list(inherited.values()), turn.model in self._models_that_add)
 
 
+def postponed_if_refused(turn: Turn, decision: Decision) -> Decision:
+    """Return `decision` without its note if the API would refuse a note now.
+
+    The router is then not told of the answer, so it offers the note again on the next turn.
+    """
+    if decision.note and turn.history.awaits_server_tool:
+        return replace(decision, note=None, on_answer=None)
+    return decision
+
+
 def _with_notes(request: Request, notes: KeptNotes) -> Request:
     if notes.is_incomplete:
         thinking = request.get("thinking", dict[str, object])

@@ -30,7 +30,7 @@ from shunt_trio.upstream.history import ForAnother, for_claude
 from shunt_trio.upstream.translate.names import ToolNames
 from shunt_trio.upstream.translate.options import nearest_effort, thinking_type
 from shunt_trio.upstream.translate.schemas import mended
-from shunt_trio.wire.edits import system_messages_as_reminders
+from shunt_trio.wire.edits import system_messages_as_reminders, without_thinking_blocks
 from shunt_trio.wire.headers import Headers, with_beta, without_betas
 from shunt_trio.wire.message import DROP_BLOCK, THINKING, Block, Message, string
 from shunt_trio.wire.rawjson import ABSENT, edit, elements, encode, raw, updated, view
@@ -75,7 +75,11 @@ def fit(
     if request.is_translated and backend.binds_thinking:
         request = _with_loose_binding(request, backend)
     if _member(request.raw("thinking"), "block_binding"):
-        if backend.binds_thinking:
+        if backend.binds_thinking and thinking_type(request) == "between_tools":
+            # That type takes no `block_binding`, so the blocks that may not fit are dropped here.
+            request = _with_member(request, "thinking", "block_binding", None)
+            request = without_thinking_blocks(request)
+        elif backend.binds_thinking:
             headers = with_beta(headers, BINDING_BETA)
         elif not is_shaped:
             request = _with_member(request, "thinking", "block_binding", None)

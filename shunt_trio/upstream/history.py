@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from shunt_trio.config.resolved import Backend
 from shunt_trio.upstream.stamps import stamp_of
-from shunt_trio.upstream.translate.content import SERVER_CALLS, in_words, part_of
+from shunt_trio.upstream.translate.content import in_words, part_of
 from shunt_trio.upstream.translate.names import (
     FOREIGN_SERVER_ID,
     CallIds,
@@ -22,6 +22,7 @@ from shunt_trio.upstream.translate.names import (
 from shunt_trio.wire.edits import rewrite_blocks
 from shunt_trio.wire.message import (
     GATEWAY_SIGNATURE,
+    SERVER_CALLS,
     THINKING,
     Block,
     Message,

@@ -13,13 +13,12 @@ from msgspec import Raw, Struct
 from shunt_trio.config.resolved import Backend
 from shunt_trio.upstream.failures import reworded_event
 from shunt_trio.upstream.translate.answer import Unfinished
-from shunt_trio.upstream.translate.content import SERVER_CALLS
 from shunt_trio.upstream.translate.endings import reason_for
 from shunt_trio.upstream.translate.events import StopReason
 from shunt_trio.upstream.translate.names import CallIds, ToolNames, server_id, short_hash
 from shunt_trio.upstream.translate.tools import NO_SEARCH, must_search, tools_of
 from shunt_trio.wire import sse
-from shunt_trio.wire.message import GATEWAY_SIGNATURE, Block
+from shunt_trio.wire.message import GATEWAY_SIGNATURE, SERVER_CALLS, Block
 from shunt_trio.wire.rawjson import ABSENT, edit, elements, view
 from shunt_trio.wire.request import Request
 from shunt_trio.wire.response import TOO_LONG, ApiError, broken_stream

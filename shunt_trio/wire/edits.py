@@ -41,17 +41,29 @@ def rewrite_blocks(
 
 
 def thinking_as_text(request: Request) -> Request:
-    def rewrite(_: Message, block: Block, original: Raw) -> Raw | None:
-        if block.type not in THINKING:
-            return original
+    """Return `request` with each thinking block as text. One that shows no text is dropped."""
+
+    def as_text(block: Block) -> Raw | None:
         return text_block(block.thinking) if string(block.thinking).strip() else None
+
+    return _rewrite_thinking(request, as_text)
+
+
+def without_thinking_blocks(request: Request) -> Request:
+    """Return `request` with no thinking blocks in its history."""
+    return _rewrite_thinking(request, lambda block: None)
+
+
+def _rewrite_thinking(request: Request, rewrite: Callable[[Block], Raw | None]) -> Request:
+    def rewrite_one(_: Message, block: Block, original: Raw) -> Raw | None:
+        return rewrite(block) if block.type in THINKING else original
 
     thoughtful = [
         at
         for at, message in enumerate(request.messages)
         if any(block.type in THINKING for block in message.blocks)
     ]
-    return rewrite_blocks(request, thoughtful, rewrite)
+    return rewrite_blocks(request, thoughtful, rewrite_one)
 
 
 def with_user_text(request: Request, text: str) -> Request:

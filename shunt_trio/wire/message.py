@@ -17,6 +17,7 @@ from shunt_trio.wire.rawjson import ABSENT, Json, edit, elements, is_object, is_
 THINKING = ("thinking", "redacted_thinking")
 # The `block_binding` by which the API drops thinking that no longer fits, with no error.
 DROP_BLOCK = {"prefix_mismatch_behavior": "drop_block"}
+SERVER_CALLS = ("server_tool_use", "mcp_tool_use")  # of tools that the provider runs
 REMINDER = "<system-reminder>"
 # How a client opens its result for a call that was refused. The user's remark may follow.
 DENIAL_OPENINGS = (
@@ -221,6 +222,23 @@ class History:
 
     def first(self, role: str) -> Message:
         return next((message for message in self.messages if message.role == role), Message())
+
+    @property
+    def awaits_server_tool(self) -> bool:
+        """Whether a call to one of the provider's own tools has no result yet.
+
+        That happens when an answer also calls a tool of the client's. Until the provider has given
+        its result, the user's messages may hold nothing but tool results.
+        """
+        answered = set()
+        for message in reversed(self.messages):
+            if message.is_human:
+                break
+            for block in reversed(message.blocks):
+                if block.type in SERVER_CALLS and block.id not in answered:
+                    return True
+                answered.add(block.tool_use_id)
+        return False
 
     @property
     def is_human_turn(self) -> bool:

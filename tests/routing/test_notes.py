@@ -175,3 +175,43 @@ async def test_planning_without_a_session_loses_no_thinking():
     client = Client(PLANNING)
     await client.work("Read Read Read", session=None)
     assert not client.has_lost_thinking
+
+
+async def test_thinking_between_tools_survives_a_lost_note_without_a_block_binding():
+    config = tiers("plan_execute", capable_target=OPUS, efficient_target="claude-sonnet-5-5")
+    client = Client(config)
+    await client.work("Read Edit Edit Edit")
+    client.rig = Rig(config)
+    await client.ask(client.messages, {"thinking": {"type": "between_tools"}})
+    assert client.rig.sent[-1].json["thinking"] == {"type": "between_tools"}
+
+
+def searching(call):
+    """A call of the client's, beside one of the server's that waits for the client's result."""
+    search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}}
+    return [assistant(search, call), user(tool_result(call["id"], failed=call["name"] == "Bash"))]
+
+
+@pytest.mark.parametrize(
+    ("config", "before", "call", "words"),
+    [
+        pytest.param(NOTING, "Bash!", "Bash", "Up.", id="handoff note"),
+        pytest.param(PLANNING, "Read", "Edit", "Go.", id="plan_execute"),
+    ],
+)
+async def test_a_note_waits_until_a_server_tools_call_has_its_result(config, before, call, words):
+    client = Client(config)
+    await client.work(before)
+    client.messages += searching(tool_use(call))
+    await client.ask(client.messages)
+    assert client.times_said(words) == 0
+    found = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
+    client.messages += [assistant(found, tool_use("Read", "a")), user(tool_result("a"))]
+    await client.ask(client.messages)
+    assert client.times_said(words) == 1
+
+
+async def test_an_answer_that_ends_a_server_tools_call_is_not_sent_back():
+    client = Client(REVIEWING)
+    await client.ask([*client.messages, *searching(tool_use("Read"))])
+    assert (len(client.rig.sent), client.rig.asked) == (1, [])

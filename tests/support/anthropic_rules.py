@@ -8,6 +8,8 @@ from tests.support import anthropic_binding
 from tests.support.anthropic_streams import blocks_of, signature_of
 
 MAX_MARKERS = 4
+# Opus 4.6 takes the parameter, and ignores it.
+_TAKES_FAST = re.compile(r"claude-(opus-(4-6|5|5-5)|(fable|mythos)-5-2)")
 _SERVER_ID = re.compile(r"srvtoolu_[A-Za-z0-9_]+")
 _ID = re.compile(r"[A-Za-z0-9_-]+")
 
@@ -21,7 +23,6 @@ class Abilities:
     message_effort: bool = True
     forced_tools: bool = True
     sampling: bool = True
-    fast: bool = True
 
 
 _TODAYS = Abilities(thinking="adaptive", forced_tools=False, sampling=False)
@@ -38,8 +39,8 @@ MODELS = {
     "claude-sonnet-5-5": replace(_TODAYS, thinking="adaptive between_tools"),
     "claude-opus-5-5": _TODAYS,
     "claude-fable-5-2": _TODAYS,
-    "claude-sonnet-5-6": replace(_TODAYS, fast=False),
-    "claude-opus-5-6": replace(_TODAYS, fast=False),
+    "claude-sonnet-5-6": _TODAYS,
+    "claude-opus-5-6": _TODAYS,
 }
 
 
@@ -47,6 +48,7 @@ def complaints(body, betas=""):
     yield from _parameters(body, MODELS.get(body["model"], Abilities()))
     yield from _blocks(body["messages"])
     yield from _pairing(body["messages"])
+    yield from _server_calls(body["messages"])
     yield from anthropic_binding.complaints(body, betas)
     if (found := len(markers(body))) > MAX_MARKERS:
         yield f"At most {MAX_MARKERS} blocks may have cache_control. Found {found}."
@@ -75,6 +77,8 @@ def _parameters(body, model):
         yield f"{thinking['type']} thinking is not supported on this model"
     if thinking.get("type") == "enabled" and not 1024 <= thinking["budget_tokens"] < max_tokens:
         yield "thinking.budget_tokens must be at least 1024 and less than max_tokens"
+    if thinking.get("type") == "between_tools" and "block_binding" in thinking:
+        yield "thinking.between_tools.block_binding: Extra inputs are not permitted"
     if not thinking and any(edit["type"].startswith("clear_thinking") for edit in edits):
         yield "context_management: clearing thinking requires thinking to be enabled"
     if effort and effort not in model.efforts.split():
@@ -83,7 +87,7 @@ def _parameters(body, model):
         yield "tool_choice: this model cannot be forced to use a tool"
     if not model.sampling and (names := body.keys() & {"temperature", "top_p", "top_k"}):
         yield f"{min(names)} is not supported on this model"
-    if not model.fast and body.get("speed") == "fast":
+    if body.get("speed") == "fast" and not _TAKES_FAST.fullmatch(body["model"]):
         yield "speed: this model has no fast mode"
     if not model.message_effort and any("output_config" in m for m in body["messages"]):
         yield "messages: output_config is not permitted on this model"
@@ -125,6 +129,19 @@ def _blocks(messages):
                     if id in ids:
                         yield f"messages.{at}: `tool_use` ids must be unique"
                     ids.add(id)
+
+
+def _server_calls(messages):
+    """While a server tool's call has no result, the user may send nothing but tool results."""
+    pending = set()
+    for at, message in enumerate(messages):
+        for block in blocks_of(message.get("content", [])):
+            if block["type"] in ("server_tool_use", "mcp_tool_use"):
+                pending.add(block["id"])
+            elif message["role"] == "assistant":
+                pending.discard(block.get("tool_use_id"))
+            elif message["role"] == "user" and pending and block["type"] != "tool_result":
+                yield f"messages.{at}: the server tool call {min(pending)} has no result"
 
 
 def _pairing(messages):

@@ -8,6 +8,7 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shunt_trio.config.load import parse
 from tests.support import anthropic_rules
 from tests.support.anthropic_streams import text, thinking, tool_use
 from tests.support.configs import table, upstream
@@ -266,6 +267,15 @@ async def test_an_option_is_kept_only_for_a_model_that_takes_it(backend, asked, 
     seen, [name] = await sent(request(**asked), backend), asked
     assert seen.json.get(name) == got
     assert list(anthropic_rules.complaints(seen.json)) == []
+
+
+async def test_fast_mode_goes_to_the_four_models_that_have_it_and_to_no_other():
+    kept = set()
+    for backend in parse("", {}).catalog:
+        seen = await sent(request(speed="fast"), backend)
+        assert list(anthropic_rules.complaints(seen.json)) == []
+        kept |= {backend} if "speed" in seen.json else set()
+    assert kept == {"claude-opus-5", "claude-opus-5-5", "claude-fable-5-2", "claude-mythos-5-2"}
 
 
 @pytest.mark.parametrize(

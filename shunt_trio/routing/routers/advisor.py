@@ -56,6 +56,8 @@ class AdvisorRouter:
             return Decision(executor, Source.ADVISOR_EXHAUSTED)
         if self._judge.refuses(turn):
             return Decision(executor, Source.ADVISOR_FAIL_OPEN)
+        if turn.history.awaits_server_tool:  # A redo would throw that tool's result away.
+            return Decision(executor, Source.ADVISOR_PASS)
         held = await self._judge.hold(models, executor)
         if held is None:
             return self._failure("the executor's answer was cut short or passed a `gated_*` bound")

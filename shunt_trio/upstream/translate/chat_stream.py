@@ -122,16 +122,25 @@ class ChatTranslator(Translator):
             self._read_choice(chunk.choices[0])
 
     def read_end(self, *, is_done: bool) -> None:
-        """Only now is the answer finished, since `usage` follows `finish_reason`."""
-        calls = self.answer.calls
-        # Whole calls show for themselves that nothing is missing. Text does not.
-        has_whole_calls = is_done and calls and all(call.is_whole for call in calls)
-        if not self._reason and not has_whole_calls:
+        """Finish the answer. That waits for the end, since `usage` follows `finish_reason`."""
+        reason = self._reason or (self._implied_reason() if is_done else None)
+        if reason is None:
             super().read_end(is_done=is_done)
             return
         for slot in self._slots.values():
             slot.vacate()
-        self.answer.finish(self._reason or StopReason.TOOL_USE)
+        self.answer.finish(reason)
+
+    def _implied_reason(self) -> StopReason | None:
+        """Return how an answer ended that has `[DONE]` but no `finish_reason`, if it is whole.
+
+        Whole calls show for themselves that nothing is missing. Text shows that only if a count of
+        its tokens has come too, as it does from Snowflake.
+        """
+        calls = self.answer.calls
+        if calls:
+            return StopReason.TOOL_USE if all(call.is_whole for call in calls) else None
+        return StopReason.END_TURN if self._has_content and self.answer.usage.output else None
 
     def _read_choice(self, choice: _Choice) -> None:
         if choice.usage:

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 from msgspec import Raw, Struct
 
-from shunt_trio.wire.message import THINKING, Block, blocks_in, string, text_of
+from shunt_trio.wire.message import SERVER_CALLS, THINKING, Block, blocks_in, string, text_of
 from shunt_trio.wire.needs import Need, left_out, need_of
 from shunt_trio.wire.rawjson import ABSENT, elements, raw, view
 
 MEDIA_TYPES = {"image": "image/png", "document": "application/pdf"}
-SERVER_CALLS = ("server_tool_use", "mcp_tool_use")  # of tools that the provider runs
 
 
 class Image(Struct):

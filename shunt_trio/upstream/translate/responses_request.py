@@ -122,7 +122,7 @@ def _web_search(tool: Tool, *, extras: bool) -> dict[str, object]:
     filters = present(allowed_domains=tool.allowed_domains or None, **blocked)
     return present(
         type="web_search",
-        external_web_access=False if extras else None,
+        external_web_access=True if extras else None,  # or it searches only a cache
         search_content_types=["text", "image"] if extras else None,
         filters=filters or None,
     )

@@ -149,6 +149,14 @@ def test_a_message_id_that_is_missing_or_will_recur_is_replaced(id):
     assert len({CHAT.hear(chunk("stop", id=id)).message["id"] for _ in range(2)}) == 2
 
 
+USED = data({"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 2}})
+
+
+def test_text_usage_and_done_are_a_normal_end_without_a_finish_reason():
+    message = CHAT.hear(chunk("", content="Hi."), USED, DONE).message
+    assert (message["content"], message["stop_reason"]) == ([text("Hi.")], "end_turn")
+
+
 def test_whole_calls_and_done_are_a_normal_end_without_a_finish_reason():
     message = CHAT.hear(call_chunk(0, "a", name="Read", arguments=X), DONE).message
     assert (message["content"], message["stop_reason"]) == ([A], "tool_use")
@@ -158,6 +166,9 @@ def test_whole_calls_and_done_are_a_normal_end_without_a_finish_reason():
     ("chunks", "complaint"),
     [
         ([call_chunk(0, "a", name="Read", arguments=X)], "before the answer was complete"),
+        ([chunk(content="a"), USED], "before the answer was complete"),
+        ([chunk(reasoning="a"), USED, DONE], "before the answer was complete"),
+        ([call_chunk(0, "a", name="Read"), chunk(content="a"), USED, DONE], "before the answer"),
         ([call_chunk(0, "a", name="Read"), DONE], "before the answer was complete"),
         ([call_chunk(0, "a", name="Read", arguments='{"x":'), chunk("tool_calls")], "not a whole"),
         ([chunk("tool_calls")], "sent no call"),

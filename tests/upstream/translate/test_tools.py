@@ -83,7 +83,7 @@ def test_web_search_keeps_its_filters(domains):
     assert RESPONSES.send(tools=[search])["tools"] == [
         {
             "type": "web_search",
-            "external_web_access": False,
+            "external_web_access": True,
             "search_content_types": ["text", "image"],
             "filters": {domains: ["example.com"]},
         }

@@ -123,6 +123,9 @@ def _overview(overview: Overview, report: _Report, access: Access) -> Iterator[_
         resets = f" · resets in {duration(window.resets_at - time.time())}"
         style = _Style.WARNING if window.used >= BUDGET_SHOWN_FROM else _Style.PLAIN
         yield _row("limit", _Span(f"{window}{of}", style), _Span(resets, _Style.DIM))
+    shown = (session.latest for session in report.sessions[:SESSIONS_SHOWN])
+    if any(latest and latest.console_login for latest in shown):
+        yield _row("login", _Span(words.CONSOLE_LOGIN))
     if overview.refused_turns:
         refused = f"{counted(overview.refused_turns, 'turn')}, for want of a token"
         yield _row("refused", _Span(refused, _Style.WARNING))

@@ -118,6 +118,10 @@ class Wallet:
         """
         return not self._gets_claude_login(backend) and self.payer(backend) is Payer.KEY
 
+    def is_console(self, backend: Backend) -> bool:
+        """Return whether `backend` gets a login of the owner's that is a Console sign-in."""
+        return self._gets_claude_login(backend) and self._known_payer(backend) is Payer.KEY
+
     def allowances(self, backend: Backend) -> list[Allowance]:
         """Return the subscription's windows and the budgets that a call to `backend` uses."""
         payer = self.payer(backend)
@@ -157,7 +161,7 @@ class Wallet:
                 " Your subscription has reached its limit for this model, and charges for more"
                 f" until {_date(overage_ends)}."
             )
-        elif self._gets_claude_login(backend):
+        elif self.is_console(backend):
             message += (
                 " Your Claude login counts as a Console sign-in, because its answers report no"
                 " subscription limits. If it is a subscription and a proxy drops those headers,"

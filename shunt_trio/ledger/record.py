@@ -159,6 +159,7 @@ class Record(Struct):
             payer=self.turn.wallet.paid_by(
                 served.backend if served else self.chain(self.target)[0]
             ),
+            console_login=bool(served and turn.wallet.is_console(served.backend)),
             spilled=bool(served and self._has_spilled(served.backend)),
             over_budget=bool(self.failure and self.failure.kind is failures.Kind.OVER_BUDGET),
             estimated=any(bill.usage.is_estimate for bill in bills),
@@ -217,7 +218,9 @@ class Record(Struct):
             return
         # A request that no router with two tiers handled is its own baseline.
         baseline = next(reversed(self.facts(Baseline)), Baseline(served.backend, served.used))
-        yield from self._bills_of(Purpose.BASELINE, baseline.backend, baseline.usage)
+        # A refusal that is free would have been free on the capable tier too, and saves nothing.
+        used = Usage() if _is_free(served.backend, served.used) else baseline.usage
+        yield from self._bills_of(Purpose.BASELINE, baseline.backend, used)
 
     def _bills_of(
         self, purpose: Purpose, backend: Backend, usage: Usage, account: str = ""
@@ -227,7 +230,8 @@ class Record(Struct):
             if used.cache_creation_1h is None:
                 is_long = used.cache_creation and self.turn.cache_life == LONG_LIFE
                 used = replace(used, cache_creation_1h=used.cache_creation if is_long else 0)
-            yield Bill(purpose, printable(model), backend.upstream.name, account, payer, used)
+            cost = 0.0 if _is_free(backend, used) else None
+            yield Bill(purpose, printable(model), backend.upstream.name, account, payer, used, cost)
             purpose = purpose if purpose is Purpose.BASELINE else Purpose.PASS
 
     def _failures(self) -> tuple[Failure, ...]:
@@ -249,3 +253,8 @@ class Record(Struct):
 
 def _identifier(text: str) -> str | None:
     return text if _IDENTIFIER.fullmatch(text) else None
+
+
+def _is_free(backend: Backend, usage: Usage) -> bool:
+    """Return whether an answer is a refusal that Anthropic does not bill."""
+    return usage.is_free_refusal and backend.is_claude

@@ -119,6 +119,7 @@ class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
     failures: tuple[Failure, ...] = ()
     upstream: str | None = None  # that had the last word, if any attempt failed
     payer: Payer = Payer.KEY
+    console_login: bool = False  # it was paid for with a Console sign-in, and not with a key
     spilled: bool = False  # a subscription could not serve it, so a key paid
     over_budget: bool = False
     estimated: bool = False  # a call did not report all that it used

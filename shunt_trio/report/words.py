@@ -15,6 +15,9 @@ from shunt_trio.text import counted, dollars, saving, tier_names
 from shunt_trio.wire.monitor import Ending
 
 ARROWS = {Tier.CAPABLE: "↑", Tier.EFFICIENT: "↓", None: "→"}
+CONSOLE_LOGIN = (
+    "a Console sign-in, which is billed like a key. It gets no keep-warm; an API key would"
+)
 OUTCOMES = {
     Outcome.DECIDED: "decided",
     Outcome.RETAINED: "reused",

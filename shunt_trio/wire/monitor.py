@@ -8,15 +8,18 @@ import re
 from enum import StrEnum, auto
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from shunt_trio.wire import sse
-from shunt_trio.wire.rawjson import ABSENT, encode, updated, view
+from shunt_trio.wire.rawjson import ABSENT, elements, encode, updated, view
 from shunt_trio.wire.response import ApiError, broken_stream
 from shunt_trio.wire.usage import BYTES_PER_TOKEN, Usage
 
 MAX_RENAMED_FRAME = 64 << 10
 
 _DELTA_FRAMING_BYTES = 110  # about so much of a `content_block_delta` frame is not the answer
+# A safety refusal before any output is not billed if it has one of these categories.
+_FREE_REFUSALS = ("cyber", "cryptanalysis", "general_harms", None)
 _NOTABLE = re.compile(rb"event: ?(message_start|message_delta|message_stop|error)[ \t]*[\r\n]")
 
 
@@ -33,16 +36,36 @@ class _Metered(Struct):
     delta: Raw = ABSENT
 
 
+class _StopDetails(Struct):
+    category: str | None = None
+
+
 class _Stopped(Struct):
     stop_reason: str | None = None
+    stop_details: Raw = ABSENT
+    content: Raw = ABSENT
+
+    @property
+    def is_free_refusal(self) -> bool:
+        """Whether it is a refusal that Anthropic does not bill, unless output came before it."""
+        if self.stop_reason != "refusal" or elements(self.content):
+            return False
+        return (view(self.stop_details, _StopDetails) or _StopDetails()).category in _FREE_REFUSALS
 
 
 def usage_of(message: Raw | bytes, before: Usage) -> Usage:
-    return before.updated((view(message, _Metered) or _Metered()).usage)
+    """Return `before` with the figures that a whole message reports."""
+    usage = before.updated((view(message, _Metered) or _Metered()).usage)
+    return replace(usage, is_free_refusal=True) if _stopped(message).is_free_refusal else usage
 
 
 def stop_reason_of(message: Raw | bytes) -> str | None:
-    return (view(message, _Stopped) or _Stopped()).stop_reason
+    """Return the `stop_reason` of a whole message, or of the delta that ends a stream."""
+    return _stopped(message).stop_reason
+
+
+def _stopped(message: Raw | bytes) -> _Stopped:
+    return view(message, _Stopped) or _Stopped()
 
 
 def renamed(message: Raw | bytes, model: str) -> bytes:
@@ -116,7 +139,10 @@ class Monitor:
             data = _data(frames[span])
             event = view(data, _Metered) or _Metered()
             self.usage = usage_of(event.message, self.usage.updated(event.usage))
-            self.stop_reason = stop_reason_of(event.delta) or self.stop_reason
+            stopped = _stopped(event.delta)
+            self.stop_reason = stopped.stop_reason or self.stop_reason
+            if stopped.is_free_refusal and not self.has_content:
+                self.usage = replace(self.usage, is_free_refusal=True)
             if self._model and match[1] == b"message_start":
                 start = _renamed_start(frames[span], data, event.message, self._model)
                 result = b"".join((frames[: span.start], start, frames[span.stop :]))

@@ -57,6 +57,7 @@ class Usage(Struct, frozen=True):
     is_in_us: bool = False
     is_estimate: bool = False  # the gateway has made up for figures that never came
     passes: tuple[Pass, ...] = ()  # that the counts above leave out
+    is_free_refusal: bool = False  # the answer is a kind of refusal that Anthropic does not bill
 
     @property
     def prompt(self) -> int:

@@ -7,7 +7,7 @@ import pytest
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic, in_order
 from tests.support.anthropic_streams import error
-from tests.support.conversation import headers, request
+from tests.support.conversation import MARKER, headers, login, request
 from tests.support.process import SHUNT
 from tests.support.upstream import Answer, json_answer
 
@@ -43,6 +43,15 @@ async def test_failed_turns_judge_outcomes_and_cooling_keys_are_shown(user, laun
         r"judge +1 unreadable\n(key .*\n)?key +[ab] of pool: resting for \d+\w more", shown
     )
     assert re.search(r" x +failed: request refused\n", shown)
+
+
+async def test_a_console_sign_in_is_told_that_a_key_would_get_keep_warm(user, launch, upstream):
+    shunt = await user.start(launch, upstream)
+    for token, is_told in (("dummy-login", False), ("console-login", True)):
+        said, fields = login(token=token, marker=MARKER)
+        said = {name: value for name, value in (headers(token) | said).items() if value}
+        await shunt.turn(request(**fields), said)
+        assert ("no keep-warm; an API key would" in await user.shunt("status")) == is_told
 
 
 async def test_a_broken_edit_is_shown_until_it_is_mended(user, launch, upstream):

@@ -7,7 +7,7 @@ from tests.cli.commands import User
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic
 from tests.support.anthropic_streams import limit_headers
-from tests.support.claude_code import LOGIN, bash, playing, turns
+from tests.support.claude_code import CONSOLE_TOKEN, LOGIN, bash, playing, turns
 from tests.support.configs import OPUS, SONNET, TODAYS
 from tests.support.process import SHUNT
 
@@ -63,3 +63,26 @@ async def test_a_used_up_budget_is_shown_at_once_and_raising_it_lets_the_next_pr
     shunt.config_path.write_text(config(5))
     await shunt.logged("config reloaded")
     assert (await claude.run_through(shunt, "On."))["result"] == "Done."
+
+
+async def test_a_console_sign_in_is_billed_as_paid_and_stopped_by_a_budget(
+    claude, launch, upstream
+):
+    claude.sign_in_to_console()
+    no_key = {"ANTHROPIC_API_KEY": ""}
+    shunt = await launch(configs.upstream(upstream.url) + ADAPTIVE)
+    await claude.run_through(shunt, "Go.", env=no_key)
+    for seen in turns(upstream):
+        assert seen.headers["authorization"] == f"Bearer {CONSOLE_TOKEN}"
+        assert "oauth-" in seen.headers["anthropic-beta"]
+    assert models(upstream) == [SONNET, SONNET]
+    status, bill = await shunt.status(), upstream.handler.billing.total
+    assert (status["paid"], status["subscription"]) == (pytest.approx(bill), 0)
+
+    budget = configs.table("[budget]", day=bill / 2)
+    shunt.config_path.write_text(budget + configs.upstream(upstream.url) + ADAPTIVE)
+    await shunt.logged("config reloaded")
+    bind = shunt.url.removeprefix("http://")
+    done = await claude.attempt(*SHUNT, "claude", "--bind", bind, "-p", "On.", env=no_key)
+    assert b"raise `budget.day`" in done.stdout and b"claude_login" in done.stdout
+    assert upstream.seen == []

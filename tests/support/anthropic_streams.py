@@ -96,7 +96,7 @@ def frames(message, piece=16):
     late = [key for key in ("output_tokens", "server_tool_use", "iterations") if key in usage]
     early = {key: value for key, value in usage.items() if key not in late}
     opening = {"content": [], "stop_reason": None, "usage": early | {"output_tokens": 1}}
-    ending = {key: message[key] for key in ("stop_reason", "stop_sequence")}
+    ending = {key: message[key] for key in message if key.startswith("stop_")}
     return [
         frame("message_start", message=message | opening),
         *(each for index, block in blocks for each in _block_frames(index, block, piece)),
@@ -108,6 +108,14 @@ def frames(message, piece=16):
 def reply(seen, content="ok", usage=None):
     """Streamed or not, as the request asks."""
     whole = message(content, seen.model, usage)
+    return sse_answer(frames(whole)) if seen.json.get("stream") else json_answer(whole)
+
+
+def refusal(seen, category, content=()):
+    """A safety refusal after `content`. It reports the prompt's tokens, billed or not."""
+    usage = {"input_tokens": 100_000, "output_tokens": 0}
+    whole = message(list(content), seen.model, usage) | {"stop_reason": "refusal"}
+    whole["stop_details"] = {"type": "refusal", "category": category, "explanation": None}
     return sse_answer(frames(whole)) if seen.json.get("stream") else json_answer(whole)
 
 

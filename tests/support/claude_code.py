@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import trio
@@ -19,6 +20,7 @@ LOGIN = {
     "CLAUDE_CODE_OAUTH_TOKEN": "dummy-login",
     "CLAUDE_CODE_SUBSCRIPTION_TYPE": "max",
 }
+CONSOLE_TOKEN = "sk-ant-oat01-dummy"
 
 
 def obstacle():
@@ -76,6 +78,17 @@ class ClaudeCode:
                 cwd=self.project,
                 env=scratch_env(self.home, **settings | (env or {})),
             )
+
+    def sign_in_to_console(self):
+        """Write a dummy profile, as `/login` does for a pay-as-you-go user."""
+        profile = {"authentication": {"type": "user_oauth"}, "organization_id": "dummy"}
+        token = {"type": "oauth_token", "access_token": CONSOLE_TOKEN}
+        token["expires_at"] = round(time.time()) + 86_400
+        for folder, fields in (("configs", profile), ("credentials", token)):
+            path = self.home / ".config/anthropic" / folder / "default.json"
+            path.parent.mkdir(parents=True)
+            path.write_text(json.dumps({"version": "1.0"} | fields))
+            path.chmod(0o600)
 
     def start_afresh(self, settings):
         """As if newly installed, with these as the user's settings."""

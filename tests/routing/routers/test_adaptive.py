@@ -285,6 +285,14 @@ async def test_ultrathink_asks_until_the_next_prompt():
     assert await rig.sources(*histories) == "asked asked settled"
 
 
+async def test_ultrathink_lasts_through_a_compaction():
+    rig = Rig(adaptive())
+    await rig.route(history("", "Ultrathink, then fix it."))
+    assert await rig.sources(history("", "A summary."), context_compacted="auto") == "asked"
+    later = (history(each, "A summary.") for each in ("Read", "Read text"))
+    assert await rig.sources(*later) == "asked settled"
+
+
 @pytest.mark.parametrize(
     ("how", "source"),
     [

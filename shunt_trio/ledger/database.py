@@ -106,7 +106,7 @@ class Database:
             return
         if self._format() < FORMAT:
             self._db.execute("PRAGMA journal_mode = WAL")
-            with self.writing():
+            with self._locked():
                 # The format is read again under the lock, as another process may have been quicker.
                 for statement in formats.steps_from(self._format()):
                     self._db.execute(statement)
@@ -186,19 +186,38 @@ class Database:
         """Hold one snapshot of the file, in which every table of the present format exists."""
         self._db.execute("BEGIN")
         try:
-            for statement in formats.stand_ins_for(self._format()):
-                self._db.execute(statement)
-            yield
+            with self._with_every_table():
+                yield
         finally:
             self._db.rollback()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Hold the write lock. All that the block writes is committed, or none of it."""
-        self._db.execute("BEGIN IMMEDIATE")
-        with self._db:
-            self._format()  # a later release may have migrated the file since it was opened
+        """Hold the write lock. All that the block writes is committed, or none of it.
+
+        Without `prepare`, what is written to a table that the file's format lacks is dropped.
+        """
+        with self._locked(), self._with_every_table():
             yield
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._db.execute("BEGIN IMMEDIATE")
+        with self._db:  # it commits, or rolls back
+            yield
+
+    @contextmanager
+    def _with_every_table(self) -> Iterator[None]:
+        """Within a transaction, let empty tables stand in for those that the file's format lacks.
+
+        The format is read each time, since another process may have migrated the file.
+        """
+        stand_ins = formats.stand_ins_for(self._format())
+        for statement in stand_ins.values():
+            self._db.execute(statement)
+        yield
+        for table in stand_ins:
+            self._db.execute(f"DROP TABLE temp.{table}")
 
     def _format(self) -> int:
         """Return the file's format, after checking that it is a ledger that we can read."""

@@ -49,6 +49,9 @@ _FORMAT_2 = (
     cause TEXT, prompt INTEGER, completes_turn INTEGER,
     PRIMARY KEY (turn, n)
 ) WITHOUT ROWID""",
+    # The sums of a finished day as JSON, so that a long period need not be read turn by turn. They
+    # cover `turn_count` turns, from `start` up to `end`, and can always be worked out again.
+    "CREATE TABLE day_sums (start REAL PRIMARY KEY, end REAL, turn_count INTEGER, sums TEXT)",
     # The latest reading of each window of a subscription, as JSON.
     """CREATE TABLE meters (
     account BLOB, name TEXT, at REAL NOT NULL, meter TEXT, PRIMARY KEY (account, name)
@@ -66,7 +69,10 @@ def steps_from(found: int) -> list[str]:
     return [statement for migration in MIGRATIONS[found:] for statement in migration]
 
 
-def stand_ins_for(found: int) -> list[str]:
-    """Return the statements that make a temporary table for each one that format `found` lacks."""
-    tables = [statement for statement in steps_from(found) if statement.startswith("CREATE TABLE")]
-    return [statement.replace("CREATE", "CREATE TEMP", 1) for statement in tables]
+def stand_ins_for(found: int) -> dict[str, str]:
+    """Return each table that format `found` lacks, with a statement that makes a temporary one."""
+    return {
+        statement.split()[2]: statement.replace("CREATE", "CREATE TEMP", 1)
+        for statement in steps_from(found)
+        if statement.startswith("CREATE TABLE")
+    }

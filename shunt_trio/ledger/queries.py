@@ -1,11 +1,14 @@
 """Reads from the store what was spent in a period or by a session, and what it was spent on.
 
 `shunt usage`, `shunt why` and the page all get their figures here, so they always agree. Call each
-function inside `Store.reading`.
+function that reads inside `Store.reading`.
 """
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
+from datetime import date
 from enum import StrEnum, auto
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -16,18 +19,19 @@ from shunt_trio.cost.parts import Parts
 from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.rows import Bill, Entry, Names, Purpose
 from shunt_trio.ledger.sessions import MAX_SESSIONS
-from shunt_trio.ledger.store import Store
+from shunt_trio.ledger.store import LocalDay, Store
 from shunt_trio.text import short_id
 from shunt_trio.wire.rawjson import encode, view
 from shunt_trio.wire.usage import Usage
 
 LARGE_PROMPT = 300_000  # tokens
+DAYS_SUMMED_AT_ONCE = 20
 
 # The columns of these two queries are a key, and then the arguments of `Use.add`.
 _USE_OF_TURNS = """
 SELECT session, SUM(NOT is_refresh), TOTAL(paid), TOTAL(subscription), SUM(cost IS NULL),
     TOTAL(IIF(is_refresh, cost, 0)), TOTAL(spared), TOTAL(is_estimate)
-FROM turns WHERE {where} GROUP BY +session
+FROM turns WHERE {where} {grouping}
 """
 _USE_OF_MODELS = """
 SELECT model, SUM(purpose = 'answer'),
@@ -52,6 +56,8 @@ FROM bills WHERE {{where}} AND dollars > 0 AND purpose != 'baseline'
     AND NOT EXISTS (SELECT 1 FROM parts WHERE parts.turn = bills.turn AND parts.n = bills.n)
 GROUP BY 1, 2, 3, 4
 """
+
+_Sums = tuple[int, float, float, int, float, float, float]  # the arguments of `Use.add`
 
 
 class Grouping(StrEnum):
@@ -102,14 +108,6 @@ class Use(Struct):
         self.limit_use[window] = self.limit_use.get(window, 0.0) + fraction
 
 
-class PeriodUse(Struct):
-    """What was used in a period, in rows and in all."""
-
-    rows: list[Use]
-    total: Use
-    used_elsewhere: Use  # it has only `limit_use`
-
-
 class Spending(NamedTuple):
     """The parts of some calls that are alike in who paid, how they missed, and their size."""
 
@@ -126,10 +124,24 @@ class Breakdown(Struct):
     spendings: list[Spending] = []
     turns_without_causes: int = 0  # written in format 1, or before they had a price
 
+    def add(self, more: "Breakdown") -> None:
+        """Add what some other turns were spent on."""
+        self.spendings += more.spendings
+        self.turns_without_causes += more.turns_without_causes
+
     @property
     def parts(self) -> Parts:
         """The parts of all the spend, whoever paid."""
         return sum((each.parts for each in self.spendings), Parts())
+
+
+class PeriodUse(Struct):
+    """What was used in a period."""
+
+    total: Use
+    used_elsewhere: Use  # it has only `limit_use`
+    rows: list[Use] = []  # but not by cause
+    breakdown: Breakdown = field(default_factory=Breakdown)  # only by cause
 
 
 class SessionUse(Struct):
@@ -137,7 +149,14 @@ class SessionUse(Struct):
 
     use: Use
     breakdown: Breakdown
-    entries: list[Entry] = field(default_factory=list)  # of its latest turns, oldest first
+    entries: list[Entry] = []  # of its latest turns, oldest first
+
+
+class _DaySums(Struct):
+    """A row of the table `day_sums`."""
+
+    total: _Sums
+    breakdown: Breakdown
 
 
 class _Selection(NamedTuple):
@@ -148,61 +167,86 @@ class _Selection(NamedTuple):
     turn_count: int
 
 
-def period_use(store: Store, since: float, by: Grouping) -> PeriodUse:
-    """Return what was used from Unix time `since` on.
+def period_use(store: Store, config: Config, since: float, by: Grouping) -> PeriodUse:
+    """Return what was used from Unix time `since` on."""
+    used, names, rows = PeriodUse(Use("total"), Use("elsewhere")), store.names(), dict[str, Use]()
 
-    There are no rows for `Grouping.CAUSE`: `period_breakdown` has what they are made from.
-    """
-    names, rows = store.names(), dict[str, Use]()
-    total, elsewhere = Use("total"), Use("elsewhere")
-    query = "SELECT at, session, name, share FROM limit_use WHERE at >= ? ORDER BY at DESC"
-    shares = store.execute(query, since).fetchall()
-
-    def row(day: str, session: bytes) -> Use:
-        key = _key(by, day, session, names.get(session, Names()))
+    def row(key: str) -> Use:
         return rows.setdefault(key, Use(key))
 
-    query = _USE_OF_TURNS.format(where="at >= ? AND at < ?")
-    for day, start, end in store.days_since(since):
-        for session, *sums in store.execute(query, start, end):
-            row(day.isoformat(), session).add(*sums)
-            total.add(*sums)
-        while shares and shares[-1][0] < end:
-            _, session, window, fraction = shares.pop()
-            for use in (elsewhere,) if session is None else (row(day.isoformat(), session), total):
-                use.add_limit_use(window, fraction)
+    def key_of(day: date, session: bytes) -> str:
+        known_as = names.get(session, Names())
+        if by is Grouping.SESSION:
+            return f"{known_as.project} {known_as.name or short_id(session)}".strip()
+        return known_as.project if by is Grouping.PROJECT else day.isoformat()
 
-    found = list(rows.values())
-    if by is Grouping.MODEL:
-        found = list(_use_of_models(store, _period(store, since)))
+    for day in store.days_since(since):
+        if by is Grouping.CAUSE:
+            turns = _turns_of(store, day)
+            sums = _stored_sums(store, day, turns) or _day_sums(store, config, day, turns)
+            used.total.add(*sums.total)
+            used.breakdown.add(sums.breakdown)
+        elif by is Grouping.MODEL:
+            turns = _turns_of(store, day)
+            for model, *of in store.execute(
+                _USE_OF_MODELS.format(where=turns.where), *turns.values
+            ):
+                row(model).add(*of)
+                used.total.add(*of)
+        else:
+            query = _USE_OF_TURNS.format(where="at >= ? AND at < ?", grouping="GROUP BY +session")
+            for session, *of in store.execute(query, day.start, day.end):
+                row(key_of(day.day, session)).add(*of)
+                used.total.add(*of)
+
+    query = "SELECT at, session, name, share FROM limit_use WHERE at >= ?"
+    for at, session, window, fraction in store.execute(query, since):
+        (used.used_elsewhere if session is None else used.total).add_limit_use(window, fraction)
+        if session is not None and by not in (Grouping.CAUSE, Grouping.MODEL):
+            row(key_of(date.fromtimestamp(at), session)).add_limit_use(window, fraction)
+
+    used.rows = list(rows.values())
     if by is not Grouping.DAY:
-        found.sort(key=lambda use: (-use.paid, -use.subscription))
-    return PeriodUse([] if by is Grouping.CAUSE else found, total, elsewhere)
+        used.rows.sort(key=lambda use: (-use.paid, -use.subscription))
+    return used
 
 
-def _key(by: Grouping, day: str, session: bytes, names: Names) -> str:
-    if by is Grouping.SESSION:
-        return f"{names.project} {names.name or short_id(session)}".strip()
-    return names.project if by is Grouping.PROJECT else day
+def sum_some_days(store: Store, config: Config, since: float) -> float | None:
+    """Store the sums of a few finished days from Unix time `since` on, where they are missing.
+
+    Returns the time from which to go on, or None if there are no more days.
+    """
+    days = list(islice(store.days_since(since), DAYS_SUMMED_AT_ONCE))
+    for day in days:
+        if day.end > time.time() or _stored_sums(store, day, _turns_of(store, day)):
+            continue
+        with store.writing():
+            turns = _turns_of(store, day)
+            sums = encode(_day_sums(store, config, day, turns)).decode()
+            query = "REPLACE INTO day_sums VALUES (?, ?, ?, ?)"
+            store.execute(query, day.start, day.end, turns.turn_count, sums)
+    return days[-1].end if days else None
 
 
-def _use_of_models(store: Store, period: _Selection) -> Iterator[Use]:
-    for model, *sums in store.execute(_USE_OF_MODELS.format(where=period.where), *period.values):
-        use = Use(model)
-        use.add(*sums)
-        yield use
+def _turns_of(store: Store, day: LocalDay) -> _Selection:
+    """Select a day's turns. The range of their ids spares a search of all the other calls."""
+    query = "SELECT MIN(+id), MAX(+id), COUNT(*) FROM turns WHERE at >= ? AND at < ?"
+    first, last, count = store.execute(query, day.start, day.end).fetchone()
+    where = "turn BETWEEN ? AND ? AND at >= ? AND at < ?"
+    return _Selection(where, (first, last, day.start, day.end), count)
 
 
-def period_breakdown(store: Store, config: Config, since: float) -> Breakdown:
-    """Return what the turns from Unix time `since` on were spent on."""
-    return _breakdown(store, config, _period(store, since))
+def _stored_sums(store: Store, day: LocalDay, turns: _Selection) -> _DaySums | None:
+    """Return the stored sums of exactly these turns, if there are any."""
+    query = "SELECT MAX(sums) FROM day_sums WHERE (start, end, turn_count) = (?, ?, ?)"
+    text = store.one(query, day.start, day.end, turns.turn_count)
+    return view(text.encode(), _DaySums) if text else None
 
 
-def _period(store: Store, since: float) -> _Selection:
-    """Select the turns from `since` on. The first one's id spares a search of earlier calls."""
-    query = "SELECT MIN(+id), COUNT(*) FROM turns WHERE at >= ?"
-    first, count = store.execute(query, since).fetchone()
-    return _Selection("turn >= ? AND at >= ?", (first, since), count)
+def _day_sums(store: Store, config: Config, day: LocalDay, turns: _Selection) -> _DaySums:
+    query = _USE_OF_TURNS.format(where="at >= ? AND at < ?", grouping="")
+    total = store.execute(query, day.start, day.end).fetchone()[1:]
+    return _DaySums(total, _breakdown(store, config, turns))
 
 
 def session_use(store: Store, config: Config, session: bytes, most_turns: int) -> SessionUse:
@@ -212,7 +256,9 @@ def session_use(store: Store, config: Config, session: bytes, most_turns: int) -
     listed, among = encode(ids).decode(), "IN (SELECT value FROM json_each(?))"
 
     use = Use(short_id(session))
-    for _, *sums in store.execute(_USE_OF_TURNS.format(where=f"id {among}"), listed):
+    for _, *sums in store.execute(
+        _USE_OF_TURNS.format(where=f"id {among}", grouping="GROUP BY +session"), listed
+    ):
         use.add(*sums)
     query = "SELECT name, TOTAL(share) FROM limit_use WHERE session = ? GROUP BY name"
     use.limit_use = dict(store.execute(query, session).fetchall())
@@ -245,7 +291,9 @@ def _breakdown(store: Store, config: Config, turns: _Selection) -> Breakdown:
     rows = store.execute(_STORED_PARTS.format(where=turns.where), *turns.values)
     for payer, cause, is_large, calls, completed, *parts in rows:
         misses = calls if cause else 0
-        spending = Spending(Payer(payer), cause and Cause(cause), is_large, misses, Parts(*parts))
+        spending = Spending(
+            Payer(payer), cause and Cause(cause), bool(is_large), misses, Parts(*parts)
+        )
         found.spendings.append(spending)
         complete_turns += completed
     if complete_turns != turns.turn_count:  # the search for calls without parts is slow
@@ -269,6 +317,8 @@ def _add_calls_without_parts(
             searches=searches,
         )
         calls = Bill(Purpose(purpose), model, "", "", Payer(payer), usage, dollars)
-        found.spendings.append(Spending(calls.payer, None, is_large, 0, calls.split(config, None)))
+        found.spendings.append(
+            Spending(calls.payer, None, bool(is_large), 0, calls.split(config, None))
+        )
         if calls.purpose is Purpose.ANSWER:
             found.turns_without_causes += count

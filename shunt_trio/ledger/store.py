@@ -261,6 +261,7 @@ class Store(Database):
             "UPDATE bills SET dollars = ? WHERE turn = ? AND n = ?",
             [(bill.dollars, turn, n) for n, bill in bills.items()],
         )
+        self.execute("DELETE FROM day_sums WHERE start <= ?1 AND ?1 < end", found[0]["at"])
         amounts = _amounts(figures)
         assignments = ", ".join(f"{column} = ?" for column in amounts)
         self.execute(f"UPDATE turns SET {assignments} WHERE id = ?", *amounts.values(), turn)
@@ -279,6 +280,7 @@ class Store(Database):
             if not old:
                 oldest = self.one("SELECT MIN(at) FROM turns") or time.time()
                 self.execute("DELETE FROM limit_use WHERE at < ?", oldest)
+                self.execute("DELETE FROM day_sums WHERE start < ?", oldest)
                 self.execute("DELETE FROM sessions WHERE at < ?", oldest - STATE_DAYS * _DAY)
                 for table in ("state", "meters"):
                     self.execute(f"DELETE FROM {table} WHERE at < ?", self._days_back(STATE_DAYS))

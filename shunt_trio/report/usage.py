@@ -33,12 +33,11 @@ class UsageReport(Struct, omit_defaults=True):
 def read_usage(store: Store, config: Config, since: float, by: Grouping) -> UsageReport:
     """Return what was used from Unix time `since` on. It blocks."""
     with store.reading():
-        used = queries.period_use(store, since, by)
-        breakdown = queries.period_breakdown(store, config, since) if by is Grouping.CAUSE else None
+        used = queries.period_use(store, config, since, by)
     report = UsageReport(used.rows, used.total, list(_notes(used, by)))
-    if breakdown:
-        report.rows, report.parts = _rows_by_cause(breakdown), breakdown.parts
-        report.notes += spending.notes(breakdown)
+    if by is Grouping.CAUSE:
+        report.rows, report.parts = _rows_by_cause(used.breakdown), used.breakdown.parts
+        report.notes += spending.notes(used.breakdown)
     if store.may_lack_turns:
         report.notes.append(spending.MAY_LACK_TURNS)
     for use in (*report.rows, report.total):

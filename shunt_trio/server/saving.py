@@ -13,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,6 +26,7 @@ from shunt_trio.config.schema import Budget
 from shunt_trio.cost.pauses import Pause, Pauses
 from shunt_trio.ledger.database import TROUBLE, is_damage, is_lock
 from shunt_trio.ledger.private import PrivateDetails
+from shunt_trio.ledger.queries import sum_some_days
 from shunt_trio.ledger.rows import Row
 from shunt_trio.ledger.sessions import DAYS, Ledger
 from shunt_trio.ledger.store import Batch, Store
@@ -280,8 +282,16 @@ class Saving:
             self._is_stale = False
         if now - self._forgot_at > (FORGET_SECONDS if self._path else RETRY_SECONDS):
             self._forgot_at = now
-            while await self._in_store(Store.forget_some):
-                await self._write()
+            await self._tidy()
+
+    async def _tidy(self) -> None:
+        """Delete what is too old, and sum up finished days. New turns are saved in between."""
+        while await self._in_store(Store.forget_some):
+            await self._write()
+        since: float | None = 0.0
+        while since is not None:
+            since = await self._in_store(partial(sum_some_days, config=self._config(), since=since))
+            await self._write()
 
     async def _price_old_turns(self) -> None:
         config = self._config()

@@ -19,10 +19,11 @@ import trio
 from msgspec.structs import replace
 
 from shunt_trio.cost.miss import Cause, Miss
+from shunt_trio.ledger.queries import sum_some_days
 from shunt_trio.ledger.rows import Names
 from shunt_trio.ledger.store import Batch, Store, default_path
 from shunt_trio.wire.hints import digest
-from tests.routing.rig import FAILING, Rig
+from tests.routing.rig import FAILING, Rig, parsed
 from tests.support import configs
 from tests.support.process import SHUNT, run_shunt, scratch_env
 
@@ -60,8 +61,16 @@ def fill(home, kinds, turns, days):
         names = Names(name=rng.randbytes(4).hex(), project=f"project-{rng.randrange(12)}")
         store.write(Batch(rows, {session: names}, []), time.time())
         done += length
+    sum_the_days(store)
     store.close()
     return names.name
+
+
+def sum_the_days(store):
+    """Do what a gateway does after its start, and then each hour."""
+    config, since = parsed(CONFIG), 0
+    while since is not None:
+        since = sum_some_days(store, config, since)
 
 
 def back_to_format_1(path):
@@ -69,7 +78,7 @@ def back_to_format_1(path):
     with closing(sqlite3.connect(path)) as db:
         db.executescript(
             """DROP INDEX turns_by_session; DROP TABLE parts; DROP TABLE meters;
-            DROP TABLE limit_use; PRAGMA user_version = 1"""
+            DROP TABLE limit_use; DROP TABLE day_sums; PRAGMA user_version = 1"""
         )
 
 
@@ -120,8 +129,11 @@ def main():
         began = time.perf_counter()
         with closing(Store(path, 1)) as store:
             store.prepare()
-        print(f"| Migration to format 2 | {time.perf_counter() - began:.2f} |")
-        report_commands(home, accounting, ", just migrated")
+            migrated = time.perf_counter()
+            sum_the_days(store)
+        print(f"| Migration to format 2 | {migrated - began:.2f} |")
+        print(f"| Summing its days, in the background | {time.perf_counter() - migrated:.2f} |")
+        report_commands(home, accounting, ", migrated")
 
 
 if __name__ == "__main__":

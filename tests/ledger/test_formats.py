@@ -72,6 +72,14 @@ def test_format_1_is_read_without_being_changed_and_has_parts_but_no_causes(old)
     assert old.read_bytes() == FORMAT_1.read_bytes()
 
 
+def test_a_command_prices_turns_in_format_1_without_migrating_it(old):
+    with closing(sqlite3.connect(old)) as db:
+        [model] = db.execute("SELECT model FROM bills WHERE dollars IS NULL").fetchone()
+    with closing(Store(old, 1)) as store:
+        store.price_all(parsed(f"[catalog.{model}]\ninput_price = 1\noutput_price = 1\n"))
+    assert (format_of(old), sum(row.unpriced_turns for row in use(old))) == (1, 0)
+
+
 def test_the_migration_keeps_every_sum(old):
     before = all_sums(old)
     migrate(old)

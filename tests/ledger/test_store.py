@@ -307,3 +307,26 @@ async def test_a_row_that_cannot_be_written_stops_neither_the_gateway_nor_later_
         await until(rig, lambda status: "a fault in the gateway: OverflowError" in caplog.text)
         await rig.route()
     assert turns_in(path) == 1
+
+
+async def test_the_stored_sums_of_a_day_follow_its_turns_and_their_prices(path, suspend):
+    def paid(by):
+        return sum(row.paid for row in use(path, by))
+
+    async with running(path) as rig:
+        await rig.route()
+        await rig.ask(body=HOMEMADE)
+    suspend(made_up.DAY)
+    async with running(path) as rig:
+        with closing(sqlite3.connect(path)) as db:
+            await until(rig, lambda _: db.execute("SELECT * FROM day_sums").fetchall())
+        assert paid("cause") == pytest.approx(before := paid("day"))
+        rig.reload(ADAPTIVE + PRICED)
+        await until(rig, lambda status: not status["unpriced_models"])
+        assert paid("cause") == pytest.approx(paid("day")) != before
+    async with running(path) as rig:
+        with closing(sqlite3.connect(path)) as db:
+            await until(rig, lambda _: db.execute("SELECT * FROM day_sums").fetchall())
+        suspend(-made_up.DAY)
+        await rig.route()
+    assert paid("cause") == pytest.approx(paid("day"))

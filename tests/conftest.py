@@ -1,7 +1,9 @@
 import os
 import subprocess
 import sys
+import threading
 import time
+import zlib
 
 import hypothesis
 import pytest
@@ -27,6 +29,24 @@ def suspend(monkeypatch):
     yield sleep
     monkeypatch.undo()
     clock.slept()  # or the next test would begin with this one's jump
+
+
+@pytest.fixture
+def deflated(monkeypatch):
+    """A list that gets the size of each text that zlib is given, and the thread that it runs in."""
+    calls, compressobj = [], zlib.compressobj
+
+    class Counting:
+        def __init__(self, *arguments, **options):
+            self._deflater = compressobj(*arguments, **options)
+            self.flush = self._deflater.flush
+
+        def compress(self, text):
+            calls.append((len(text), threading.current_thread()))
+            return self._deflater.compress(text)
+
+    monkeypatch.setattr(zlib, "compressobj", Counting)
+    return calls
 
 
 @pytest.fixture

@@ -9,7 +9,9 @@ conversation leaves none. Nothing is ever ruled out by a cooldown. It only chang
 | All accounts of a backend, and the upstream named the time | The chain's other backends |
 | All backends of a tier, and the failures are of a kind that lasts | The router's other tier |
 
-An answer ends the cooldowns that covered it. They outlive a reload, but not a restart.
+An answer ends the cooldowns that covered it. One more kind is put on an upstream that has refused
+gzip: its requests go uncompressed until that cooldown runs out. All of them outlive a reload, but
+not a restart.
 """
 
 from collections.abc import Iterator
@@ -19,12 +21,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shunt_trio.config.resolved import Backend
-from shunt_trio.config.upstreams import Account
+from shunt_trio.config.upstreams import Account, Upstream
 from shunt_trio.upstream.failures import Concern, Failure, Kind
 
 MAX_COOLDOWNS = 4096  # The oldest go first.
 # A limit may be lifted early, and to find that out costs only one refused call.
 MAX_SECONDS = 3600
+NO_GZIP_SECONDS = 3600  # By then the machine may be on another network.
 
 # How long a cooldown is where the upstream names no time.
 _USUAL_SECONDS = {
@@ -47,6 +50,7 @@ class Subject(NamedTuple):
     backend: str | None  # its id
     account: str | None  # its name, which is empty outside a pool
     caller: bytes  # the digest of the caller's credential, if that is the one that was sent
+    only_gzip: bool = False  # It covers nothing but the compression of requests.
 
 
 class Cooldown(Struct, frozen=True):
@@ -67,6 +71,10 @@ def subjects(backend: Backend, account: Account | None, caller: bytes) -> dict[C
         Concern.BACKEND: Subject(upstream, backend.id, None, caller),
         Concern.CREDENTIAL: Subject(upstream, None, name, caller),
     }
+
+
+def _gzip_at(upstream: Upstream) -> Subject:
+    return Subject(upstream.name, None, None, b"", only_gzip=True)
 
 
 def seconds_after(failure: Failure) -> float:
@@ -115,6 +123,16 @@ class Cooldowns:
         self._table[subject] = cooldown
         if len(self._table) > MAX_COOLDOWNS:
             del self._table[next(iter(self._table))]
+
+    def allows_gzip(self, upstream: Upstream, now: float) -> bool:
+        """Whether the config has requests to `upstream` gzipped, and no cooldown stops that."""
+        cooldown = self._table.get(_gzip_at(upstream)) if self._table else None
+        return upstream.compresses_requests and not (cooldown and cooldown.until > now)
+
+    def gzip_refused(self, upstream: Upstream, now: float) -> None:
+        """Have the requests to `upstream` go uncompressed for `NO_GZIP_SECONDS`."""
+        cooldown = Cooldown(now, now + NO_GZIP_SECONDS, is_stated=False, moves_turns=False)
+        self._table[_gzip_at(upstream)] = cooldown
 
     def answered(
         self, backend: Backend, account: Account | None, caller: bytes, began: float

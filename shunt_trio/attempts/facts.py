@@ -36,6 +36,13 @@ class Retried(Fact):
     upstream: str
 
 
+class GzipRefused(Fact):
+    """An upstream refused a gzipped request with `status`, and then answered it uncompressed."""
+
+    upstream: str
+    status: int
+
+
 class Rotated(Fact):
     """An account of a pool was left."""
 

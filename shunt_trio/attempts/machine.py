@@ -5,7 +5,7 @@ apply. Each yields attempts, and returns how its level has failed, or None once 
 
 | Level | Goes on after |
 |---|---|
-| The same account | No connection, outside a pool; a login's token that was refused, once |
+| The same account | No connection, outside a pool; a refusal of a login's token or of gzip, once |
 | The next account | A failure that concerns the account or its credential |
 | The same backend, without the media | A refusal of media that no other tier is left to take |
 | The next backend | Any failure but a request that is at fault, or an answer that is paid for |
@@ -21,7 +21,14 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from msgspec.structs import replace
 
 from shunt_trio.attempts.cooldowns import seconds_after, subjects
-from shunt_trio.attempts.facts import Failover, FailoverStep, Retried, Rotated, Rotation
+from shunt_trio.attempts.facts import (
+    Failover,
+    FailoverStep,
+    GzipRefused,
+    Retried,
+    Rotated,
+    Rotation,
+)
 from shunt_trio.attempts.pools import Pools
 from shunt_trio.attempts.tiers import Failed, OtherTier
 from shunt_trio.config.resolved import Backend, Config
@@ -195,7 +202,9 @@ class Attempts:
         for account in accounts:
             # A ChatGPT plan may send any of its errors inside a 200.
             is_watched = has_alternative or bool(upstream.logins) or account is not accounts[-1]
-            failure = yield from self._account(Attempt(backend, account, is_watched))
+            may_gzip = self._pools.cooldowns.allows_gzip(upstream, self._clock())
+            attempt = Attempt(backend, account, is_watched, may_gzip=may_gzip)
+            failure = yield from self._account(attempt)
             if failure is None:
                 return None
             self._failed.append(Failed(backend, failure))
@@ -215,6 +224,7 @@ class Attempts:
         retry = upstream.retry
         retries = 0 if self._turn.is_probe or upstream.is_pool else retry.max_retries
         backoff_ms = float(retry.initial_backoff_ms)
+        gzip_refusal = None
         while True:
             self._under_way = attempt, self._clock()
             yield attempt
@@ -227,7 +237,13 @@ class Attempts:
                 retries, backoff_ms = retries - 1, backoff_ms * retry.multiplier
             elif failure and failure.refused_token and not attempt.refused_token:
                 attempt = replace(attempt, refused_token=failure.refused_token)
+            elif failure and failure.may_be_about_gzip:
+                gzip_refusal = GzipRefused(upstream.name, failure.status)
+                attempt = replace(attempt, may_gzip=False, delay=0)
             else:
+                if gzip_refusal and failure is None and self._teaches:
+                    self._turn.facts.append(gzip_refusal)
+                    self._pools.cooldowns.gzip_refused(upstream, self._clock())
                 return failure
 
     def _learn(

@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
+from shunt_trio.attempts.cooldowns import NO_GZIP_SECONDS
+from shunt_trio.attempts.facts import GzipRefused
 from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Entry, session_name
@@ -32,6 +34,14 @@ def log_turn(record: Record, entry: Entry) -> None:
     ]
     for upstream, cause in dict.fromkeys(causes):
         log.warning("upstream %s: %s", upstream, printable(cause, 300))
+    for refusal in record.facts(GzipRefused):
+        log.warning(
+            "upstream %s: a gzipped request was refused with status %d and then accepted"
+            " uncompressed, so compression is off for %d minutes",
+            refusal.upstream,
+            refusal.status,
+            NO_GZIP_SECONDS // 60,
+        )
     if any(fact.is_first_refusal for fact in record.facts(Judged)):
         log.warning("%s: session %s has spent `max_judge_calls`", model, session)
     for failure in record.facts(PredictionFailed):

@@ -60,7 +60,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
         gateway.running[id(record)] = record
         try:
             async with exchange.attended(config.server.sse_keepalive_seconds) as nursery:
-                call = _call(gateway, exchange, arrival, record, nursery)
+                call = _call(gateway, exchange, arrival, visitor, record, nursery)
 
                 # Settle.
                 calls = RouterCalls(turn, call, attempts, sender, dispatcher, exchange)
@@ -138,10 +138,16 @@ def _turn(gateway: Gateway, arrival: Arrival, visitor: Visitor) -> Turn:
 
 
 def _call(
-    gateway: Gateway, exchange: Exchange, arrival: Arrival, record: Record, nursery: trio.Nursery
+    gateway: Gateway,
+    exchange: Exchange,
+    arrival: Arrival,
+    visitor: Visitor,
+    record: Record,
+    nursery: trio.Nursery,
 ) -> Call:
     """The request as the sender sees it."""
     turn = record.turn
+    owner = (visitor.is_trusted, visitor.name, turn.hints.credential, turn.hints.session)
     return Call(
         record.config,
         turn.model,
@@ -152,6 +158,7 @@ def _call(
         nursery,
         exchange.method,
         cached_at=partial(gateway.ledger.last_prompt, turn),
+        owner=repr(owner).encode(),
     )
 
 

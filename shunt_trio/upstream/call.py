@@ -52,6 +52,7 @@ class Call(Struct, frozen=True):
     cached_at: Callable[[Backend], int] | None = None
     max_bytes: int = MAX_ANSWER_BYTES
     max_idle_seconds: float = math.inf
+    owner: bytes = b""  # Only calls with the same owner reuse each other's compressed text.
 
     @property
     def idle_seconds(self) -> float:
@@ -79,6 +80,7 @@ class Attempt(Struct, frozen=True):
     has_alternative: bool = False
     delay: float = 0  # seconds to wait first
     refused_token: Secret | None = None  # of a login, which is to be refreshed first
+    may_gzip: bool = False
 
 
 class Outbound(Struct, frozen=True):
@@ -101,7 +103,8 @@ class Attempted(Fact):
     seconds: float  # until the response's headers
     status: int  # the response's, or that of the failure if there was no response
     headers: Headers  # the response's
-    sent: Outbound | None = None
+    sent: Outbound | None = None  # before any compression
+    owner: bytes = b""  # the call's
     failure: Failure | None = None  # if it gave no answer
     usage: Usage | None = None  # if there is something to pay for
     ending: Ending | None = None  # of a stream

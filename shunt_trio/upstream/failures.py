@@ -63,6 +63,14 @@ class Concern(Enum):
     CREDENTIAL = auto()  # this key or login, on every model
 
 
+class Gzip(Enum):
+    """Whether a request was gzipped, and what is known of its upstream and gzip."""
+
+    NOT_USED = auto()
+    ON_TRIAL = auto()  # the upstream has not yet accepted a gzipped request
+    ACCEPTED_BEFORE = auto()
+
+
 _PASSING = {Kind.RATE_LIMIT, Kind.SERVER_ERROR, Kind.TIMEOUT}
 _UNREACHED = {Kind.NO_CONNECTION, Kind.DISCONNECTED}
 _PAID_FOR = {Kind.CUT, Kind.OVERSIZED, Kind.GARBLED}
@@ -82,6 +90,7 @@ class Failure(Struct, frozen=True):
     media: frozenset[Need] = frozenset()  # those of the history that the error seems to be about
     cause: str = ""  # why there was no response, in the gateway's words, which are safe to log
     refused_token: Secret | None = None  # of a ChatGPT login, which a refresh could replace
+    may_be_about_gzip: bool = False  # The same request may well succeed uncompressed.
 
     @property
     def may_pass(self) -> bool:
@@ -194,6 +203,25 @@ def of_refusal(
         retry_after = [pair for pair in refusal.headers if pair[0] == b"retry-after"]
         response = Response(error.status, [JSON, *retry_after], error.body(), error)
     return _classify(Response(meant, refusal.headers, body), response, backend, messages)
+
+
+# What a server says that has read a gzipped body as if it were plain, or could not inflate it.
+_UNREADABLE_WORDS = re.compile(
+    r"gzip|content.encoding|decompress|(invalid|not valid|malformed) (json|utf-?8)"
+    r"|parse the json body",
+    re.IGNORECASE,
+)
+
+
+def may_be_about_gzip(refusal: Response, gzip: Gzip) -> bool:
+    """Whether the upstream, or something on the way to it, may have refused the compression."""
+    if gzip is Gzip.NOT_USED or refusal.status not in (400, 411, 415):
+        return False
+    if gzip is Gzip.ON_TRIAL or refusal.status != 400:
+        return True
+    said = ErrorBody(refusal.body)
+    is_providers_own = isinstance(said.at(("error", "message")), str)
+    return not is_providers_own or bool(_UNREADABLE_WORDS.search(said.message))
 
 
 def of_hidden_error(

@@ -12,7 +12,7 @@ from shunt_trio.config.secrets import Secret
 from shunt_trio.net.client import Cut, Incoming
 from shunt_trio.upstream import failures
 from shunt_trio.upstream.call import Call
-from shunt_trio.upstream.failures import Failure
+from shunt_trio.upstream.failures import Failure, Gzip
 from shunt_trio.upstream.stamps import Stamper
 from shunt_trio.upstream.translate.translator import Translator
 from shunt_trio.wire import sse
@@ -158,6 +158,7 @@ class Reply(Struct):
     events: Events | None = None
     headers: Headers = []  # as the upstream sent them
     token: Secret | None = None  # of the login that the request was signed with
+    gzip: Gzip = Gzip.NOT_USED  # how the request was sent
     whole_usage: Usage | None = None  # of an answer that is not streamed to the client
 
     @property

@@ -13,10 +13,11 @@ from shunt_trio.upstream import failures
 from shunt_trio.upstream.apis import Api
 from shunt_trio.upstream.call import Attempt, Attempted, Call, Outbound, by_size
 from shunt_trio.upstream.credentials import signed
-from shunt_trio.upstream.failures import Kind
+from shunt_trio.upstream.failures import Gzip, Kind
 from shunt_trio.upstream.plan.files import LoginError, LoginFile
 from shunt_trio.upstream.plan.tokens import Tokens, was_refused
 from shunt_trio.upstream.reply import Reply
+from shunt_trio.upstream.uploads import Uploads
 from shunt_trio.wire.headers import legal
 from shunt_trio.wire.response import ApiError, Response
 from shunt_trio.wire.usage import Usage
@@ -25,11 +26,12 @@ MAX_ERROR_BYTES = 1 << 20
 
 
 class Sender:
-    """It holds what sending keeps across a reload: open connections, and logins' tokens."""
+    """It holds what outlives a reload: open connections, compressed text and logins' tokens."""
 
     def __init__(self, open_transport: OpenTransport) -> None:
         self.http = HttpClient(open_transport)
         self.tokens = Tokens(self.http)
+        self._uploads = Uploads()
 
     @asynccontextmanager
     async def send(self, api: Api, call: Call, attempt: Attempt) -> AsyncIterator[Reply]:
@@ -53,6 +55,8 @@ class Sender:
                 seconds = trio.current_time() - started
             if sent and incoming:
                 await _receive(api, incoming, sent, attempt, reply)
+            if reply.gzip is Gzip.ON_TRIAL and not reply.failure:
+                self._uploads.accepted(backend.upstream)
             await api.stand_in(reply)
             _name_the_backend(reply, attempt)
             yield reply
@@ -76,11 +80,12 @@ class Sender:
             if account and not account.key:
                 reply.failure = failures.of_credential(401, account.missing, backend)
                 return None
+            upload, reply.gzip = await self._uploads.encode(call, attempt, sent)
             return await self.http.call(
                 upstream.network,
                 upstream.base_url + sent.path,
-                signed(sent.headers, upstream, account),
-                sent.body,
+                signed(upload.headers, upstream, account),
+                upload.body,
                 call.wait_limits,
                 call.method,
             )
@@ -110,6 +115,8 @@ async def _receive(
         reply.failure = failures.of_refusal(
             refusal, backend, call.request.messages, is_verbatim=api.relays_errors_verbatim
         )
+        if failures.may_be_about_gzip(refusal, reply.gzip):
+            reply.failure = replace(reply.failure, may_be_about_gzip=True)
     if not (reply.failure and reply.failure.kind is Kind.UNAUTHORIZED):
         return
     if logins and attempt.account and attempt.refused_token:  # A fresh token fared no better.
@@ -161,6 +168,7 @@ def _fact(
         status=status,
         headers=reply.headers,
         sent=sent,
+        owner=reply.call.owner,
         failure=reply.failure,
         usage=reply.usage,
         ending=reply.ending,

@@ -28,24 +28,6 @@ def inflated(member):
     return body
 
 
-@pytest.fixture
-def deflated(monkeypatch):
-    """A list that gets the size of each text that zlib is given, and the thread that it runs in."""
-    calls, compressobj = [], zlib.compressobj
-
-    class Counting:
-        def __init__(self, *arguments, **options):
-            self._deflater = compressobj(*arguments, **options)
-            self.flush = self._deflater.flush
-
-        def compress(self, text):
-            calls.append((len(text), threading.current_thread()))
-            return self._deflater.compress(text)
-
-    monkeypatch.setattr(zlib, "compressobj", Counting)
-    return calls
-
-
 def take_total(deflated):
     total = sum(size for size, _ in deflated)
     deflated.clear()

@@ -34,6 +34,11 @@ def _period(text: str) -> float:
         raise ArgumentTypeError(str(error)) from None
 
 
+def _period_or_days(text: str) -> float:
+    """Return the Unix time at which a period began. A bare number counts as days."""
+    return _period(f"{text}d" if text.strip()[-1:].isdigit() else text)
+
+
 def _account(text: str) -> str:
     if not re.fullmatch(ACCOUNT_NAME, text):
         raise ArgumentTypeError("expected up to 64 of a-z, 0-9 and -")
@@ -225,7 +230,7 @@ def build_parser() -> ArgumentParser:
         help="replace units that exist, or remove ones that shunt did not write",
     )
 
-    replay = verb("replay", "estimate what each router would have cost on your past sessions")
+    replay = verb("replay", "estimate, from your past sessions, what to run and what it will cost")
     replay.add_argument(
         "paths",
         metavar="PATH",
@@ -236,7 +241,12 @@ def build_parser() -> ArgumentParser:
     replay.add_argument(
         "--model", metavar="ID", action="append", help="only this router; repeatable"
     )
-    replay.add_argument("--since", metavar="DAYS", type=float, help="only sessions this recent")
+    replay.add_argument(
+        "--since",
+        metavar="TIME",
+        type=_period_or_days,
+        help="only sessions this recent: `today`, a time such as 12h, or a number of days",
+    )
     replay.add_argument("--session", metavar="ID", help="show one session, turn by turn")
     replay.add_argument("--json", action="store_true", help="print JSON in place of the table")
     replay.add_argument("--html", metavar="FILE", help="also write a page of timelines")

@@ -1,67 +1,133 @@
-"""What sessions cost as they were recorded, and what keep-warm would have done to that."""
+"""Works out what sessions cost as they were recorded, and what that money went on."""
 
 import math
+from functools import lru_cache, partial
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
-from shunt_trio.config.resolved import Config
-from shunt_trio.cost.pauses import rewrite_cost
-from shunt_trio.cost.prices import by_model, price
-from shunt_trio.cost.prompt_cache import Prompt, PromptCache
-from shunt_trio.replay.keep_warm import SimulatedKeepWarm
+from shunt_trio.config.resolved import Backend, Config
+from shunt_trio.cost.causes import Finding, find_miss
+from shunt_trio.cost.miss import Cause, Miss
+from shunt_trio.cost.parts import Parts, split
+from shunt_trio.cost.prices import Dollars, by_model, price
+from shunt_trio.cost.prompt_cache import Prompt
+from shunt_trio.replay.keep_warm import AddedKeepWarm, Refreshes
 from shunt_trio.replay.requests import RecordedTurn
+from shunt_trio.wire.markers import LONG_LIFE
+from shunt_trio.wire.usage import Usage
+
+
+class Rewrites(Struct):
+    """The cache misses that had one cause."""
+
+    misses: int = 0
+    tokens: int = 0
+    dollars: float = 0.0
 
 
 class Recorded(Struct):
-    """One session, or the sum of many."""
+    """The sums of one session as it was recorded, or of many."""
 
-    cost: float = 0.0
+    sessions: int = 0
+    turns: int = 0
     unpriced_turns: int = 0
-    keep_warm_saving: float = 0.0  # less what its refreshes cost
+    estimated_turns: int = 0  # whose output is an estimate
+    unpriced: set[str] = set()  # the models that have no price
+    parts: Parts = field(default_factory=Parts)
+    causes: dict[Cause, Rewrites] = {}
+    keep_warm: Refreshes = field(default_factory=Refreshes)  # had it been running
     first_at: float = math.inf
     last_at: float = -math.inf
-    caches: dict[bytes, PromptCache] = {}  # of one session, by agent, as keep-warm leaves them
 
-    def take(
-        self, turn: RecordedTurn, model: str, config: Config, keep_warm: SimulatedKeepWarm
-    ) -> None:
-        """Add a turn that `model` answered."""
-        costs = [
-            price(config.catalog_entry(name), usage, turn.cache_life)
-            for name, usage in by_model(model, turn.usage)
-        ]
-        self.cost += sum(filter(None, costs))
-        self.unpriced_turns += None in costs
-        self.first_at, self.last_at = min(self.first_at, turn.at), max(self.last_at, turn.at)
+    @property
+    def cost(self) -> Dollars:
+        """What the turns cost. It is unknown if any of them has no price."""
+        return None if self.unpriced_turns else self.parts.total
 
-        cost_before = keep_warm.cost
-        backend, usage = config.backend(config.server.default_provider, model), turn.usage
-        cache = self.caches.setdefault(turn.hints.agent, PromptCache())
-        ended = keep_warm.before(turn)
-        held = 0 if turn.compacted or not ended else cache.last_tokens(backend, turn.at)
-        rewritten = max(min(usage.cache_creation, held - usage.cache_read), 0)
-        if ended and turn.at - ended.prefix.written_at > ended.prefix.life:
-            self.keep_warm_saving += rewrite_cost(backend.prices, rewritten)
-        prompt = Prompt(turn.history.messages, turn.at, turn.cache_life, turn.compacted)
-        cache.write(backend, prompt, usage)
-        keep_warm.after(turn, ended, cache, backend, usage.cache_read + rewritten)
-        self.keep_warm_saving -= keep_warm.cost - cost_before
+    def add(self, more: "Recorded") -> None:
+        """Add the sums of further sessions to these."""
+        self.sessions += more.sessions
+        self.turns += more.turns
+        self.unpriced_turns += more.unpriced_turns
+        self.estimated_turns += more.estimated_turns
+        self.unpriced |= more.unpriced
+        self.parts += more.parts
+        for cause, rewrites in more.causes.items():
+            self.add_rewrites(cause, rewrites)
+        self.keep_warm.add(more.keep_warm)
+        self.first_at = min(self.first_at, more.first_at)
+        self.last_at = max(self.last_at, more.last_at)
 
-    def end_session(self, keep_warm: SimulatedKeepWarm) -> None:
-        """Pay for the refreshes after the last turn, as a transcript does not say when it ended."""
-        cost_before = keep_warm.cost
-        keep_warm.end_session()
-        self.keep_warm_saving -= keep_warm.cost - cost_before
+    def add_rewrites(self, cause: Cause, more: Rewrites) -> None:
+        """Count further cache misses under their cause."""
+        sums = self.causes.setdefault(cause, Rewrites())
+        sums.misses += more.misses
+        sums.tokens += more.tokens
+        sums.dollars += more.dollars
 
-    def add(self, other: "Recorded") -> None:
-        self.cost += other.cost
-        self.unpriced_turns += other.unpriced_turns
-        self.keep_warm_saving += other.keep_warm_saving
-        self.first_at = min(self.first_at, other.first_at)
-        self.last_at = max(self.last_at, other.last_at)
 
-    def as_json(self) -> dict[str, float | None]:
-        """Nothing is drawn from a part of the turns."""
-        if self.unpriced_turns:
-            return {"recorded_cost": None, "keep_warm_cost": None}
-        return {"recorded_cost": self.cost, "keep_warm_cost": self.cost - self.keep_warm_saving}
+class AsRecorded:
+    """Prices each turn at the model that answered it, with the tokens that it reported."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._backend = lru_cache(64)(partial(config.backend, config.server.default_provider))
+        self._keep_warm = AddedKeepWarm()
+        self._session = Recorded(sessions=1)
+        self._last_turns: dict[bytes, RecordedTurn] = {}  # by agent
+
+    def take(self, turn: RecordedTurn, model: str) -> None:
+        """Add a turn that `model` answered. That is a guess if the turn names only a router."""
+        session, backend, usage = self._session, self._backend(model), turn.usage
+        if usage.cache_creation_1h is None and turn.cache_life == LONG_LIFE:
+            usage = replace(usage, cache_creation_1h=usage.cache_creation)
+        miss = self._miss(turn, backend, usage)
+        if miss:
+            session.add_rewrites(miss.cause, Rewrites(1, miss.tokens, miss.dollars or 0.0))
+        unpriced = set()
+        for index, (name, used) in enumerate(by_model(model, usage)):
+            entry = self._config.catalog_entry(name)
+            dollars = price(entry, used, turn.cache_life)
+            if dollars is None:
+                unpriced.add(name)
+            elif index == 0:
+                session.parts += split(entry, used, dollars, miss)
+            else:  # a pass that the provider made on the side
+                session.parts += Parts(other=dollars)
+        session.turns += 1
+        session.unpriced |= unpriced
+        session.unpriced_turns += bool(unpriced)
+        session.estimated_turns += usage.is_estimate
+        session.first_at = min(session.first_at, turn.at)
+        session.last_at = max(session.last_at, turn.at)
+        self._keep_warm.take(turn, backend, usage)
+        self._last_turns[turn.hints.agent] = turn
+
+    def end_session(self) -> Recorded:
+        """Return the sums of the turns since the last call."""
+        session, self._session = self._session, Recorded(sessions=1)
+        session.keep_warm = self._keep_warm.end_session()
+        self._last_turns.clear()
+        return session
+
+    def _miss(self, turn: RecordedTurn, backend: Backend, usage: Usage) -> Miss | None:
+        """Return the turn's cache miss, if it had one, with the cause that the transcript shows."""
+        before = self._last_turns.get(turn.hints.agent)
+        last = self._keep_warm.cache_before(turn).last_turn
+        if before is None or last is None:
+            return None
+        if before.model == turn.model:
+            # Behind a router, a transcript does not show whether another model answered.
+            last = replace(last, holder=str(backend))
+        prompt = Prompt((), turn.at, turn.cache_life, turn.compacted)
+        found = find_miss(last, backend, prompt, usage, compare=partial(_compare, before, turn))
+        return Miss(found.cause, found.tokens, found.dollars) if found else None
+
+
+def _compare(before: RecordedTurn, turn: RecordedTurn, unexplained: Finding) -> Finding:
+    """Blame a miss on the effort or the speed if that changed. A transcript shows no more."""
+    has_new_effort = bool(before.effort and turn.effort) and before.effort != turn.effort
+    if has_new_effort or before.usage.is_fast != turn.usage.is_fast:
+        return replace(unexplained, cause=Cause.SETTINGS_CHANGED)
+    return unexplained

@@ -66,6 +66,7 @@ class RecordedTurn(Struct, gc=False):
     cache_life: int  # seconds
     compacted: bool  # it is the first turn after a compaction
     model: str  # that the answer named
+    effort: str  # that the request asked for, if the transcript says
     usage: Usage = _NO_USAGE
 
 
@@ -193,7 +194,7 @@ class _Conversation:
         self.history, self.calls = _LongHistory(), {}
         self.compacted, self.preserved = True, preserved
 
-    def begin_turn(self, answered_at: float, model: str) -> None:
+    def begin_turn(self, answered_at: float, model: str, effort: str) -> None:
         """Note that a request was sent with the history so far, and that `model` answers it."""
         self.flush()
         self.at = max(self.at, self.asked_at or answered_at)
@@ -201,7 +202,7 @@ class _Conversation:
         is_announced = self.compacted and not self.hints.agent
         hints = replace(self.hints, compacted=True) if is_announced else self.hints
         self.turn = RecordedTurn(
-            hints, self.history, self.at, self.cache_life, self.compacted, model
+            hints, self.history, self.at, self.cache_life, self.compacted, model, effort
         )
         self.compacted, self.asked_at = False, None
 
@@ -361,7 +362,8 @@ class SessionReader:
             conversation.compacted = False
         else:
             self._clock = line.time or self._clock or transcript.modified
-            conversation.begin_turn(self._clock, (line.message and line.message.model) or "")
+            model = (line.message and line.message.model) or ""
+            conversation.begin_turn(self._clock, model, string(line.effort))
 
     def _is_inherited(self, line: Line) -> bool:
         """Whether the line says that it was copied from another session."""

@@ -1,210 +1,251 @@
-"""What a replay found: as a table, turn by turn, as JSON, and for the page."""
+"""Presents what a replay found: as a table with notes, turn by turn, and as JSON."""
 
-import heapq
+import shlex
 import time
 from collections.abc import Iterator
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import asdict
 
+from shunt_trio.cost.miss import Cause
 from shunt_trio.cost.prices import Dollars, plus
-from shunt_trio.ledger.rows import Totals
-from shunt_trio.ledger.sessions import MAX_SESSIONS, Session
+from shunt_trio.cost.prompt_cache import NotKept
+from shunt_trio.replay.comparison import Comparison
+from shunt_trio.replay.options import ModelAlone, RouterOption, Tally, TurnRow
 from shunt_trio.replay.recorded import Recorded
-from shunt_trio.replay.simulation import Replayed, TurnRow
-from shunt_trio.report.status import session_json
-from shunt_trio.report.words import spent
-from shunt_trio.text import aligned, counted, dollars, printable, saving, short_id
-from shunt_trio.wire.hints import digest
-
-_SUMMED = (
-    "turns unpriced_turns paid priced_spend priced_baseline tiered_turns capable_turns".split()
-)
-_ROUNDING = 1e-9  # dollars
-MAX_PAGE_TURNS = 40_000  # over all routers
-
-CAVEAT = (
-    "These are estimates, at list prices. Keep-warm changes no answer, and needs an API key.\n"
-    "A router's figure is without it, and takes the efficient model to need no more tokens.\n"
-    "It says nothing of how well that model would have answered."
-)
+from shunt_trio.report import words
+from shunt_trio.report.misses import BRIEFLY, NOT_KEPT
+from shunt_trio.report.spending import note_lines, parts_lines
+from shunt_trio.text import aligned, counted, dollars, model_name, printable, saving, tier_names
 
 
-def shown_id(session_id: str) -> str:
-    """As the log, `/status` and the page name a session."""
-    return short_id(digest(session_id.encode(errors="replace")))
+class Option(Struct):
+    """One row of the table. `--json` gives these as `options`."""
+
+    name: str
+    cost: Dollars
+    compared_with: str  # the id of the capable model
+    baseline_cost: Dollars  # on that model alone
+    run: str | None = None  # the command, and the keys of the config, that choose this option
+    capable_share: float | None = None  # of the turns
+    costlier_sessions: int | None = None  # than on the capable model alone
 
 
-class Tally(Struct):
-    """One router, over all sessions."""
-
-    model: str
-    totals: Totals = field(default_factory=Totals)
-    sessions: int = 0
-    flips: int = 0
-    dearer_sessions: int | None = 0
-    unpriced: set[str] = set()
-
-    def add(self, replayed: Replayed) -> None:
-        ours, theirs = self.totals, replayed.totals
-        ours.spend = plus(ours.spend, theirs.spend)
-        ours.baseline = plus(ours.baseline, theirs.baseline)
-        for name in _SUMMED:
-            setattr(ours, name, getattr(ours, name) + getattr(theirs, name))
-        self.sessions += 1
-        self.flips += replayed.flips
-        self.unpriced |= replayed.unpriced
-        if self.dearer_sessions is None or theirs.spend is None or theirs.baseline is None:
-            self.dearer_sessions = None
-        else:
-            self.dearer_sessions += theirs.spend > theirs.baseline + _ROUNDING
-
-    def as_json(self) -> dict[str, object]:
-        return {
-            "model": self.model,
-            "sessions": self.sessions,
-            "turns": self.totals.turns,
-            "capable_turns": self.totals.capable_turns,
-            "flips": self.flips,
-            "cost": self.totals.spend,
-            "baseline_cost": self.totals.baseline,
-            "dearer_sessions": self.dearer_sessions,
-        }
-
-
-class Timelines:
-    """The most recent sessions, as many as a page can hold."""
-
-    def __init__(self) -> None:
-        self._kept: list[tuple[float, int, list[Session]]] = []  # a heap, the oldest on top
-        self._added = self._turns = 0
-        self._horizon = float("-inf")
-
-    @property
-    def left_out(self) -> int:
-        return self._added - len(self._kept)
-
-    def add(
-        self, session_id: str, folder: str, tallies: list[Tally], replays: list[Replayed]
-    ) -> None:
-        self._added += 1
-        if replays[0].last_at < self._horizon:
-            return
-        sessions = []
-        for tally, replayed in zip(tallies, replays, strict=True):
-            entries = [row.entry for row in replayed.rows]
-            latest = next((entry for entry in reversed(entries) if not entry.agent), None)
-            sessions.append(Session(shown_id(session_id), tally.model, replayed.totals, latest))
-            sessions[-1].timeline.extend(entries)
-            sessions[-1].know_as(session_id.encode(errors="replace"))
-            sessions[-1].place_in(folder.encode(errors="replace").decode())
-        heapq.heappush(self._kept, (replays[0].last_at, self._added, sessions))
-        self._turns += sum(len(session.timeline) for session in sessions)
-        while len(self._kept) > MAX_SESSIONS or self._turns > MAX_PAGE_TURNS:
-            self._horizon, _, oldest = heapq.heappop(self._kept)
-            self._turns -= sum(len(session.timeline) for session in oldest)
-
-    def report(
-        self, tallies: list[Tally], recorded: Recorded, skipped_lines: int
-    ) -> dict[str, object]:
-        newest_first = [sessions for _, _, sessions in sorted(self._kept, reverse=True)]
-        routers = [
-            {
-                **tally.as_json(),
-                **asdict(tally.totals),
-                "session_count": tally.sessions,
-                "unpriced_models": sorted(tally.unpriced),
-                "sessions_left_out": self.left_out,
-                "sessions": [session_json(s[at], 0, s[at].totals.turns) for s in newest_first],
-            }
-            for at, tally in enumerate(tallies)
-        ]
-        return {
-            "routers": routers,
-            **recorded.as_json(),
-            "first_at": recorded.first_at,
-            "last_at": recorded.last_at,
-            "skipped_lines": skipped_lines,
-            "heading": _heading(tallies[0], recorded),
-            "options": _options(tallies, recorded),
-            "notes": list(_notes(tallies)),
-            "caveat": CAVEAT,
-        }
-
-
-def summary_table(tallies: list[Tally], recorded: Recorded) -> Iterator[str]:
-    yield f"{_heading(tallies[0], recorded)}\n"
-    yield from aligned(_options(tallies, recorded), "<>>>>>>")
-    yield ""
-    yield from _notes(tallies)
-
-
-def _heading(tally: Tally, recorded: Recorded) -> str:
-    period = " to ".join(_day(at) for at in (recorded.first_at, recorded.last_at))
-    return f"{counted(tally.sessions, 'session')}, {counted(tally.totals.turns, 'turn')}, {period}"
-
-
-def _options(tallies: list[Tally], recorded: Recorded) -> list[list[str]]:
-    """Each option, as more or less than what the sessions cost as they were recorded."""
-    costs = recorded.as_json()
-    paid = costs["recorded_cost"]
-    rows = [
-        ["option", "cost", "vs recorded", "capable", "flips", "vs all capable", "dearer"],
-        ["as recorded", spent(recorded.cost, recorded.unpriced_turns), "", "", "", "", ""],
-        ["keep-warm alone", *_against(costs["keep_warm_cost"], paid), "", "", "", ""],
-    ]
-    for tally in tallies:
-        totals, dearer = tally.totals, tally.dearer_sessions
-        rows.append(
-            [
-                tally.model,
-                *_against(totals.spend, paid),
-                f"{totals.capable_turns / totals.turns:.0%}",
-                f"{tally.flips:,}",
-                _against(totals.spend, totals.baseline)[1],
-                "unknown" if dearer is None else f"{dearer:,}",
-            ]
-        )
+def options(comparison: Comparison) -> list[Option]:
+    """Return the rows: as recorded, then each capable model alone, followed by its routers."""
+    first = next(iter(comparison.alone.values()))
+    rows = [Option("as recorded", comparison.recorded.cost, first.target, first.total.baseline)]
+    for target, alone in comparison.alone.items():
+        name, cost = model_name(target), alone.total.baseline
+        rows.append(Option(f"{name} alone", cost, target, cost, _without_gateway(alone), 1.0))
+        turned_on = "" if comparison.config.server.keep_warm else ", with keep_warm = true"
+        run = _through_gateway(target) + turned_on
+        rows.append(_option(f"{name} with keep-warm", run, target, alone.total))
+        for routed in comparison.routed:
+            if routed.tiers.capable == target:
+                run = _through_gateway(routed.model) + ', with pace = "always"' * routed.is_paced
+                rows.append(_option(routed_name(routed), run, target, routed.total))
     return rows
 
 
-def _notes(tallies: list[Tally]) -> Iterator[str]:
-    yield "capable: that tier's share of the turns. dearer: sessions above all capable."
-    for backend in sorted({backend for tally in tallies for backend in tally.unpriced}):
-        name = printable(backend)
-        yield f'{name} has no price: set input_price and output_price under [catalog."{name}"].'
+def routed_name(option: RouterOption) -> str:
+    """Return the name of a router's row."""
+    return f"{option.model}, paced" if option.is_paced else option.model
 
 
-def _against(cost: Dollars, other: Dollars) -> tuple[str, str]:
-    share = saving(cost, other)
+def _option(name: str, run: str, capable: str, total: Tally) -> Option:
+    is_priced = total.cost is not None and total.baseline is not None
+    costlier = total.costlier_sessions if is_priced else None
+    share = total.capable_turns / total.turns
+    return Option(name, total.cost, capable, total.baseline, run, share, costlier)
+
+
+def _through_gateway(model: str) -> str:
+    return f"shunt claude --model {shlex.quote(model)}"
+
+
+def _without_gateway(alone: ModelAlone) -> str:
+    """Return the command for one model alone. Any model but Claude needs the gateway even so."""
+    if alone.backend.is_claude:
+        return f"claude --model {shlex.quote(alone.backend.model)}"
+    return _through_gateway(alone.target)
+
+
+def heading(recorded: Recorded) -> str:
+    """Return the line that says how many sessions were replayed, and from when."""
+    days = (time.strftime("%F", time.localtime(at)) for at in (recorded.first_at, recorded.last_at))
+    sizes = f"{counted(recorded.sessions, 'session')}, {counted(recorded.turns, 'turn')}"
+    return f"{sizes}, {' to '.join(days)}"
+
+
+def table(comparison: Comparison) -> list[list[str]]:
+    """Return the cells of the table, with the headings first."""
+    names = [model_name(target) for target in comparison.alone]
+    capable = names[0] if len(names) == 1 else "its capable model"
+    rows = [["option", "cost", f"vs {capable} alone", "turns on it", "costlier sessions", "run"]]
+    for option in options(comparison):
+        is_baseline = option.capable_share is not None and option.name.endswith(" alone")
+        change = "" if is_baseline else _change(option.cost, option.baseline_cost)
+        if change and len(names) > 1:
+            change += f" ({model_name(option.compared_with)})"
+        share = "" if option.capable_share is None else f"{option.capable_share:.0%}"
+        costlier = "" if option.costlier_sessions is None else f"{option.costlier_sessions:,}"
+        rows.append([option.name, dollars(option.cost), change, share, costlier, option.run or ""])
+    return rows
+
+
+def _change(cost: Dollars, baseline: Dollars) -> str:
+    """Say how much more or less `cost` is than `baseline`."""
+    share = saving(cost, baseline)
     if share is None:
-        return dollars(cost), "unknown"
-    change = f"{abs(share):.1%} {'less' if share > 0 else 'more'}"
-    return dollars(cost), change if round(share, 3) else "the same"
+        return "unknown"
+    if not round(share, 3):
+        return "the same"
+    return f"{abs(share):.1%} {'less' if share > 0 else 'more'}"
 
 
-def _day(at: float) -> str:
-    return time.strftime("%F", time.localtime(at))
+def caveat(comparison: Comparison) -> str:
+    """Return the paragraph that says what the figures can and cannot tell."""
+    names = {tier_names(*option.tiers)[1] for option in comparison.routed}
+    efficient = names.pop() if len(names) == 1 else "the cheaper model"
+    return (
+        "These are estimates, at list prices on an API key. Keep-warm changes no answer. A"
+        f" router's figure takes {efficient} to need no more tokens, and says nothing of how well"
+        f" {efficient} would have answered."
+    )
 
 
-def turn_table(rows: list[TurnRow]) -> Iterator[str]:
-    table = ["turn time agent signals score tier source cost calls".split()]
+def notes(comparison: Comparison) -> Iterator[str]:
+    """Yield a paragraph for each thing that a reader of the table needs to know."""
+    recorded = comparison.recorded
+    yield from _keep_warm_notes(comparison)
+    for option in comparison.routed:
+        if option.total.over_budget_turns:
+            yield (
+                f"With {routed_name(option)}, your budget would have stopped"
+                f" {counted(option.total.over_budget_turns, 'turn')}. Its cost includes them."
+            )
+    if recorded.estimated_turns:
+        yield (
+            f"The output of {counted(recorded.estimated_turns, 'turn')} is estimated from the"
+            " length of the answer, since the transcript has no final count. Thinking that a"
+            " transcript leaves out is not in that estimate."
+        )
+    totals = [each.total for each in comparison.alone.values()]
+    totals += [each.total for each in comparison.routed]
+    for model in sorted(recorded.unpriced.union(*(total.unpriced for total in totals))):
+        name = printable(model)
+        yield f'{name} has no price: set input_price and output_price under [catalog."{name}"].'
+    if comparison.skipped_lines:
+        yield f"Skipped lines, damaged or of no transcript: {comparison.skipped_lines:,}."
+
+
+def _keep_warm_notes(comparison: Comparison) -> Iterator[str]:
+    """Say where keep-warm does not apply and why, and what it costs to leave sessions open."""
+    alone = next(iter(comparison.alone.values()))
+    sums, sessions = alone.total.keep_warm, counted(comparison.recorded.sessions, "session")
+    if not comparison.config.server.keep_warm:
+        yield f"{NOT_KEPT[NotKept.TURNED_OFF]} So the routers' figures are without it."
+    for reason, count in sums.not_kept.most_common():
+        note = f"Keep-warm does little or nothing for {count:,} of {sessions}. {NOT_KEPT[reason]}"
+        if reason is NotKept.LONG_LIFE:
+            note += (
+                " Claude Code uses that cache on a subscription. There you do not pay these"
+                " dollars, and an `adaptive` router stays on"
+                f" {model_name(alone.target)} while your limits have room."
+            )
+        yield note
+    if round(sums.idle_cost, 2):
+        yield (
+            "Each session is taken to be left open after its last turn. If you close them at once,"
+            f" {model_name(alone.target)} with keep-warm costs about {dollars(sums.idle_cost)}"
+            " less."
+        )
+
+
+def cause_rows(recorded: Recorded) -> list[list[str]]:
+    """Return the dollars, the cause and the number of misses for each cause, costliest first."""
+    labels = BRIEFLY | {Cause.UNKNOWN: "a cause that a transcript does not show"}
+    ranked = sorted(recorded.causes.items(), key=lambda item: -item[1].dollars)
+    return [
+        [dollars(rewrites.dollars), labels[cause], counted(rewrites.misses, "time")]
+        for cause, rewrites in ranked
+    ]
+
+
+def as_text(comparison: Comparison, *, shows_turns: bool) -> Iterator[str]:
+    """Yield the lines that `shunt replay` prints."""
+    recorded = comparison.recorded
+    for option in comparison.routed if shows_turns else ():
+        yield from (printable(routed_name(option)), *_turn_table(option.rows), "")
+    yield from (heading(recorded), "")
+    yield from aligned(table(comparison), "<>>>><")
+    if recorded.parts.total:
+        yield from ("", "Where the money went, as recorded")
+        misses = sum(rewrites.misses for rewrites in recorded.causes.values())
+        yield from parts_lines(recorded.parts, rewrites=misses)
+    if recorded.causes:
+        yield from ("", "Why the cache was written again")
+        yield from (f"  {line}" for line in aligned(cause_rows(recorded), "><>"))
+    yield from note_lines([*notes(comparison), caveat(comparison)])
+
+
+def _turn_table(rows: list[TurnRow]) -> Iterator[str]:
+    """Yield a line for each turn, with its model and the reason for that."""
+    cells = [["turn", "time", "agent", "model", "why", "cost", "results"]]
     for row in rows:
-        entry, signals = row.entry, row.entry.signals
+        entry = row.entry
         minutes, seconds = divmod(round(entry.at - rows[0].entry.at), 60)
-        strengths = asdict(signals) | {"depth": 0} if signals else {}
-        named = [name if x is True else f"{name}={x:.2g}" for name, x in strengths.items() if x]
-        table.append(
+        cells.append(
             [
                 str(entry.n),
                 f"{minutes}:{seconds:02}",
                 entry.agent or "main",
-                " ".join(named) or "-",
-                f"{signals.score:+.2f}" if signals else "-",
-                entry.tier or entry.target,
-                entry.source or "",
+                model_name(entry.backend or entry.target),
+                words.reason(entry).brief,
                 dollars(entry.cost, 4),
                 row.calls,
             ]
         )
-    return aligned(table, ">><<><<><")
+    return aligned(cells, ">><<<><")
+
+
+def as_json(comparison: Comparison, *, shows_turns: bool) -> dict[str, object]:
+    """Return what `--json` prints. `options` is the table, and `routers` leaves keep-warm out."""
+    recorded = comparison.recorded
+    routers = [
+        _router_json(option, recorded.sessions, shows_turns=shows_turns)
+        for option in comparison.routed
+        if not option.is_paced
+    ]
+    return {
+        "options": options(comparison),
+        "routers": routers,
+        "recorded_cost": recorded.cost,
+        "keep_warm_cost": plus(recorded.cost, recorded.keep_warm.cost - recorded.keep_warm.spared),
+        "parts": recorded.parts,
+        "causes": recorded.causes,
+        "estimated_turns": recorded.estimated_turns,
+        "skipped_lines": comparison.skipped_lines,
+        "notes": list(notes(comparison)),
+    }
+
+
+def _router_json(option: RouterOption, sessions: int, *, shows_turns: bool) -> dict[str, object]:
+    total = option.total
+    is_priced = total.plain_cost is not None and total.baseline is not None
+    fields: dict[str, object] = {
+        "model": option.model,
+        "sessions": sessions,
+        "turns": total.turns,
+        "capable_turns": total.capable_turns,
+        "flips": total.flips,
+        "cost": total.plain_cost,
+        "baseline_cost": total.baseline,
+        "dearer_sessions": total.plainly_costlier_sessions if is_priced else None,
+    }
+    if shows_turns:
+        fields["timeline"] = [
+            asdict(row.entry) | {"cost": row.plain_cost, "calls": row.calls} for row in option.rows
+        ]
+    return fields

@@ -1,30 +1,28 @@
-"""Recorded turns through the server's own sequence, with a simulation in place of the network.
+"""Takes recorded turns through the server's own steps, with a simulation in place of the network.
 
 The simulated backend answers at once with the recorded token counts, and the model of the prompt
 cache says how many of them it would have read.
 
-Every recorded turn is routed, whichever model it asked for, and a target is priced at its first
-backend. A Claude model whose prefix is out of reach, or follows a changed system
-prompt, reads at most `PREAMBLE_TOKENS`. An answer is paid for once, however many transcripts hold a
-copy, and one without usage is skipped and counted.
+Every recorded turn is routed, whichever model it asked for, and a target's first backend answers.
+A Claude model whose prefix is out of reach, or follows a changed system prompt, reads at most
+`PREAMBLE_TOKENS`.
 """
 
-from collections.abc import Callable, Iterable
-from typing import NoReturn
-
-from msgspec import Struct, field
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
 from shunt_trio.attempts.machine import Attempts
 from shunt_trio.attempts.pools import Pools
 from shunt_trio.attempts.tiers import has_roomier
 from shunt_trio.config.resolved import Backend, Config
-from shunt_trio.config.routers import ModelId, public_id
+from shunt_trio.config.routers import ModelId
 from shunt_trio.config.schema import Model
 from shunt_trio.config.upstreams import Account
+from shunt_trio.cost.allowances import Allowance
 from shunt_trio.cost.prompt_cache import Prompt, with_cached
 from shunt_trio.cost.wallet import Wallet
 from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.rows import Entry, Totals
+from shunt_trio.ledger.rows import Entry
 from shunt_trio.replay.keep_warm import SimulatedKeepWarm
 from shunt_trio.replay.requests import RecordedTurn
 from shunt_trio.routing.base import Tier, Turn
@@ -33,7 +31,6 @@ from shunt_trio.routing.facts import Flipped, Scored
 from shunt_trio.routing.state import State
 from shunt_trio.upstream import failures
 from shunt_trio.upstream.call import Attempted, Caller
-from shunt_trio.wire.message import History
 from shunt_trio.wire.request import Request
 from shunt_trio.wire.response import TOO_LONG, ApiError
 from shunt_trio.wire.usage import Usage
@@ -44,25 +41,26 @@ _NO_REQUEST = Request({}, b"{}")
 
 
 def why_not_replayable(model: Model) -> str | None:
+    """Return why replay cannot simulate this entry of `[[models]]`, or None if it can."""
     tables = [table for table in (model.router, model.subagents) if table]
     if any(table.judges for table in tables):
         return "it needs a judge"
     return None if model.router and model.router.tiers else "it is not a router with two tiers"
 
 
-class TurnRow(Struct, gc=False):
-    entry: Entry
-    calls: str  # those whose results the turn brought, with `!` after a failure
+class Served(NamedTuple):
+    """How a router served one recorded turn."""
 
+    record: Record
+    backend: Backend
+    usage: Usage  # as that backend would have billed it
+    tier: Tier | None
+    is_flip: bool  # the conversation changed its tier
+    was_kept_warm: bool  # without keep-warm, it would have read nothing from the cache
 
-class Replayed(Struct):
-    """What one router made of one session."""
-
-    totals: Totals = field(default_factory=Totals)
-    flips: int = 0
-    last_at: float = float("-inf")
-    unpriced: set[str] = set()
-    rows: list[TurnRow] = []  # in the order of time, if they were asked for
+    def entry(self) -> Entry:
+        """Return the turn as a timeline shows it. This is slow, and the sums do not need it."""
+        return self.record.row(self.record.turn.unix_time).entry
 
 
 class _NoJudge:
@@ -77,8 +75,11 @@ class _NoJudge:
 class _TurnOfTranscript(Turn):
     """A transcript holds no request, so this turn is given what another would read from one."""
 
-    def __init__(self, model: ModelId, recorded: RecordedTurn, state: State) -> None:
-        wallet = Wallet(state, recorded.hints, _NO_REQUEST, recorded.at)
+    def __init__(
+        self, model: ModelId, recorded: RecordedTurn, state: State, budget: Sequence[Allowance]
+    ) -> None:
+        # The turn did take place, so a used-up budget steers the router but refuses nothing.
+        wallet = Wallet(state, recorded.hints, _NO_REQUEST, recorded.at, budget, may_spend=False)
         super().__init__(model, recorded.hints, _NO_REQUEST, recorded.at, wallet, is_side=False)
         self.history = recorded.history
         self.tools_called = recorded.history.tools_called
@@ -87,8 +88,10 @@ class _TurnOfTranscript(Turn):
         self.prompt = Prompt(self.history.messages, self.now, self.cache_life, recorded.compacted)
 
 
-async def _serve(record: Record, dispatcher: Dispatcher, pools: Pools, recorded: Usage) -> None:
-    """Take a turn through the server's steps, and answer it with its recorded token counts."""
+async def _serve(
+    record: Record, dispatcher: Dispatcher, pools: Pools, recorded: Usage
+) -> tuple[Backend, Usage]:
+    """Answer a turn with its recorded token counts. Return who answered, and what was billed."""
     turn, config = record.turn, record.config
     decision = await dispatcher.settle(turn, dispatcher.plan(turn), _NoJudge())
     tiers = dispatcher.alternatives(turn, decision)
@@ -110,6 +113,8 @@ async def _serve(record: Record, dispatcher: Dispatcher, pools: Pools, recorded:
             Attempted(backend, None, turn.model, Caller.CLIENT, turn.now, 0, 200, [], usage=usage)
         )
         dispatcher.commit(turn, routed, backend, usage, is_whole=True)
+        return backend, usage
+    raise AssertionError("the last attempt of a replay always succeeds")
 
 
 def _cached(turn: Turn, routed: Routed, backend: Backend, dispatcher: Dispatcher) -> int:
@@ -130,7 +135,7 @@ def _cached(turn: Turn, routed: Routed, backend: Backend, dispatcher: Dispatcher
 
 
 class Replayer:
-    """One router's way through one session."""
+    """Takes the turns of one session through one router."""
 
     def __init__(
         self,
@@ -140,70 +145,27 @@ class Replayer:
         keep_warm: SimulatedKeepWarm | None = None,
     ) -> None:
         """With `keep_warm`, caches are refreshed in pauses, and that object sums up the cost."""
-        self.replayed = Replayed()
         self._keep_warm = keep_warm
         self._config, self._dispatcher, self._model = config, dispatcher, model
         self._tiers = dispatcher.tiers(model)
         self._pools = Pools(lambda upstream: [Account("replay")])  # It needs no real account.
         self._last_tiers: dict[bytes, Tier | None] = {}  # by agent
 
-    async def take(self, recorded: RecordedTurn) -> Entry:
-        turn = _TurnOfTranscript(self._model, recorded, self._dispatcher.state)
+    async def take(self, recorded: RecordedTurn, budget: Sequence[Allowance] = ()) -> Served:
+        """Route the session's next turn, at a time when a budget has these windows."""
+        state, keep_warm = self._dispatcher.state, self._keep_warm
+        turn = _TurnOfTranscript(self._model, recorded, state, budget)
         record = Record(self._config, turn, tiers=self._tiers, status=200)
-        ended = self._keep_warm.before(recorded) if self._keep_warm else None
-        await _serve(record, self._dispatcher, self._pools, recorded.usage)
-        served = record.served
-        if self._keep_warm and served:
-            cache = self._dispatcher.state.conversation(turn).cache
-            self._keep_warm.after(recorded, ended, cache, served.backend, served.used.cache_read)
+        ended = keep_warm.before(recorded) if keep_warm else None
+        backend, usage = await _serve(record, self._dispatcher, self._pools, recorded.usage)
+        was_kept_warm = False
+        if keep_warm:
+            cache = state.conversation(turn).cache
+            was_kept_warm = keep_warm.after(recorded, ended, cache, backend, usage.cache_read)
 
-        replayed, agent = self.replayed, recorded.hints.agent
-        row = record.row(recorded.at)
-        entry = row.entry
-        replayed.totals.add(row.figures)
-        replayed.unpriced.update(bill.model for bill in row.bills if bill.dollars is None)
-        if self._last_tiers.get(agent) not in (None, entry.tier):
-            # A router with pins says so itself: a change after its pin expired is no flip.
-            replayed.flips += not record.facts(Scored) or bool(record.facts(Flipped))
-        replayed.last_at, self._last_tiers[agent] = max(replayed.last_at, recorded.at), entry.tier
-        return entry
-
-
-async def replay_session(
-    config: Config,
-    dispatcher: Dispatcher,
-    models: list[ModelId],
-    turns: Iterable[RecordedTurn],
-    *,
-    keep_rows: bool = False,
-    on_turn: Callable[[RecordedTurn, str], object] = lambda turn, model: None,
-) -> list[Replayed]:
-    """A result for each of `models`. The dispatcher must not have seen the session before.
-
-    `on_turn` gets each turn with the model that answered it. A session that went through a gateway
-    names only the router, so that router's choice in this replay stands in.
-    """
-    replayers = [Replayer(config, dispatcher, model) for model in models]
-    for turn in turns:
-        calls = _calls(turn.history) if keep_rows else ""
-        answerer = turn.model
-        for model, replayer in zip(models, replayers, strict=True):
-            entry = await replayer.take(turn)
-            if model == public_id(turn.model):
-                answerer = entry.backend or entry.target
-            if keep_rows:
-                replayer.replayed.rows.append(TurnRow(entry, calls))
-        on_turn(turn, answerer)
-    for replayer in replayers:
-        replayer.replayed.rows.sort(key=lambda row: row.entry.at)
-        for number, row in enumerate(replayer.replayed.rows, 1):
-            row.entry.n = number
-    return [replayer.replayed for replayer in replayers]
-
-
-def _calls(history: History) -> str:
-    last = history.messages[-2:]
-    names = {call.id: call.name for message in last for call in message.calls}
-    results = last[-1].results if last else []
-    words = [f"{names.get(result.tool_use_id, '?')}{'!' * result.failed}" for result in results]
-    return " ".join(words + ["(prompt)"] * history.is_human_turn)
+        tier = record.tier
+        has_changed = self._last_tiers.get(recorded.hints.agent) not in (None, tier)
+        self._last_tiers[recorded.hints.agent] = tier
+        # A router with pins says so itself: a change after its pin expired is no flip.
+        is_flip = has_changed and (not record.facts(Scored) or bool(record.facts(Flipped)))
+        return Served(record, backend, usage, tier, is_flip, was_kept_warm)

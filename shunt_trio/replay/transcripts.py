@@ -84,6 +84,7 @@ class Line(Struct, rename="camel", gc=False):
     message: LineMessage | None = None
     origin: Raw = ABSENT
     prompt_cache_requested: Raw = ABSENT
+    effort: Raw = ABSENT
     request_session_id: str | None = None
     forked_from: Raw = ABSENT
     # attachment

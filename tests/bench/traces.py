@@ -38,6 +38,7 @@ from msgspec.structs import replace
 from shunt_trio.config.load import parse
 from shunt_trio.cost import allowances
 from shunt_trio.cost.allowances import Allowance
+from shunt_trio.cost.prices import price
 from shunt_trio.cost.subscription import Subscription
 from shunt_trio.cost.wallet import LoginKind, Subscriber
 from shunt_trio.replay.keep_warm import SimulatedKeepWarm
@@ -59,12 +60,14 @@ MODEL = "claude-auto"
 OPUS_ALONE = configs.tiers("adaptive", capable_target=OPUS, efficient_target=OPUS)
 ADAPTIVE = configs.tiers("adaptive", **TODAYS)
 AT_ANY_PRICE = configs.tiers("adaptive", pace="never", cheap_move_dollars=1e9, **TODAYS)
-# name: (config, cache life, whether keep-warm knows when sessions end, or None without it)
+# name: (config, cache life, whether sessions are left open after their last turn, or None without
+# keep-warm)
 POLICIES = {
-    "Keep-warm alone, ends of sessions unknown": (OPUS_ALONE, "5m", False),
-    "Keep-warm alone, ends known": (OPUS_ALONE, "5m", True),
+    "Keep-warm alone, sessions closed at once": (OPUS_ALONE, "5m", False),
+    "Keep-warm alone, sessions left open": (OPUS_ALONE, "5m", True),
     "`adaptive`, five-minute cache": (ADAPTIVE, "5m", None),
-    "The same with keep-warm, ends known": (ADAPTIVE, "5m", True),
+    "The same with keep-warm, sessions closed at once": (ADAPTIVE, "5m", False),
+    "The same with keep-warm, sessions left open": (ADAPTIVE, "5m", True),
     "`adaptive`, one-hour cache": (ADAPTIVE, "1h", None),
     "Moving up at any price, five-minute cache": (AT_ANY_PRICE, "5m", None),
     "Moving up at any price, one-hour cache": (AT_ANY_PRICE, "1h", None),
@@ -107,22 +110,27 @@ def replayer_of(text, keep_warm=None):
     return Replayer(config, dispatcher, MODEL, keep_warm), dispatcher.state
 
 
-async def saving(people, config_text, ends_known):
+def cost_of(served, turn):
+    return price(served.backend.prices, served.usage, turn.cache_life)
+
+
+async def saving(people, config_text, is_left_open):
+    """The sums of one policy. It has no keep-warm if `is_left_open` is None."""
     sums = Counter()
     for recordings in people:
         keep_warm = SimulatedKeepWarm()
         for recording in recordings:
-            replayer, _ = replayer_of(config_text, None if ends_known is None else keep_warm)
+            replayer, _ = replayer_of(config_text, None if is_left_open is None else keep_warm)
             for turn in SessionReader(recording, []).turns():
-                entry = await replayer.take(turn)
-                sums.update(cost=entry.cost, turns=1, capable=entry.target == OPUS)
-                failures = sum(
-                    map(batch_failed, itertools.islice(turn.history.latest_batches(), 5))
-                )
-                if failures >= 2 and estimate(entry.signals, 0.5).demands_capable:
-                    sums.update(troubled=1, troubled_capable=entry.target == OPUS)
-            keep_warm.end_session(is_known=ends_known)
-        sums["cost"] += keep_warm.cost
+                served = await replayer.take(turn)
+                is_on_opus = served.backend.model == OPUS
+                sums.update(cost=cost_of(served, turn), turns=1, capable=is_on_opus)
+                latest = itertools.islice(turn.history.latest_batches(), 5)
+                is_failing = sum(map(batch_failed, latest)) >= 2
+                if is_failing and estimate(served.entry().signals, 0.5).demands_capable:
+                    sums.update(troubled=1, troubled_capable=is_on_opus)
+            refreshes = keep_warm.end_session() if is_left_open else keep_warm.close_session()
+            sums["cost"] += refreshes.cost
     return sums
 
 
@@ -141,9 +149,9 @@ async def timeline(recordings, config_text, limits):
             sums["blocked"] += 1
             continue
         turn.hints = replace(turn.hints, is_login=True)
-        entry = await replayer.take(turn)
-        sums["capable"] += entry.tier is Tier.CAPABLE
-        used.update(dict.fromkeys(WINDOWS, entry.cost))
+        served = await replayer.take(turn)
+        sums["capable"] += served.tier is Tier.CAPABLE
+        used.update(dict.fromkeys(WINDOWS, cost_of(served, turn)))
         busiest |= used
         windows = [Allowance(n, used[n] / limits[n], WINDOWS[n], ends[n]) for n in WINDOWS]
         state.keep_subscription(Subscriber("anthropic", b""), Subscription(windows))
@@ -169,14 +177,16 @@ async def with_busiest_windows(people):
 
 
 async def print_savings(sets):
+    baselines = {}
     print("| Saving (capable turns) |", " | ".join(sets), "|")
-    for name, (config, ttl, ends) in POLICIES.items():
+    for name, (config, ttl, is_left_open) in POLICIES.items():
         cells = []
         for traces, by_life in sets.items():
             # An unattended run is not kept warm after its last answer.
-            ends_known = ends if ends is None else ends or traces == UNATTENDED
-            alone = await saving(by_life[ttl], OPUS_ALONE, None)
-            sums = await saving(by_life[ttl], config, ends_known)
+            stays_open = is_left_open and traces != UNATTENDED
+            if (traces, ttl) not in baselines:
+                baselines[traces, ttl] = await saving(by_life[ttl], OPUS_ALONE, None)
+            alone, sums = baselines[traces, ttl], await saving(by_life[ttl], config, stays_open)
             assert sums["troubled"] == sums["troubled_capable"], (name, sums)
             cells.append(
                 f"{1 - sums['cost'] / alone['cost']:.1%} ({sums['capable'] / sums['turns']:.0%})"

@@ -13,11 +13,13 @@ from shunt_trio.cli import main
 from shunt_trio.ledger.sessions import MAX_SESSIONS
 from tests.replay.scribe import START, Scribe, session
 from tests.support import configs
-from tests.support.anthropic_streams import tool_use
+from tests.support.anthropic_streams import text, tool_use
+from tests.support.configs import OPUS
 from tests.support.conversation import tool_result
 from tests.support.process import SHUNT, scratch_env
 
 ADAPTIVE = configs.tiers("adaptive")
+TODAYS = configs.tiers("adaptive", **configs.TODAYS)
 STAGE = configs.tiers(id="stage")
 URL = "http://127.0.0.1:1"
 JUDGED = (
@@ -80,7 +82,7 @@ def test_json_has_each_routers_totals(replay, folder):
     written = pytest.approx(((21_000 * 2 + 22_000) * 3.75 + 23_000 * 6.25 + 4500 + 2500) / 1e6)
     report = json.loads(replay("--json").out)
     assert report.pop("keep_warm_cost") > report.pop("recorded_cost") == written
-    assert report == {"routers": [router], "skipped_lines": 1}
+    assert (report["routers"], report["skipped_lines"]) == ([router], 1)
 
 
 def test_the_table_compares_the_routers_that_need_no_judge_and_names_the_others(replay, folder):
@@ -88,9 +90,9 @@ def test_the_table_compares_the_routers_that_need_no_judge_and_names_the_others(
     noop = configs.router("noop", "wiring")
     out, err = replay(config=ADAPTIVE + STAGE + JUDGED + noop)
     assert out.startswith("1 session, 9 turns, 2026-02-0")
-    assert re.search(r"\nclaude-auto +\$\S+ +\S+ less +56% +2 +\S+ more +1\n", out)
-    assert re.search(r"\nstage +\$\S+ +\S+ less +78% +1 ", out)
-    assert "nothing of how well" in out
+    assert re.search(r"\nclaude-auto +\$\S+ +\S+ more +56% +1 +shunt claude ", out)
+    assert re.search(r"\nstage +\$\S+ +\S+ more +78% +1 +shunt claude --model stage\n", out)
+    assert "nothing of how well Sonnet would have answered" in " ".join(out.split())
     assert "judged is left out, as it needs a judge" in err and "wiring is left out" in err
 
 
@@ -105,9 +107,8 @@ def test_one_session_is_shown_turn_by_turn(replay, folder):
     wanted.save(folder)
     session("Grep").save(folder)
     out, _ = replay("--session", wanted.session[:8].upper())
-    assert " ".join(out.splitlines()[4].split()) == (
-        "3 0:20 main severity=1 +0.61 capable override $0.1462 Read Bash!"
-    )
+    third = " ".join(out.splitlines()[4].split())
+    assert third == "3 0:20 main Opus 4.8 tools failing $0.1462 Read Bash!"
     assert "Grep" not in out
 
 
@@ -151,12 +152,125 @@ def test_a_handoff_note_costs_the_cache_on_the_turn_after_it_too(timeline):
     assert extra == [0, 0, 0, (23_000 - 15_000) * (6.25 - 0.5), 0]
 
 
+@pytest.fixture
+def options(replay, folder):
+    """Gives the rows of the table by name, and the notes below it as one text."""
+
+    def run(*scribes, config=TODAYS):
+        for scribe in scribes:
+            scribe.save(folder)
+        report = json.loads(replay("--json", config=config).out)
+        return {row["name"]: row for row in report["options"]}, " ".join(report["notes"])
+
+    return run
+
+
+def with_a_pause(**options):
+    """Two turns of 100,000 tokens on an older and dearer Opus, ten minutes apart."""
+    tokens = {"prompt": 100_000, "output": 0, "model": "claude-opus-4-1"}
+    return Scribe(**options).say().answer(**tokens).wait(600).say().answer(**tokens)
+
+
+def test_a_price_cut_that_needs_no_gateway_is_not_shown_as_a_saving(replay, folder):
+    with_a_pause().save(folder)
+    lines = [" ".join(line.split()) for line in replay(config=TODAYS).out.splitlines()]
+    # Keep-warm makes two refreshes in the pause, and five after the last turn.
+    assert lines[2:7] == [
+        "option cost vs Opus 5.6 alone turns on it costlier sessions run",
+        "as recorded $3.75 275.0% more",
+        "Opus 5.6 alone $1.00 100% claude --model claude-opus-5-6",
+        "Opus 5.6 with keep-warm $0.66 34.0% less 100% 0 shunt claude --model claude-opus-5-6",
+        "claude-auto $0.33 67.0% less 0% 0 shunt claude --model claude-auto",
+    ]
+    assert "close them at once, Opus 5.6 with keep-warm costs about $0.10 less" in " ".join(lines)
+
+
+def test_each_router_is_compared_with_its_own_capable_model(options):
+    rows, _ = options(with_a_pause(), config=TODAYS + STAGE)
+    assert [(name, row["compared_with"][-3:]) for name, row in rows.items()][3:] == [
+        ("claude-auto", "5-6"),
+        ("Opus 4.8 alone", "4-8"),
+        ("Opus 4.8 with keep-warm", "4-8"),
+        ("stage", "4-8"),
+    ]
+    assert rows["stage"]["baseline_cost"] == rows["Opus 4.8 alone"]["cost"] == pytest.approx(1.25)
+
+
+def test_a_router_with_one_model_costs_what_that_model_does_with_keep_warm(options):
+    one_model = configs.tiers("adaptive", capable_target=OPUS, efficient_target=OPUS)
+    scribe = session("Read Bash! Edit").wait(700).say().play("Read").compact().play("Edit")
+    rows, _ = options(scribe.wait(9000).say().answer(), config=one_model)
+    assert rows["claude-auto"]["cost"] == pytest.approx(rows["Opus 5.6 with keep-warm"]["cost"])
+
+
 @pytest.mark.parametrize(
-    ("model", "word"), [("claude-haiku-4-5-20251001", "more"), (configs.CAPABLE, "less")]
+    ("made", "why"),
+    [({"ttl": "1h"}, "the one-hour cache"), ({"entrypoint": "sdk-cli"}, "`-p` run")],
 )
-def test_each_option_is_set_against_what_was_recorded(replay, folder, model, word):
-    Scribe().say().answer(model=model).save(folder)
-    assert re.search(rf"\nclaude-auto +\$\S+ +\S+ {word} +0% +0 +40.0% less", replay().out)
+def test_it_says_when_keep_warm_does_not_apply_and_why(options, made, why):
+    rows, notes = options(with_a_pause(**made), with_a_pause(**made))
+    assert rows["Opus 5.6 with keep-warm"]["cost"] == rows["Opus 5.6 alone"]["cost"]
+    assert "Keep-warm does little or nothing for 2 of 2 sessions" in notes and why in notes
+
+
+def test_routers_run_without_keep_warm_if_the_config_turns_it_off(options):
+    rows, notes = options(with_a_pause(), config="server.keep_warm = false\n" + TODAYS)
+    assert rows["claude-auto"]["cost"] == pytest.approx(0.5) and "turned off" in notes
+    assert rows["Opus 5.6 with keep-warm"]["run"].endswith("keep_warm = true")
+
+
+def test_a_budget_adds_the_router_paced_to_it_on_the_days_of_the_sessions(options):
+    """A session costs about $0.11 on Opus, so the day's room is gone after its first few."""
+    noon = time.mktime((2026, 2, 2, 12, 0, 0, 0, 0, -1))
+    day = [session(start=noon + 60 * n, entrypoint="sdk-cli") for n in range(8)]
+    next_day = session(start=noon + 86_400, entrypoint="sdk-cli")
+    rows, notes = options(*day, next_day, config=TODAYS + configs.table("[budget]", day=1))
+    assert rows["claude-auto"]["capable_share"] == 0
+    assert rows["claude-auto, paced"]["capable_share"] == pytest.approx((5 + 1) / 9)
+    assert rows["claude-auto, paced"]["run"].endswith('pace = "always"') and "budget" not in notes
+
+
+def test_it_says_how_many_turns_a_budget_would_have_stopped(options):
+    config = TODAYS + configs.table("[budget]", month=0.01)
+    _, notes = options(session("Read Read"), config=config)
+    assert "With claude-auto, your budget would have stopped 2 turns" in notes
+
+
+def test_it_says_when_output_is_estimated(options):
+    scribe = Scribe().say().answer(text("x" * 4000), output=1, stop_reason=None)
+    rows, notes = options(scribe, config=TODAYS)
+    assert rows["Opus 5.6 alone"]["cost"] == pytest.approx((21_000 * 5 + 1000 * 20) / 1e6)
+    assert "The output of 1 turn is estimated" in notes
+
+
+@pytest.mark.parametrize(
+    ("between", "second", "cause"),
+    [
+        (lambda s: s, {"cached": 100_000}, None),
+        (lambda s: s.compact(), {}, "compacted"),
+        (lambda s: s, {"model": "claude-opus-5-5"}, "model_changed"),
+        (lambda s: s.wait(301), {}, "expired"),
+        (lambda s: s, {"effort": "max"}, "settings_changed"),
+        (lambda s: s, {}, "unknown"),
+    ],
+)
+def test_the_recorded_cost_is_split_into_parts_and_each_miss_has_its_cause(
+    replay, folder, between, second, cause
+):
+    first = {"prompt": 100_000, "output": 1000, "model": OPUS, "effort": "high"}
+    between(Scribe().say().answer(**first)).say().answer(**first | second).save(folder)
+    report = json.loads(replay("--json").out)
+    missed = {"misses": 1, "tokens": 100_000, "dollars": pytest.approx(0.48)}
+    assert report["causes"] == ({cause: missed} if cause else {})
+    assert report["parts"]["rewrites"] == pytest.approx(0.48 if cause else 0)
+    assert report["parts"]["output"] == pytest.approx(0.04)
+    assert sum(report["parts"].values()) == pytest.approx(1.04 if cause else 0.56)
+    assert ("writing the cache again, 1 time" in replay().out) is bool(cause)
+
+
+def test_a_change_of_model_that_replay_only_guesses_is_not_named_as_a_cause(replay, folder):
+    session("Bash! Bash!").save(folder)
+    assert list(json.loads(replay("--json").out)["causes"]) == ["unknown"]
 
 
 def test_keep_warm_alone_turns_the_write_after_a_pause_into_reads(replay, folder):
@@ -248,15 +362,16 @@ def test_a_model_without_a_price_makes_the_cost_unknown(replay, folder):
     [router] = json.loads(replay("--json", config=config).out)["routers"]
     assert (router["cost"], router["dearer_sessions"]) == (None, None)
     out, _ = replay(config=config)
-    assert re.search(r"claude-auto +unknown +unknown +0% +0 +unknown +unknown\n", out)
+    assert re.search(r"claude-auto +unknown +unknown +0% +shunt claude", out)
     assert '[catalog."homemade"]' in out
 
 
-def test_since_takes_the_whole_of_each_session_with_a_recent_turn(replay, folder):
+@pytest.mark.parametrize("since", ["2", "1.5", "2d", "36h", "1w"])
+def test_since_takes_the_whole_of_each_session_with_a_recent_turn(replay, folder, since):
     long_ago = time.time() - 10 * 86_400
     session(start=long_ago).save(folder)
     session(start=long_ago).wait(9 * 86_400).say().answer().save(folder)
-    [router] = json.loads(replay("--json", "--since", 2).out)["routers"]
+    [router] = json.loads(replay("--json", "--since", since).out)["routers"]
     assert (router["sessions"], router["turns"]) == (1, 2)
 
 
@@ -265,12 +380,14 @@ def test_the_page_has_the_totals_of_all_sessions_and_the_timelines_of_the_newest
         session(start=START + day * 86_400).say("A secret plan.").save(folder)
     page = folder / "page.html"
     assert "oldest 2" in replay("--html", page).err
-    [router] = json.loads(re.search(r'\{"routers".*\}', page.read_text())[0])["routers"]
-    assert (router["turns"], router["sessions_left_out"]) == (MAX_SESSIONS + 2, 2)
+    report = json.loads(re.search(r'\{"routers".*\}', page.read_text())[0])
+    [router] = report["routers"]
+    assert report["heading"].startswith("202 sessions, 202 turns")
+    assert report["sessions_left_out"] == 2
     days = [(each["timeline"][0]["at"] - START) / 86_400 for each in router["sessions"]]
     assert days == list(range(MAX_SESSIONS + 1, 1, -1))
     assert "secret" not in page.read_text()
-    assert "efficient" in replay("--session", router["sessions"][0]["id"]).out
+    assert "Sonnet 4.6" in replay("--session", router["sessions"][0]["id"]).out
 
 
 def test_the_page_replaces_an_earlier_one_and_no_other_file(replay, folder):
@@ -285,7 +402,7 @@ def test_the_page_replaces_an_earlier_one_and_no_other_file(replay, folder):
     replay("--html", page)
     session().save(folder)
     replay("--html", page)
-    assert '"turns":2' in page.read_text()
+    assert "2 sessions, 2 turns" in page.read_text()
 
 
 @pytest.mark.parametrize(
@@ -296,8 +413,7 @@ def test_the_page_replaces_an_earlier_one_and_no_other_file(replay, folder):
         ([], JUDGED, "no router with two tiers and no judge"),
         (["--session", "typo"], ADAPTIVE, "no session matches `typo`"),
         (["--session", ""], ADAPTIVE, "2 sessions match"),
-        (["--since", "nan"], ADAPTIVE, "expected a number of days"),
-        (["--since", "0"], ADAPTIVE, "no transcripts of the last 0 days"),
+        (["--since", "today"], ADAPTIVE, "no transcripts with turns that recent"),
         (["no-such-folder"], ADAPTIVE, "no-such-folder: No such file"),
         (["--html", "no-such-folder/page.html"], ADAPTIVE, "No such file"),
         (["--html", "no-such-folder/page.jsonl"], ADAPTIVE, "pass for a transcript"),

@@ -9,11 +9,9 @@ from pathlib import Path
 import pytest
 
 from shunt_trio.config.load import parse
+from shunt_trio.replay.comparison import Comparison
 from shunt_trio.replay.requests import SessionReader
-from shunt_trio.replay.simulation import replay_session
 from shunt_trio.replay.transcripts import MAX_LINE_BYTES, find_recordings
-from shunt_trio.routing.dispatch import Dispatcher
-from shunt_trio.routing.state import State
 from tests.replay.scribe import START, Scribe, outline, session
 from tests.support import configs
 from tests.support.anthropic_streams import text, tool_use
@@ -293,10 +291,10 @@ async def test_no_mangling_of_a_transcript_breaks_a_replay(tmp_path):
             path.write_bytes(mangled(scribe.lines, random.Random(seed)))
         for recording in find_recordings([tmp_path], []):
             steps = SessionReader(recording, []).turns()
-            dispatcher, models = Dispatcher(config, State()), list(config.models)
-            for run in await replay_session(config, dispatcher, models, steps, keep_rows=True):
-                assert run.totals.spend >= 0 and run.totals.baseline >= 0, seed
-                turns += run.totals.turns
+            comparison = Comparison(config, list(config.models), keeps_rows=True)
+            for tally in await comparison.add_session(steps) or ():
+                assert tally.cost >= 0 and tally.baseline >= 0, seed
+                turns += tally.turns
     assert turns > 1000
 
 

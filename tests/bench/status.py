@@ -23,10 +23,10 @@ from pathlib import Path
 import trio
 
 from shunt_trio.ledger.sessions import MAX_SESSIONS, MAX_TURNS
-from tests.e2e.test_page import Browser
 from tests.report import made_up
 from tests.support import configs
 from tests.support.anthropic_streams import frame, frames, message
+from tests.support.browser import Browser
 from tests.support.conversation import headers, request
 from tests.support.process import run_shunt
 from tests.support.upstream import Upstream, json_answer, sse_answer

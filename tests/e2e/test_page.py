@@ -1,14 +1,12 @@
 """The page in headless Chromium, against a real gateway."""
 
-import itertools
 import json
 import os
 import re
-import select
 import shutil
-import subprocess
 import time
 from contextlib import closing
+from datetime import date
 
 import pytest
 import trio
@@ -16,143 +14,26 @@ import trio
 from shunt_trio.cli import main
 from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.sessions import MAX_SESSIONS
+from shunt_trio.ledger.store import TURNS_LOADED
 from shunt_trio.report import words
+from shunt_trio.report.spending import LABELS
 from shunt_trio.routing.base import Outcome, Source, Tier
+from shunt_trio.text import counted, dollars
 from tests.cli.commands import User
 from tests.replay import scribe
 from tests.report import made_up
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic, in_order
 from tests.support.anthropic_streams import error, limit_headers
+from tests.support.browser import Browser
 from tests.support.chatgpt import SECRET, ChatGPT, plan_config
 from tests.support.conversation import headers, login, request
-from tests.support.process import PATIENCE, SHUNT, scratch_env
+from tests.support.process import SHUNT
 
 ADAPTIVE = configs.tiers("adaptive")
 FIRST, SECOND = "aaaa1111-0000-4000-8000", "bbbb2222-0000-4000-8000"
 SHIFT = 8
 HOSTILE = "</script><img src=x onerror=f()>"
-FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
-    --disable-component-update --disable-sync --no-proxy-server --remote-debugging-pipe""".split()
-LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-
-
-class Browser:
-    """One tab, driven by the DevTools protocol: JSON ended by NUL, on descriptors 3 and 4."""
-
-    def __init__(self, program, home):
-        flags = [*FLAGS, LOOPBACK_ONLY, f"--user-data-dir={home}"]
-        flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-        self._process = subprocess.Popen(
-            ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", program, *flags],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            env=scratch_env(home),
-        )
-        self._ids, self._unread, self._tab = itertools.count(1), b"", {}
-        self.events = []
-        target = self.call("Target.createTarget", url="about:blank")
-        self._tab = self.call("Target.attachToTarget", **target, flatten=True)
-        for domain in ("Runtime", "Log", "Network"):
-            self.call(f"{domain}.enable")
-        self.call("Emulation.setFocusEmulationEnabled", enabled=True)
-
-    def close(self):
-        with self._process:
-            self._process.terminate()
-
-    def call(self, method, **params):
-        sent = {"id": next(self._ids), "method": method, "params": params, **self._tab}
-        self._process.stdin.write(json.dumps(sent).encode() + b"\0")
-        while (message := self._receive()).get("id") != sent["id"]:
-            self.events.append(message)
-        assert "error" not in message, message
-        return message["result"]
-
-    def _receive(self):
-        while b"\0" not in self._unread:
-            assert select.select([self._process.stdout], [], [], PATIENCE)[0], "Chromium is silent"
-            data = self._process.stdout.read(1 << 20)
-            assert data, "Chromium has exited"
-            self._unread += data
-        message, _, self._unread = self._unread.partition(b"\0")
-        return json.loads(message)
-
-    def open(self, url, width=1200, height=800, scheme="light"):
-        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
-        self.call("Emulation.setDeviceMetricsOverride", **size)
-        theme = {"name": "prefers-color-scheme", "value": scheme}
-        self.call("Emulation.setEmulatedMedia", features=[theme])
-        self.call("Page.navigate", url="about:blank")
-        self.wait("location.href == 'about:blank'")
-        self.point_to(0, 0)
-        self.events.clear()
-        self.call("Page.navigate", url=url)
-        self.wait("location.href != 'about:blank' && document.readyState == 'complete'")
-
-    def value(self, expression):
-        answer = self.call(
-            "Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True
-        )
-        assert "exceptionDetails" not in answer, answer
-        return answer["result"].get("value")
-
-    def wait(self, condition):
-        deadline = time.monotonic() + PATIENCE
-        while not self.value(f"!!({condition})"):
-            assert time.monotonic() < deadline, f"never true: {condition}\n{self.text()}"
-            time.sleep(0.05)
-        self.wait_until_drawn()
-
-    def wait_until_drawn(self):
-        """A row has no `innerText` until the browser has found it to be in view."""
-        self.value("new Promise(go => requestAnimationFrame(() => requestAnimationFrame(go)))")
-
-    def wait_for(self, shown):
-        self.wait(f"document.body.innerText.includes({json.dumps(shown)})")
-
-    def wait_until_gone(self, shown):
-        self.wait(f"!document.body.innerText.includes({json.dumps(shown)})")
-
-    def text(self, selector="body"):
-        return self.value(f"document.querySelector({selector!r}).innerText")
-
-    def count(self, selector):
-        return self.value(f"document.querySelectorAll({selector!r}).length")
-
-    def press(self, key, **more):
-        for kind in ("keyDown", "keyUp"):
-            self.call("Input.dispatchKeyEvent", type=kind, key=key, **more)
-
-    def texts(self, selector):
-        """Of rows that are out of view too, which have no `innerText`."""
-        return self.value(f"[...document.querySelectorAll({selector!r})].map(e => e.textContent)")
-
-    def box(self, selector):
-        return self.value(f"document.querySelector({selector!r}).getBoundingClientRect().toJSON()")
-
-    def point_to(self, x, y):
-        self.call("Input.dispatchMouseEvent", type="mouseMoved", x=x, y=y)
-
-    def point_at(self, selector, x=3):
-        box = self.box(selector)
-        place = {"x": box["x"] + x, "y": box["y"] + box["height"] / 2}
-        self.point_to(**place)
-        return place
-
-    def click(self, selector):
-        place = self.point_at(selector)
-        for kind in ("mousePressed", "mouseReleased"):
-            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)
-        self.wait_until_drawn()
-
-    def enter(self, text):
-        self.call("Input.insertText", text=text)
-        self.press("Enter", text="\r")
-
-    def seen(self, method):
-        return [event["params"] for event in self.events if event.get("method") == method]
 
 
 @pytest.fixture(scope="module")
@@ -190,6 +71,7 @@ def show_stored(page, start, tmp_path):
         shunt = await start(more=more, env={"XDG_STATE_HOME": str(tmp_path / ".local/state")})
         page.open(f"{shunt.url}/ui", **view)
         page.wait(f"document.querySelectorAll('.session').length == {len(sessions)}")
+        page.wait("document.querySelector('.history:not([hidden])')")
         return shunt
 
     return show
@@ -228,7 +110,8 @@ async def test_turns_appear_as_they_happen_and_only_new_ones_are_fetched(page, s
     page.open(f"{shunt.url}/ui")
     page.wait_for("No turns yet")
     await shunt.turn(request("Read"), headers())
-    page.wait_for("↓ sonnet-4-6")
+    page.wait("document.querySelector('.timeline path')", hurry=False)
+    assert page.text(".latest .model") == "↓ sonnet-4-6"
     assert page.text(".routing .figure") == "40% less"
     await shunt.turn(request("Read Bash! Bash!"), headers())
     page.wait_for("↑ opus-4-8")
@@ -236,12 +119,19 @@ async def test_turns_appear_as_they_happen_and_only_new_ones_are_fetched(page, s
     page.point_at(".timeline", 3)
     assert "claude-sonnet-4-6" in page.text("#tip")
     page.point_at(".timeline", 12)
-    for shown in ("Turn 2", "claude-opus-4-8", "failed twice", "override", "serious tool failures"):
+    for shown in (
+        "Turn 2",
+        "claude-opus-4-8",
+        "failed twice",
+        "Opus alone",
+        "serious tool failures",
+    ):
         assert shown in page.text("#tip")
 
     urls = [each["request"]["url"] for each in page.seen("Network.requestWillBeSent")]
     fetched = {url.removeprefix(shunt.url) for url in urls if not url.startswith("data:")}
     polls = {"/status?since=0", "/status?since=1"}
+    polls |= {f"/usage?since=7d&by={by}" for by in ("day", "project", "cause")}
     assert fetched - {"/status?since=2"} == {"/ui", "/status?sessions=12", *polls}
     sent = [each["headers"] for each in page.seen("Network.requestWillBeSentExtraInfo")]
     assert sent and not any("origin" in map(str.lower, names) for names in sent)
@@ -307,6 +197,8 @@ async def test_the_page_outlives_the_gateway_and_starts_afresh_with_the_next(pag
     shunt.process.terminate()
     page.wait_for("The gateway is not answering")
     assert page.count(".session") == 1
+    page.click(".session [value=efficient]")
+    page.wait_for("The session was not pinned")
 
     same_port = f'exec "$@" --bind {shunt.url.removeprefix("http://")}'
     shunt = await start(command=("sh", "-c", same_port, "sh", *SHUNT))
@@ -314,6 +206,7 @@ async def test_the_page_outlives_the_gateway_and_starts_afresh_with_the_next(pag
     page.wait_for("The gateway restarted")
     page.wait("document.querySelector('.timeline .capable')")
     assert page.count(".timeline path") == 1
+    assert "not pinned" not in page.text()
 
 
 async def test_a_token_is_asked_for_until_it_is_right_and_then_remembered(page, start):
@@ -391,6 +284,7 @@ async def test_turns_without_a_session_give_figures_and_no_blank_panel(page, sta
     await shunt.turn(request(), headers(None))
     page.open(f"{shunt.url}/ui")
     page.wait_for("without a session id")
+    page.wait_for("By project")
     assert all(re.search(r"\$\d|\d%", panel) for panel in page.texts(".panel"))
     assert "0 sessions" not in page.text()
 
@@ -441,16 +335,26 @@ async def test_a_button_pins_its_session_alone_and_shows_what_the_gateway_said(p
     page.click(".session:nth-child(2) [value=capable]")
     page.wait_for("aaaa1111 is pinned to capable. On claude-opus-4-8")
     page.wait("document.querySelector('[value=capable][aria-pressed=true]')")
-    assert page.texts(".pins [aria-pressed=true]") == ["auto", "capable"]
+    assert page.texts(".pins [aria-pressed=true]") == ["auto", "Opus"]
     assert await sources() == ["pinned", "no_signal"]
     page.click(".session:nth-child(2) [value=auto]")
     page.wait_for("aaaa1111 is routed automatically again")
+    assert page.texts(".pins button")[:3] == ["Opus", "Sonnet", "auto"]
 
-    shunt.process.terminate()
-    await shunt.process.wait()
-    page.wait_for("This page keeps trying")
-    page.click(".session [value=efficient]")
-    page.wait("document.querySelector('#answer .severe')")
+
+async def test_a_row_says_what_a_pin_will_change_and_not_pinned_after_auto(page, start):
+    shunt = await start()
+    await shunt.turn(request(), headers())
+    page.open(f"{shunt.url}/ui")
+    page.wait_for("1 session")
+    page.click("[value=capable]")
+    page.wait_for("next turn: pinned to Opus")
+    await shunt.turn(request(), headers())
+    page.wait_for("↑ opus-4-8")
+    assert page.text(".why").startswith("pinned")
+    page.click("[value=auto]")
+    page.wait_for("next turn: auto")
+    assert "pinned" not in page.text(".session")
 
 
 async def test_rows_keep_their_places_while_the_pointer_is_on_any_part_of_one(page, start):
@@ -464,8 +368,18 @@ async def test_rows_keep_their_places_while_the_pointer_is_on_any_part_of_one(pa
         await shunt.turn(request(), headers(session))
     page.wait_for("3 sessions")
     assert page.texts(".who code") == ["bbbb2222", "aaaa1111", "cccc3333"]
+    assert page.text(".newcomers") == "Show 1 new session"
+    assert 0 < page.box(".newcomers")["bottom"] < page.value("innerHeight")
     page.point_to(0, 0)
     page.wait("document.querySelector('.who code').textContent == 'cccc3333'")
+    assert "new session" not in page.text()
+
+    page.value("document.querySelector('.pins button').focus()")
+    page.press("Tab")
+    await shunt.turn(request(), headers("dddd4444-0000"))
+    page.wait_for("Show 1 new session")
+    page.click(".newcomers")
+    assert page.texts(".who code")[0] == "dddd4444"
 
 
 async def test_banners_stay_in_view_and_a_warning_can_be_dismissed(page, show_stored):
@@ -485,6 +399,7 @@ async def test_an_unpriced_tier_gives_no_percentage_until_its_price_is_added(pag
         await shunt.turn(request(notation), headers())
     page.open(f"{shunt.url}/ui")
     page.wait_for('[catalog."mystery"]')
+    page.wait_for("By project")
     for selector in (".paid", ".cost", ".projects"):
         assert "and 1 unpriced turn" in page.text(selector)
     assert not re.search("% (less|more)", page.text())
@@ -492,7 +407,8 @@ async def test_an_unpriced_tier_gives_no_percentage_until_its_price_is_added(pag
     price = configs.table('[catalog."mystery"]', input_price=1.0, output_price=1.0)
     shunt.config_path.write_text(shunt.config_path.read_text() + price)
     page.wait_until_gone("No price")
-    assert "unpriced" not in page.text() and re.search("% (less|more)", page.text(".cost"))
+    page.wait_until_gone("unpriced")
+    assert re.search("% (less|more)", page.text(".cost"))
     page.point_at(".timeline")
     assert "Turn 1" in page.text("#tip") and "unknown" not in page.text("#tip")
     assert "restarted" not in page.text()
@@ -501,11 +417,11 @@ async def test_an_unpriced_tier_gives_no_percentage_until_its_price_is_added(pag
 async def test_a_loss_reads_as_more_and_is_an_estimate_with_the_capable_share(page, show_stored):
     await show_stored(stored(FIRST, "api", cost=2.72, tier=Tier.CAPABLE))
     assert page.texts(".routing > *") == [
-        "Routing, as an estimate",
+        "Routing in 32 days, as an estimate",
         "36% more",
-        "than all capable, with 100% of routed turns on capable",
+        "than Opus alone, with 100% of routed turns on Opus",
     ]
-    assert page.texts(".cost p") == ["$2.72", "est. 36% more than all capable", "100% on capable"]
+    assert page.texts(".cost p") == ["$2.72", "est. 36% more than Opus alone", "100% on Opus"]
 
 
 async def test_keep_warm_is_shown_net_and_is_no_part_of_routings_estimate(page, show_stored):
@@ -547,7 +463,13 @@ async def test_a_subscriber_sees_windows_and_no_dollars(page, start):
     assert ["no room" in each for each in page.texts(".limits p")] == [True, False]
     page.point_at(".timeline")
     assert "on your subscription" in page.text("#tip")
+    page.wait_for("By project")
     assert not re.search(r"\$|% (less|more)", page.text())
+
+    api.headers = limit_headers(h5=(0.9, -1), d7=(0.13, 99 * 3600))
+    await shunt.turn(request(**fields), {k: v for k, v in (headers() | said).items() if v})
+    page.wait_for("was reset")
+    assert page.texts(".limits .meter") == ["5 hours0%", "7 days13%"]
 
 
 async def test_history_and_budgets_never_add_subscription_use_to_what_was_paid(page, show_stored):
@@ -566,9 +488,162 @@ async def test_history_and_budgets_never_add_subscription_use_to_what_was_paid(p
     assert page.texts(".days b")[-4:] == ["$0.00", "$0.00", "$0.00", "$20.00"]
 
 
-async def test_the_smaller_projects_share_one_line(page, show_stored):
-    await show_stored(*(stored(f"session-{n}", f"p{n}", cost=n) for n in range(1, 8)))
-    assert page.texts(".projects .meter")[-2:] == ["p4$4.00", "3 others$6.00"]
+PHONE = {"width": 390, "height": 800, "touch": True}
+
+
+def said_of(measure, row):
+    """A row of `shunt usage --json`, as the page should give it."""
+    return dollars(row["paid"]) if measure == "paid" else counted(row["turns"], "turn")
+
+
+def day_of(row):
+    return f"{date.fromisoformat(row['key']):%b %-d}"
+
+
+def shares(parts):
+    """The label, the dollars and the share of each part, in the order of the page."""
+    total, ranked = sum(parts.values()), sorted(parts.items(), key=lambda item: -item[1])
+    return [(LABELS[part], f"{dollars(x)} {x / total:.0%}") for part, x in ranked if x]
+
+
+def shown_shares(page, within):
+    labels = [label.split(",")[0] for label in page.texts(f"{within} .meter > :first-child")]
+    return list(zip(labels, page.texts(f"{within} .meter > :last-child"), strict=True))
+
+
+@pytest.mark.parametrize("view", [{"width": 1280}, PHONE], ids=["wide", "phone"])
+async def test_each_figure_agrees_with_shunt_usage_and_shunt_why(page, show_stored, tmp_path, view):
+    edges = [stored(f"edge-{days}", "edge", days_ago=days) for days in (30.01, 29.99, 7.01, 6.99)]
+    shunt = await show_stored(*edges, *made_up.sessions(24, lambda rng: 60, days=31), **view)
+    await shunt.turn(request(), headers(FIRST))
+    await name(shunt, FIRST, "named-late")  # its turn must move to that project
+    page.wait("document.querySelector('.projects').textContent.includes('named-late')")
+
+    async def printed(*arguments):
+        return json.loads(await User(tmp_path).shunt(*arguments, "--json"))
+
+    for period, phrase in [("30d", "30 days"), ("today", "Paid today"), ("7d", "7 days")]:
+        days, projects, causes = [
+            await printed("usage", "--since", period, "--by", by)
+            for by in ("day", "project", "cause")
+        ]
+        page.click(f".history [value='{period}']")
+        page.wait(f"document.querySelector('.paid').textContent.includes('{phrase}')")
+        assert page.text(".paid .figure") == dollars(days["total"]["paid"])
+        assert shown_shares(page, ".history .parts") == shares(causes["parts"])
+        for measure in ("turns", "paid"):
+            page.click(f".history [value={measure}]")
+            drawn = {text.removeprefix("Part of ") for text in page.texts(".days li")}
+            by_day = {f"{day_of(row)}: {said_of(measure, row)}" for row in days["rows"]}
+            assert by_day <= drawn
+            assert all(text.endswith((" $0.00", " 0 turns")) for text in drawn - by_day)
+            listed = [row["key"] + said_of(measure, row) for row in projects["rows"]]
+            assert sorted(page.texts(".projects .meter")) == sorted(listed)
+
+    row = ".session:nth-child(2)"
+    page.click(f"{row} .opener")
+    page.wait_for("Costliest misses")
+    why = await printed("why", page.text(f"{row} code"))
+    assert page.text(f"{row} .amount") == dollars(why["spend"])
+    assert shown_shares(page, row) == shares(why["parts"])
+    missed = [turn for turn in why["turns"] if turn["miss"]]
+    worst = max(missed, key=lambda turn: turn["miss"]["dollars"])
+    assert f"writing the cache again, {counted(len(missed), 'time')}" in page.text(row)
+    first = page.texts(f"{row} .troubles li")[0]
+    assert first.startswith(f"turn {worst['number']} · ")
+    assert first.endswith(f"+{dollars(worst['miss']['dollars'])} {worst['miss']['detail']}")
+    assert page.fits_window()
+
+    page.value(f"document.querySelector('{row} .timeline').focus()")
+    page.press("Home")
+    for turn in why["turns"][: worst["number"]]:
+        tip = page.text("#tip")
+        assert f"{turn['cache_read']:,} read, {turn['cache_write']:,} written" in tip
+        assert dollars(turn["cost"], 4) in tip and ("Cache miss" in tip) is bool(turn["miss"])
+        page.press("ArrowRight")
+    assert worst["miss"]["detail"] in tip and dollars(worst["miss"]["dollars"], 4) in tip
+
+
+async def test_an_open_session_shows_a_providers_error_as_text_as_it_happens(page, start):
+    shunt = await start("ok", error(400, HOSTILE))
+    await shunt.turn(request(), headers())
+    page.open(f"{shunt.url}/ui")
+    page.wait_for("1 session")
+    page.click(".opener")
+    page.wait_for("Costliest misses")
+    await shunt.turn(request(), headers())
+    page.wait_for("Failed turns")
+    [_, failed] = (await shunt.http.get("/why?session=" + page.text(".who code"))).json()["turns"]
+    assert failed["error"] in page.text(".troubles") and not page.count("img")
+    page.click(".opener")
+    assert not page.count(".explanation")
+
+
+async def test_a_tap_on_a_tooltip_closes_it_and_presses_nothing_beneath(page, show_stored):
+    shunt = await show_stored(stored(FIRST, "api"), **PHONE | {"height": 2000})
+    page.click(".timeline")
+    button, tip = page.box("[value=efficient]"), page.box("#tip")
+    x, y = button["x"] + button["width"] / 2, button["y"] + button["height"] / 2
+    assert tip["left"] < x < tip["right"] and tip["top"] < y < tip["bottom"]
+    page.tap(x, y)
+    page.wait("document.querySelector('#tip').hidden")
+    page.click("[value=capable]")
+    page.wait_for("next turn: pinned to Opus")
+    sent = [each["request"] for each in page.seen("Network.requestWillBeSent")]
+    pins = [json.loads(each["postData"]) for each in sent if each["url"] == f"{shunt.url}/pin"]
+    assert [each["tier"] for each in pins] == ["capable"]
+
+
+async def test_a_timeline_that_a_restart_has_cut_short_says_so(page, show_stored):
+    older = [made_up.row(FIRST, time.time() - 99, 1.0, 2.0) for _ in range(5)]
+    newer = [made_up.row(SECOND, time.time(), 1.0, 2.0)] * TURNS_LOADED
+    await show_stored((FIRST, "api", older), (SECOND, "site", newer))
+    assert page.texts(".remark") == ["Only 500 of 3,000 turns drawn", "Only 1 of 5 turns drawn"]
+
+
+async def test_half_a_cent_is_rounded_as_the_commands_round_it(page, show_stored):
+    costs = (2.675, 1.005, 0.375, 0.125)
+    await show_stored(*(stored(f"{n}-session", "", cost=cost) for n, cost in enumerate(costs)))
+    assert sorted(page.texts(".amount"), reverse=True) == [dollars(cost) for cost in costs]
+
+
+async def test_overage_is_not_said_to_be_paid_with_keys(page, show_stored):
+    await show_stored(stored(FIRST, "api", payer=Payer.OVERAGE))
+    assert page.text(".paid .figure") == "$1.00"
+    assert "beyond a subscription's limits" in page.text(".history h2")
+
+
+@pytest.mark.parametrize("view", [{"width": 1280}, PHONE], ids=["wide", "phone"])
+async def test_every_project_is_listed_with_its_whole_name(page, show_stored, view):
+    names = [f"customer-portal-backend-services-{n}" for n in range(9)]
+    shunt = await show_stored(*(stored(f"session-{each}"[::-1], each) for each in names), **view)
+    await shunt.turn(request(), headers(FIRST))
+    await shunt.http.post("/statusline", json={"session_id": FIRST, "cwd": r"C:\Users\me\shop"})
+    page.wait("document.querySelector('.projects').textContent.includes('shop')")
+    assert sorted(page.texts(".projects .meter > :first-child")) == [*names, "shop"]
+    named = "[...document.querySelectorAll('.who *, .projects span')]"
+    assert not page.value(f"{named}.some(e => e.clientWidth && e.scrollWidth > e.clientWidth)")
+    assert page.fits_window()
+
+
+async def test_every_time_has_its_date_in_one_format(page, show_stored):
+    budget = configs.table("[budget]", day=10, month=100)
+    shunt = await show_stored(stored(FIRST, "api", days_ago=2), more=budget)
+    await shunt.http.post("/pin", json={"tier": "capable", "session": FIRST, "seconds": 600})
+    page.wait_for("Pinned until")
+    page.point_at(".timeline")
+    times = re.findall(r"(\w{3} \d\d?, (?:\d{4}, )?)?\b\d\d?:\d\d(:\d\d|\s[AP]M)?", page.text())
+    assert len(times) == 6 and all(day and not suffix for day, suffix in times)
+
+
+async def test_each_days_value_is_reached_by_keyboard(page, show_stored):
+    await show_stored(stored(FIRST, "api", cost=4.0, days_ago=2), stored(SECOND, "api"))
+    page.value("document.querySelector('.history [value=turns]').focus()")
+    page.press("Tab")
+    for key, shown in [("End", "$1.00"), ("ArrowLeft", "$0.00"), ("ArrowLeft", "$4.00")]:
+        page.press(key)
+        assert page.text(".days .chosen b") == shown
+        assert page.value("document.activeElement.ariaValueText").endswith(shown)
 
 
 async def test_every_source_and_judge_outcome_is_in_the_gateways_plain_words(page, show_stored):
@@ -579,9 +654,11 @@ async def test_every_source_and_judge_outcome_is_in_the_gateways_plain_words(pag
     page.value("document.querySelector('.timeline').focus()")
     page.press("Home")
     for row in rows:
-        assert page.text("#tip p:last-of-type") == words.reason(row.entry).sentence
+        assert page.text("#tip .reason") == words.reason(row.entry).sentence
         page.press("ArrowRight")
-    assert all(f"1 {words.OUTCOMES[outcome]}" in page.text(".notes") for outcome in Outcome)
+    assert all(
+        f"1 {words.OUTCOMES[outcome]}" in page.text(".summary .notes") for outcome in Outcome
+    )
 
 
 @pytest.mark.parametrize(("width", "scheme"), [(1200, "light"), (340, "dark")])
@@ -589,9 +666,7 @@ async def test_a_full_ledger_fits_the_window_in_either_scheme(page, show_stored,
     sessions = made_up.sessions(MAX_SESSIONS, lambda rng: 15, days=30)
     long = ((session, project * 6, rows) for session, project, rows in sessions)
     await show_stored(*long, width=width, scheme=scheme)
-    assert page.value(
-        "document.documentElement.scrollWidth <= document.documentElement.clientWidth"
-    )
+    assert page.fits_window()
     red = page.value("getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]")
     assert (int(red) < 128) is (scheme == "dark")
     page.value("document.querySelector('.session:last-child').scrollIntoView()")
@@ -601,7 +676,7 @@ async def test_a_full_ledger_fits_the_window_in_either_scheme(page, show_stored,
     )
 
 
-def test_a_replay_is_set_against_what_was_recorded_as_in_its_table(page, replay, tmp_path):
+def test_a_replays_page_has_the_figures_of_its_table_and_the_same_baseline(page, replay, tmp_path):
     on_sonnet = scribe.Scribe().say()
     for _ in range(2):
         on_sonnet.call(("Bash", True), model=configs.EFFICIENT)
@@ -609,35 +684,41 @@ def test_a_replay_is_set_against_what_was_recorded_as_in_its_table(page, replay,
     (tmp_path / "damaged.jsonl").write_text("{\n" * 3)
     printed = replay(on_sonnet, config=ADAPTIVE + configs.tiers("plan_execute", id="planner"))
     shown = " ".join(page.text().split())
-    for line in printed.splitlines():  # the period, each option, the skipped lines, the warning
-        assert " ".join(line.split()) in shown
+    heading, table, *_, skipped, caveat = printed.split("\n\n")
+    assert all(" ".join(words.split()) in shown for words in (heading, skipped, caveat))
+    for line, row in zip(table.splitlines()[1:], page.texts("tbody tr"), strict=True):
+        assert all(cell in row for cell in re.split(" {2,}", line))
     assert "Skipped lines, damaged or of no transcript: 3" in shown
-    assert page.texts("tbody th") == ["as recorded", "keep-warm alone", "claude-auto", "planner"]
-    assert page.text("tbody tr:nth-child(3) .bad").endswith("% more")
+    cost, change = page.texts("tbody tr:nth-child(4) td")[:2]
+    assert change.endswith("% more") and page.text("thead th:nth-child(3)") == "vs Opus 4.8 alone"
+    points = round(float(change.removesuffix("% more")))
+    assert page.texts(".cost p")[:2] == [cost, f"est. {points}% more than Opus alone"]
+    assert "writing the cache again" in page.text(".parts")
     assert "saved" not in shown.lower()
 
 
 def test_a_replay_with_an_unpriced_tier_gives_no_percentage(page, replay):
     config = configs.tiers("adaptive", efficient_target="mystery")
     replay(scribe.session("Read Bash! Bash!"), config=config)
-    assert not re.search("% (less|more)", page.text())
+    assert page.texts("tbody tr:last-child td")[:2] == ["unknown", "unknown"]
+    assert not re.search("% (less|more)", page.text(".sessions"))
     assert '[catalog."mystery"]' in page.text(".notes")
 
 
 def test_a_replays_headings_count_the_turns_of_the_sessions_that_they_count(page, replay):
     replay(*(scribe.session("Read") for _ in range(MAX_SESSIONS + 3)))
     assert page.text(".period").startswith("203 sessions, 406 turns, ")
-    assert page.text(".heading h2").startswith("200 sessions 400 turns · 3 older")
+    assert page.texts(".heading h2")[-1].startswith("200 sessions 400 turns · 3 older")
 
 
-def test_a_replays_sessions_can_be_put_dearer_first_under_each_router(page, replay):
+def test_a_replays_sessions_can_be_put_in_order_of_loss_under_each_router(page, replay):
     dear = scribe.session("Read Read Bash! Bash!", cwd="/dear")
     cheap = scribe.session("Read", start=scribe.START + 999, cwd="/cheap")
     replay(dear, cheap, config=ADAPTIVE + configs.tiers("plan_execute", id="planner"))
     assert page.texts(".who b") == ["cheap", "dear"]
-    page.click('[value="dearer first"]')
+    page.click('[value="largest loss first"]')
     assert page.texts(".who b") == ["dear", "cheap"]
-    assert "more than all capable" in page.text(".cost")
+    assert "more than Opus alone" in page.text(".cost")
     page.click("[value=planner]")
     assert page.texts(".why") == ["planning"] * 2
 
@@ -645,9 +726,9 @@ def test_a_replays_sessions_can_be_put_dearer_first_under_each_router(page, repl
 @pytest.mark.parametrize("width", [1200, 340])
 def test_a_replays_dates_show_whole(page, replay, width):
     replay(scribe.session("Read " * 1100, cwd="/storefront"), width=width, height=2000)
-    assert re.fullmatch(r"1,101 turns · .*2026", page.text(".who .quiet"))
+    assert re.fullmatch(r"1,101 turns · Feb \d, 2026, \d\d:\d\d", page.text(".who .quiet"))
     cut = "[...document.querySelectorAll('.who *')].some(e => e.scrollWidth > e.clientWidth)"
-    assert not page.value(cut)
+    assert not page.value(cut) and page.fits_window()
 
 
 def test_a_saved_report_fetches_nothing_and_keeps_names_as_text(page, replay):

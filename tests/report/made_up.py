@@ -5,6 +5,8 @@ import time
 import uuid
 from contextlib import closing
 
+from shunt_trio.config.load import parse
+from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.rows import Bill, Entry, Figures, Names, Purpose, Row
 from shunt_trio.ledger.store import Batch, Store, default_path
@@ -16,21 +18,29 @@ from tests.support.configs import OPUS, SONNET
 
 DAY = 86_400
 PROJECTS = ("billing-api", "storefront", "infra", "notes-app", "dotfiles", "blog", "scratch")
+_CONFIG = parse("", {})
+_MOVED = "Moved from Sonnet to Opus. Tool calls failed twice in a row. Opus had no cache of it."
+_EXPIRED = "The cache expired in a pause of 40 minutes. Keep-warm had stopped after 20 minutes."
 
 
 def row(session, at, cost, baseline, payer=Payer.KEY, tier=Tier.EFFICIENT, **fields):
     """A turn of the session with this id."""
-    model, usage = OPUS if tier is Tier.CAPABLE else SONNET, Usage(40_000, 900)
+    model = OPUS if tier is Tier.CAPABLE else SONNET
+    read = 0 if fields.get("miss") else 117_000
+    usage = Usage(0, 500, read, 120_000 - read)
     bills = [Bill(Purpose.ANSWER, model, "anthropic", "", payer, usage, cost)]
     bills[0].budgeted = cost if cost and payer is Payer.KEY else 0.0
     figures = Figures(baseline=baseline, tier=tier)
     figures.take_amounts(bills)
-    usual = {"status": 200, "source": Source.FALL_OPEN, "prompt": usage.prompt, "output": 900}
+    usual = {"status": 200, "source": Source.FALL_OPEN, "prompt": usage.prompt, "output": 500}
+    usual |= {"cache_read": read, "cache_write": usage.cache_creation}
     entry = Entry(
         **usual | fields, n=0, at=at, target=model, cost=cost, baseline=baseline, tier=tier
     )
     entry.payer, is_main = payer, not (entry.agent or entry.side)
-    return Row(digest(session.encode()), "claude-auto", is_main, entry, figures, bills)
+    made = Row(digest(session.encode()), "claude-auto", is_main, entry, figures, bills)
+    made.split_bills(_CONFIG)
+    return made
 
 
 def write(home, sessions):
@@ -55,11 +65,15 @@ def _turns(rng, session, ended_at, count, payer):
             agent_left, fields = (agent_left or 7) - 1, {"agent": "Explore"}
         elif luck < 0.05:
             capable_left, cost, signals = 4, baseline * 3, Signals(count - left, 1, False, False, 0)
-            fields = {"tier": Tier.CAPABLE, "source": Source.OVERRIDE}
+            miss = Miss(Cause.MODEL_CHANGED, 117_000, cost * 0.9, _MOVED)
+            fields = {"tier": Tier.CAPABLE, "source": Source.OVERRIDE, "miss": miss}
         elif luck < 0.1:
             fields = {"side": True, "source": Source.SIDE_REQUEST}
         elif luck < 0.105:
             cost, baseline, fields = 0.0, 0.0, {"status": 529}
+        elif luck < 0.115:
+            cost = baseline * 4
+            fields = {"miss": Miss(Cause.EXPIRED, 117_000, cost * 0.9, _EXPIRED)}
         yield row(session, ended_at - 12 * left, cost, baseline, payer, signals=signals, **fields)
 
 

@@ -1,4 +1,4 @@
-// `/ui`: polls `/status` for what is new, and says so when it cannot.
+// Runs the page at `/ui`. It polls `/status` for what is new, and says so when it cannot.
 
 const POLL_MS = 1500;
 const REFUSED_POLL_MS = 5000; // each refusal is a line in the gateway's log
@@ -9,8 +9,8 @@ const FIRST_SESSIONS = 12; // enough to fill a window while the others load
 const main = document.querySelector("main");
 const emptyCard = element(".empty.card");
 const summaryCard = element(".summary.card");
-const useOverTime = new UseOverTime();
-const sessionList = new SessionList({ pin });
+const useOverTime = new UseOverTime(get, showSummary);
+const sessionList = new SessionList({ pin, explain: (id) => new Explanation(get, id) });
 const dismissed = new Set(); // the texts of banners
 
 let known = null; // the last report, with the earlier turns of its timelines
@@ -19,12 +19,21 @@ let restartedAt = null;
 let answerTimer;
 let pollNow;
 
+/** Calls the gateway with the token that was typed. Returns the answer's status and JSON. */
 async function call(path, typed, options) {
   const signal = AbortSignal.timeout(PATIENCE_MS);
   const response = await fetch(path, { headers: tokenHeaders(typed), signal, ...options });
   return { status: response.status, body: await response.json() };
 }
 
+/** Returns the JSON at `path`. Throws an error with the gateway's message if it refuses. */
+async function get(path) {
+  const { status, body } = await call(path, typedToken());
+  if (status !== 200) throw new Error(body.error?.message);
+  return body;
+}
+
+/** Makes a banner, unless the user has dismissed it. A severe one cannot be dismissed. */
 function banner(kind, title, ...rest) {
   const words = element("", element("b", title), rest);
   if (kind === "severe") return element(".banner.severe", words);
@@ -32,6 +41,7 @@ function banner(kind, title, ...rest) {
   return closable(`.banner.${kind}`, words, () => dismissed.add(words.textContent));
 }
 
+/** Makes an element with a button that removes it. */
 function closable(selector, words, whenClosed) {
   const button = withAttributes(element("button.close", "×"), { "aria-label": "Dismiss" });
   const node = element(selector, words, button);
@@ -42,20 +52,24 @@ function closable(selector, words, whenClosed) {
   return node;
 }
 
+/** Asks the gateway to pin a session to a tier, and shows its answer for a while. */
 async function pin(session, tier) {
   const request = { method: "POST", body: JSON.stringify({ tier, session }) };
-  const { body } = await call("pin", typedToken(), request).catch(() => ({ body: {} }));
-  const problem = `✕ ${body.error?.message ?? "The gateway is not answering."}`;
-  fill(byId("answer"), closable(body.message ? ".banner" : ".banner.severe", element("", body.message ?? problem)));
+  const { body } = await call("pin", typedToken(), request).catch(() => ({}));
+  const problem = `✕ ${body?.error?.message ?? "The session was not pinned: the gateway is not answering."}`;
+  const selector = body?.message ? ".banner" : body ? ".banner.severe" : ".banner.severe.outage";
+  fill(byId("answer"), closable(selector, element("", body?.message ?? problem)));
   clearTimeout(answerTimer);
   answerTimer = setTimeout(() => fill(byId("answer")), ANSWER_SHOWN_MS);
   pollNow();
 }
 
+/** Makes `report` the known one, with each session's earlier turns put before its new ones. */
 function merge(report, earlierSessions) {
   const before = new Map(earlierSessions.map(({ id, timeline }) => [id, timeline]));
   for (const session of report.sessions) {
     attachReasons(session);
+    session.tiers = report.tier_names[session.model];
     const earlier = before.get(session.id) ?? [];
     const kept = Math.min(KEPT_TURNS, session.turns);
     session.timeline = session.timeline.length ? earlier.concat(session.timeline).slice(-kept) : earlier;
@@ -63,7 +77,10 @@ function merge(report, earlierSessions) {
   known = report;
 }
 
-/** The ledger may first hear of a session when its first turn is over, so one is made up till then. */
+/**
+ * Returns the sessions to list. The ledger may first hear of a session when its first turn is over,
+ * so until then one is made up from the running turn.
+ */
 function sessionsToShow({ sessions, running, pinnable_models: pinnable }) {
   const ids = new Set(running.map(({ session }) => session).filter(Boolean));
   for (const { id } of sessions) ids.delete(id);
@@ -78,6 +95,7 @@ function sessionsToShow({ sessions, running, pinnable_models: pinnable }) {
   });
 }
 
+/** Returns a banner for each problem that the gateway reports. */
 function banners({ config, refused_turns: refused, store_problem: store, keep_warm_problem: keepWarm }) {
   const stillInUse = " The last good one is still in use.";
   const whyRefused = " for want of a token, or as another user's.";
@@ -86,11 +104,12 @@ function banners({ config, refused_turns: refused, store_problem: store, keep_wa
     config.error && banner("severe", "✕ Config refused.", stillInUse, element("pre", config.error)),
     store && banner("mild", "The ledger is not being saved:", ` ${store}`),
     refused > 0 && banner("mild", `${plural(refused, "turn")} refused`, whyRefused),
-    restartedAt && banner("mild", "The gateway restarted", ` at ${clock(restartedAt)}.`),
+    restartedAt && banner("mild", "The gateway restarted", ` on ${moment(restartedAt)}.`),
     ...warnings.map((warning) => banner("mild", "Warning:", ` ${warning}`)),
   ];
 }
 
+/** Shows whether the page is live, down or locked, with these banners. */
 function setState(state, words, ...shown) {
   document.body.dataset.state = state;
   refill(byId("state"), words);
@@ -98,6 +117,12 @@ function setState(state, words, ...shown) {
   if (state !== "locked") hideTokenForm();
 }
 
+/** Draws the panels at the top, whose figures come from `/status` and from the history. */
+function showSummary() {
+  if (known) refill(summaryCard, summary(known, useOverTime.use));
+}
+
+/** Draws the whole page from the known report. */
 function showReport() {
   const { version, started_at: startedAt, config, turns, running } = known;
   const sessions = sessionsToShow(known);
@@ -112,17 +137,20 @@ function showReport() {
     element("p.quiet", "Run this in your project, and its turns will appear here."),
     element("pre", known.claude_command),
   );
-  refill(summaryCard, summary(known));
-  useOverTime.show(known.history);
+  byId("answer").querySelector(".outage")?.remove();
+  useOverTime.follow(known);
+  showSummary();
   sessionList.show(sessions);
   if (!emptyCard.isConnected) fill(main, emptyCard, summaryCard, useOverTime.node, sessionList.node);
 }
 
+/** Says that the gateway cannot be reached, and leaves its last figures on the page. */
 function showTrouble(title) {
   const stale = known ? " The figures below are the last that it gave." : "";
   setState("down", "offline", banner("severe", `✕ ${title}`, `${stale} This page keeps trying.`));
 }
 
+/** Takes every figure off the page, and asks for a token. */
 function lock(typed) {
   Timeline.inspected?.dismiss();
   [known, hasAllTurns] = [null, false];
@@ -131,7 +159,7 @@ function lock(typed) {
   showTokenForm({ wasRefused: typed && typed === typedToken() });
 }
 
-/** Gives the milliseconds until the next poll. */
+/** Fetches and shows what is new. Returns the milliseconds until the next poll. */
 async function poll() {
   const typed = typedToken();
   const since = hasAllTurns ? known.turns : 0;
@@ -155,6 +183,7 @@ async function poll() {
 }
 
 whenTokenIsGiven(() => pollNow());
+addEventListener("focus", () => pollNow()); // whoever comes back to the window wants fresh figures
 for (;;) {
   const isWanted = new Promise((resolve) => (pollNow = resolve));
   setTimeout(pollNow, await poll());

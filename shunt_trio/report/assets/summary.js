@@ -1,42 +1,43 @@
-// The totals of `/status`, as panels. One that has nothing to say is left out.
+// Shows the totals as panels. A panel that has nothing to say is left out.
 
 const MODELS_SHOWN = 4;
 const WINDOWS = { "5h": "5 hours", "7d": "7 days" };
 
-const panel = (name, heading, ...content) => element(`.panel.${name}`, element("h3", heading), ...content);
-
-function meter(label, share, kind, figure) {
-  return element(".meter", line("span", label), element(".gauge", bar(kind, "width", share)), element("span", figure));
-}
-
-function paidPanel(report) {
-  if (!report.turns || isSubscriptionOnly(report)) return null;
-  const net = report.refresh_spared - report.refresh_cost;
+/** Shows what was paid in the period that the history has, so that the two always agree. */
+function paidPanel(report, use) {
+  const total = use?.total;
+  if (!total || isSubscriptionOnly(total.turns ? total : report)) return null;
+  const net = total.refresh_spared - total.refresh_cost;
   return panel(
     "paid",
-    `Paid in the last ${report.days_counted} days`,
-    element("p.figure", cents(report.paid)),
-    element("p.quiet", unpricedWords(report)),
-    element("p.quiet", report.subscription > 0 && "Subscription use is not in this."),
-    element("p.quiet", report.refreshes > 0 && `Keep-warm ${net > 0 ? "saved" : "cost"} ${cents(Math.abs(net))} net.`),
+    `Paid ${PERIODS[use.period].phrase}`,
+    element("p.figure", cents(total.paid)),
+    element("p.quiet", unpricedWords(total)),
+    element("p.quiet", total.subscription > 0 && "Subscription use is not in this."),
+    element("p.quiet", total.refresh_cost > 0 && `Keep-warm ${net > 0 ? "saved" : "cost"} ${cents(Math.abs(net))} net.`),
   );
 }
 
-function limitsPanel({ allowances }) {
+/** Shows how much of each budget, and of each window of a subscription, is used. */
+function limitsPanel({ allowances: open, reset_allowances: reset, sessions }) {
+  const allowances = [...reset, ...open];
   const logins = new Set(allowances.map(({ upstream }) => upstream).filter(Boolean));
+  const { capable } = tierNames(sessions);
   const limit = ({ name, used, resets_at: resetsAt, has_room: hasRoom, upstream, dollars: budget }) => {
     const where = logins.size > 1 && upstream && `at ${upstream}`;
     const amount = !upstream && `${cents(used * budget)} of ${cents(budget)}`;
-    const pace = upstream && (hasRoom ? "room for capable" : "no room for capable");
+    const pace = upstream && secondsSince(resetsAt) < 0 && `${hasRoom ? "room" : "no room"} for ${capable}`;
+    const when = `${secondsSince(resetsAt) > 0 ? "was reset" : "resets"} ${moment(resetsAt)}`;
     const label = upstream ? (WINDOWS[name] ?? name) : `${name} budget`;
     return [
       meter(label, used, used >= NEARLY_USED ? "nearly-used" : "plain", percent(used)),
-      element("p.quiet", [where, amount, pace, `resets ${upcoming(resetsAt)}`].filter(Boolean).join(" · ")),
+      element("p.quiet", joined(where, amount, pace, when)),
     ];
   };
   return allowances.length > 0 && panel("limits", "Limits used", element(".meters", allowances.flatMap(limit)));
 }
 
+/** Shows the state of each key and login in a pool. */
 function accountsPanel({ accounts }) {
   const gauge = ({ name, used }) => meter(name, used, used >= NEARLY_USED ? "nearly-used" : "plain", percent(used));
   const entry = ({ upstream, account, is_login: isLogin, state, detail, limits: [fullest] }) =>
@@ -49,22 +50,25 @@ function accountsPanel({ accounts }) {
   return accounts.length > 0 && panel("accounts", "Accounts", element("ul", accounts.map(entry)));
 }
 
+/** Shows what routing is estimated to have saved, beside the capable model's share of the turns. */
 function routingPanel(report) {
-  const { estimated_saving: saving, tiered_turns: tiered } = report;
+  const { estimated_saving: saving, tiered_turns: tiered, days_counted: days } = report;
+  const { capable } = tierNames(report.sessions);
   if (!tiered) return null;
   if (saving === null) {
     const share = element("p.figure", capableShare(report));
-    return panel("routing", "Routing", share, element("p.quiet", "of routed turns on capable"));
+    return panel("routing", `Routing in ${days} days`, share, element("p.quiet", `of routed turns on ${capable}`));
   }
-  const { words, against, isLoss } = change(saving);
+  const { words, against, isLoss } = change(saving, capable);
   return panel(
     "routing",
-    "Routing, as an estimate",
+    `Routing in ${days} days, as an estimate`,
     element(isLoss ? "p.figure.bad" : "p.figure", words),
-    element("p.quiet", `${against}, with ${capableShare(report)} of routed turns on capable`),
+    element("p.quiet", `${against}, with ${capableShare(report)} of routed turns on ${capable}`),
   );
 }
 
+/** Shows each model's share of the turns that the timelines have. */
 function modelsPanel({ sessions }) {
   const models = new Map();
   let answered = 0;
@@ -89,6 +93,7 @@ function modelsPanel({ sessions }) {
   return answered > 0 && panel("models", "Who answered the turns below", element(".meters", meters));
 }
 
+/** Returns the remarks below the panels. */
 function notes(report) {
   const note = (name, ...words) => element("li", element("b", `${name} `), words);
   const { bookmark_hits: hits, bookmark_misses: misses, unpriced_models: unpriced } = report;
@@ -112,8 +117,9 @@ function notes(report) {
   ];
 }
 
-function summary(report) {
-  const panels = [paidPanel, limitsPanel, routingPanel, modelsPanel, accountsPanel].map((each) => each(report));
+/** Returns the panels for a report of `/status`. `use` is what the history shows, once it has come. */
+function summary(report, use) {
+  const panels = [paidPanel, limitsPanel, routingPanel, modelsPanel, accountsPanel].map((each) => each(report, use));
   const remarks = notes(report);
   return [
     panels.some(Boolean) && element(".panels", panels),

@@ -3,7 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const printable = (text) => text.replace(/[^\P{C}\n]/gu, "");
 
-/** `element("p.quiet", "text", child)`. Falsy children are left out. */
+/** Makes an element, as in `element("p.quiet", "text", child)`. Falsy children are left out. */
 function element(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const node = document.createElement(tag || "div");
@@ -11,34 +11,44 @@ function element(selector, ...children) {
   return fill(node, ...children);
 }
 
+/** Replaces the children of `node`, and returns it. */
 function fill(node, ...children) {
   const kept = children.flat(Infinity).filter(Boolean);
   node.replaceChildren(...kept.map((child) => (child instanceof Node ? child : printable(child))));
   return node;
 }
 
-/** Leaves a node alone that would not change, so that a selection in it survives a poll. */
+/** Does as `fill`, but only if that changes something, so that a selection survives a poll. */
 function refill(node, ...children) {
   const fresh = fill(node.cloneNode(), ...children);
   if (!fresh.isEqualNode(node)) node.replaceChildren(...fresh.childNodes);
 }
 
+/** Sets attributes of `node`, and returns it. */
 function withAttributes(node, attributes) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   return node;
 }
 
-/** Text on one line. Should it be cut short, pointing at it shows the whole. */
+/** Makes text that stays on one line. If it is cut short, pointing at it shows the whole. */
 function line(selector, ...children) {
   const node = element(`${selector}.line`, ...children);
   return withAttributes(node, { title: node.textContent });
 }
 
-/** `side` is "width" or "height". */
+/** Makes a bar that fills `share` of its parent. `side` is "width" or "height". */
 function bar(kind, side, share) {
   const node = element(`.bar.${kind}`);
   node.style[side] = `${Math.min(share || 0, 1) * 100}%`;
   return node;
+}
+
+const panel = (name, heading, ...content) => element(`.panel.${name}`, element("h3", heading), ...content);
+
+/** Makes one row of a `.meters` grid: a label, a bar and one or more figures. */
+function meter(label, share, kind, ...figure) {
+  const gauge = element(".gauge", bar(kind, "width", share));
+  return element(".meter", element("span", label), gauge, element("span", figure));
 }
 
 /** A row of buttons, of which one is pressed. They last, so that focus and a click survive a poll. */
@@ -51,44 +61,62 @@ class Choice {
     this.#choose = choose;
   }
 
-  show(values, pressed, meanings = {}) {
-    const button = (value) =>
-      Object.assign(element("button", value), { value, title: meanings[value] ?? "", onclick: () => this.#choose(value) });
-    if (this.#offered !== `${values}`) fill(this.node, values.map(button));
-    this.#offered = `${values}`;
+  /** `labels` has the text of each value's button, and `meanings` what pointing at it shows. */
+  show(labels, pressed, meanings = {}) {
+    const button = ([value, label]) => {
+      const onclick = () => this.#choose(value);
+      return Object.assign(element("button", label), { value, title: meanings[value] ?? "", onclick });
+    };
+    const offered = JSON.stringify([...labels]);
+    if (this.#offered !== offered) fill(this.node, [...labels].map(button));
+    this.#offered = offered;
     for (const each of this.node.children) each.ariaPressed = each.value === pressed;
   }
 }
 
+/** Returns labels for a `Choice` whose buttons simply show their values. */
+const selfLabelled = (values) => values.map((value) => [value, value]);
+
 const svg = (tag, attributes = {}) =>
   withAttributes(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes);
 
-const numbers = (options) => new Intl.NumberFormat("en-US", options).format;
-const currency = { style: "currency", currency: "USD", signDisplay: "negative" };
-const count = numbers();
+/** Returns a formatter that rounds as Python does, so that the page and the commands agree. */
+function numbers(options) {
+  const { format } = new Intl.NumberFormat("en-US", { roundingMode: "halfEven", signDisplay: "negative", ...options });
+  return (amount) => format(amount.toFixed(40)); // given a number, it would round the shortest decimal for it
+}
+
+const currency = { style: "currency", currency: "USD" };
+const count = numbers({ maximumFractionDigits: 0 });
 const cents = numbers(currency);
 const fineCents = numbers({ ...currency, minimumFractionDigits: 4 });
-const percent = numbers({ style: "percent", signDisplay: "negative" });
+const percent = (share) => `${count(share * 100)}%`;
 const dollars = (amount, format = cents) => (amount == null ? "unknown" : format(amount));
 const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 const shortName = (model) => model.replace(/^claude-/, "");
+const capitalized = (text) => text.replace(/^the /, "The ");
+const joined = (...parts) => parts.filter(Boolean).join(" · ");
 
+// Every time is shown with its date and on the 24-hour clock, which the gateway's sentences use too.
 const dates = (options) => {
-  const { format } = new Intl.DateTimeFormat(undefined, options);
+  const { format } = new Intl.DateTimeFormat("en-US", { month: "short", day: "numeric", ...options });
   return (unixTime) => format(unixTime * 1000);
 };
-const clock = dates({ timeStyle: "medium" });
-const moment = dates({ month: "short", day: "numeric", hour: "numeric", minute: "2-digit" });
-const weekday = dates({ weekday: "short", hour: "numeric", minute: "2-digit" });
-const date = dates({ dateStyle: "medium" });
+const TIME = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
+const [thisYear, otherYear] = [dates(TIME), dates({ ...TIME, year: "numeric" })];
+
+/** Returns a time such as "Jan 4, 14:02", with the year unless it is this one. */
+function moment(unixTime) {
+  const isThisYear = new Date(unixTime * 1000).getFullYear() === new Date().getFullYear();
+  return isThisYear ? thisYear(unixTime) : otherYear(unixTime);
+}
 
 const secondsSince = (unixTime) => Date.now() / 1000 - unixTime;
 const age = (unixTime) => `${count(Math.max(Math.round(secondsSince(unixTime)), 0))} s`;
-const upcoming = (unixTime) => (-secondsSince(unixTime) < 6 * 86_400 ? weekday : moment)(unixTime);
 
+/** Says how long ago a time of the last hour was, and gives any earlier time in full. */
 function ago(unixTime) {
   const minutes = Math.floor(secondsSince(unixTime) / 60);
   if (minutes < 1) return "just now";
-  if (minutes < 60) return `${minutes} min ago`;
-  return minutes < 24 * 60 ? `${Math.floor(minutes / 60)} h ago` : date(unixTime);
+  return minutes < 60 ? `${minutes} min ago` : moment(unixTime);
 }

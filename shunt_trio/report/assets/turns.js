@@ -1,4 +1,4 @@
-// Reading a turn of the JSON. The words for why it went where it did come with it.
+// Reads a turn of the JSON. The gateway supplies the words for why it went where it did.
 
 const answerer = (turn) => turn.backend ?? turn.target;
 const tierArrow = (turn) => turn.tier && element(`span.arrow.${turn.tier}`, `${ARROWS[turn.tier]} `);
@@ -9,12 +9,22 @@ function attachReasons({ timeline, reasons, reason_of: reasonOf, latest, latest_
   if (latest) latest.reason = latestReason;
 }
 
-/** A client that leaves, as on Esc, is no failure. */
+const UNNAMED_TIERS = { capable: "the capable model", efficient: "the efficient model" };
+
+/** Returns the names of the two models if all these sessions have the same two, and else `otherwise`. */
+function tierNames(sessions, otherwise = UNNAMED_TIERS) {
+  const named = sessions.map(({ tiers }) => tiers).filter(Boolean);
+  const isSame = (tiers) => tiers.capable === named[0].capable && tiers.efficient === named[0].efficient;
+  return named.length > 0 && named.every(isSame) ? named[0] : otherwise;
+}
+
+/** Whether a turn ended in an error. A client that leaves, as on Esc, is no failure. */
 function hasFailed({ status, ending }) {
   if (status === CLIENT_LEFT || ending === "client_disconnect") return false;
   return status >= 400 || Boolean(ending);
 }
 
+/** Says what the recent tool calls showed. */
 function signalWords({ severity, spinning, exploring, production }) {
   const words = [
     severity >= 1 ? "serious tool failures" : severity > 0 && "a recent tool failure",

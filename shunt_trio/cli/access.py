@@ -4,10 +4,11 @@ import json
 import os
 import re
 from argparse import Namespace
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Self, TypeVar
 
 import msgspec
@@ -59,6 +60,18 @@ class NoSuchEndpoint(Failure):
 
 class Ambiguous(Failure):
     """The gateway answered 409: the request could mean several things, which the message lists."""
+
+
+_KINDS_OF_FAILURE: dict[int, type[Failure]] = {
+    HTTPStatus.NOT_FOUND: NoSuchEndpoint,
+    HTTPStatus.CONFLICT: Ambiguous,
+}
+
+
+class _Refused(Exception):
+    def __init__(self, status: int, body: bytes) -> None:
+        self.status = status
+        self.body = body
 
 
 class _Error(Struct):
@@ -143,16 +156,28 @@ class Access:
 
     def request(self, path: str, shape: type[T], *, posting: bytes | None = None) -> T:
         """Return the JSON at `path` as a `shape`, or raise a `Failure` that says what to do."""
+        with self._explained(), self._response(path, posting) as response:
+            return msgspec.json.decode(response.read(MAX_ANSWER_BYTES), type=shape)
+
+    @contextmanager
+    def open(self, path: str, *, posting: bytes) -> Iterator[HTTPResponse]:
+        """Greet the gateway, and give a response whose body may take any time to come."""
+        self.greet()
+        with ExitStack() as stack:
+            with self._explained():
+                response = stack.enter_context(self._response(path, posting, is_patient=True))
+            yield response
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Turn whatever goes wrong with a request into a `Failure` that says what to do."""
         kind = Failure
         try:
-            status, body = self._fetch(path, posting)
-            if status == HTTPStatus.OK:
-                return msgspec.json.decode(body, type=shape)
-            why = self._explain(status, body)
-            if status == HTTPStatus.NOT_FOUND:
-                kind = NoSuchEndpoint
-            elif status == HTTPStatus.CONFLICT:
-                kind = Ambiguous
+            yield
+            return
+        except _Refused as refused:
+            why = self._explain(refused.status, refused.body)
+            kind = _KINDS_OF_FAILURE.get(refused.status, Failure)
         except TimeoutError:
             kind, why = Unreachable, f"{self.url} gave no answer in {TIMEOUT_SECONDS} s"
         except OSError as error:
@@ -171,8 +196,11 @@ class Access:
         said = view(body, _ErrorBody)
         return said.error.message if said else f"{self.url} answered with status {status}"
 
-    def _fetch(self, path: str, body: bytes | None) -> tuple[int, bytes]:
-        """Make one request, and return its status and body.
+    @contextmanager
+    def _response(
+        self, path: str, body: bytes | None, *, is_patient: bool = False
+    ) -> Iterator[HTTPResponse]:
+        """Make one request, and give its response. Raises `_Refused` for any status but 200.
 
         `http.client` knows no proxy and follows no redirect, so the token goes nowhere else.
         """
@@ -182,8 +210,13 @@ class Access:
             self._refuse_stranger()
             headers = self.headers | self.owner_headers
             connection.request("POST" if body else "GET", path, body, headers)
-            response = connection.getresponse()
-            return response.status, response.read(MAX_ANSWER_BYTES)
+            line = connection.sock
+            with connection.getresponse() as response:
+                if response.status != HTTPStatus.OK:
+                    raise _Refused(response.status, response.read(MAX_ANSWER_BYTES))
+                if is_patient:
+                    line.settimeout(None)
+                yield response
 
     def _refuse_stranger(self) -> None:
         """Raise if another user listens at the address, unless the user has shown that they know.

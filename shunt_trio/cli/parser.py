@@ -215,6 +215,25 @@ def build_parser() -> ArgumentParser:
     )
     why.add_argument("--json", action="store_true", help="print JSON, with every turn")
 
+    capture = verb(
+        "capture",
+        "save the next turns as files: what came in, what was sent, and the answers",
+        "The files hold your prompts, and only you can read them. They hold no credential. Side"
+        " requests, such as titles, are saved too, but are not counted as turns.",
+        binds=True,
+    )
+    capture.add_argument("folder", metavar="FOLDER", help="a folder to create for the files")
+    capture.add_argument(
+        "session",
+        metavar="SESSION",
+        nargs="?",
+        default="",
+        help="the start of its id, or its project (default: any session)",
+    )
+    capture.add_argument(
+        "--turns", metavar="N", type=int, default=1, help="how many turns to wait for (default: 1)"
+    )
+
     service = verb(
         "service",
         "write or remove the systemd user units",

@@ -91,6 +91,23 @@ class _ReadAhead:
         return self._outcome
 
 
+class _Copying:
+    """Gives a body's chunks, and appends the first `max_bytes` of them to `copy`."""
+
+    def __init__(self, chunks: AsyncIterator[bytes], max_bytes: int) -> None:
+        self.copy = bytearray()
+        self._chunks = chunks
+        self._max_bytes = max_bytes
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        chunk = await anext(self._chunks)
+        self.copy += chunk[: self._max_bytes - len(self.copy)]
+        return chunk
+
+
 class Incoming:
     """A response whose body is yet to be read. It must be closed."""
 
@@ -105,6 +122,11 @@ class Incoming:
         self._ahead: _ReadAhead | None = None
         self._silence: trio.CancelScope | None = None  # within `one_deadline`
         self._fell_silent = False
+
+    def keep_copy(self, max_bytes: int) -> bytearray:
+        """Return a buffer that is filled with the body as it is read, up to `max_bytes`."""
+        copying = self._chunks = _Copying(self._chunks, max_bytes)
+        return copying.copy
 
     @contextmanager
     def one_deadline(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from shunt_trio.inbound.messages import Messages
 from shunt_trio.inbound.protocol import Protocol
 from shunt_trio.inbound.relayed_responses import RelayedResponses
 from shunt_trio.report.log import log
-from shunt_trio.server import codex, control, faults, model_list, spending, status
+from shunt_trio.server import capturing, codex, control, faults, model_list, spending, status
 from shunt_trio.server.admission import keep_out_web_pages
 from shunt_trio.server.exchange import ClientLeft, Exchange, Receive, Scope, Send
 from shunt_trio.server.gateway import Gateway
@@ -52,6 +52,7 @@ ENDPOINTS = {
     "/why": Endpoint("GET", spending.why, needs_trust=True),
     "/statusline": Endpoint("POST", status.statusline, needs_trust=True),
     "/hooks": Endpoint("POST", control.hooks, needs_trust=True),
+    "/capture": Endpoint("POST", capturing.capture),
     "/pin": Endpoint("POST", control.pin, needs_trust=True),
     "/stop": Endpoint("POST", control.stop, takes_slot=False),
     "/ui": Endpoint("GET", status.page),

@@ -135,11 +135,16 @@ async def pin(gateway: Gateway, exchange: Exchange) -> None:
 
 
 def _choose(gateway: Gateway, asked: _PinRequest) -> bytes:
-    sessions, wanted = gateway.ledger.sessions, asked.session.strip()
+    wanted = asked.session.strip()
     if not wanted and (key := learn_names(gateway, SessionInfo(raw(asked.session_id)))):
         return key
-    in_use = sessions_in_use(gateway)
-    matches = finding.matching(sessions, in_use, wanted, asked.folder)
+    return find_session(gateway, wanted, asked.folder)
+
+
+def find_session(gateway: Gateway, wanted: str, folder: str = "") -> bytes:
+    """Return the key of the one session that the user means, or raise a 404 that lists some."""
+    sessions, in_use = gateway.ledger.sessions, sessions_in_use(gateway)
+    matches = finding.matching(sessions, in_use, wanted, folder)
     if len(matches) == 1:
         return matches[0]
     matched = [sessions[key] for key in matches]

@@ -25,6 +25,7 @@ from shunt_trio.routing.base import whole_session
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.state import State, wallet_keys
 from shunt_trio.server.admission import Capacity, Visitor
+from shunt_trio.server.captures import Captures
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.keep_warm import KeepWarm, Paused
 from shunt_trio.server.saving import Saving
@@ -66,6 +67,7 @@ class Gateway:
         self.listening = listening or Address.parse(config.server.bind)
         self.sender = Sender(open_transport)
         self.pools = Pools()
+        self.captures = Captures()
         self.parse_cache = ParseCache()
         self.metrics = Metrics()
         self.keep_warm = KeepWarm(self)

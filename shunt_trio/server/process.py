@@ -70,6 +70,7 @@ async def serve(
                 for each in sockets:
                     each.close()
                 gateway.keep_warm.close()
+                gateway.captures.close()
                 is_urgent = shutdown.when is When.NOW
                 seconds = 0 if is_urgent else gateway.started_with.shutdown_timeout_seconds
                 supervisor.stopping()

@@ -12,6 +12,7 @@ from shunt_trio.config.routers import public_id
 from shunt_trio.cost.wallet import Wallet
 from shunt_trio.inbound.protocol import Arrival, Protocol
 from shunt_trio.ledger.record import Record
+from shunt_trio.report.capture import captured
 from shunt_trio.routing.base import Decision, Turn
 from shunt_trio.routing.dispatch import Dispatcher, Routed
 from shunt_trio.server import faults
@@ -57,10 +58,14 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
             teaches=arrival.api.is_turn,
         )
         pause = gateway.keep_warm.turn_began(turn)
+        captures = gateway.captures.claim(turn, visitor)
         gateway.running[id(record)] = record
         try:
             async with exchange.attended(config.server.sse_keepalive_seconds) as nursery:
                 call = _call(gateway, exchange, arrival, visitor, record, nursery)
+
+                if captures:
+                    call = replace(call, keeps_answers=True)
 
                 # Settle.
                 calls = RouterCalls(turn, call, attempts, sender, dispatcher, exchange)
@@ -104,6 +109,8 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
             del gateway.running[id(record)]
             if exchange.running.cancel_called:
                 record.end_with(faults.SHUTTING_DOWN)
+            for capture in captures:
+                capture.deliver(captured(record, exchange.head, body))
             gateway.learn_who_pays(record, is_turn=arrival.api.is_turn)
             if arrival.api.is_turn or record.has_used_tokens:
                 record.seconds = trio.current_time() - exchange.arrived

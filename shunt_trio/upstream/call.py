@@ -53,6 +53,7 @@ class Call(Struct, frozen=True):
     max_bytes: int = MAX_ANSWER_BYTES
     max_idle_seconds: float = math.inf
     owner: bytes = b""  # Only calls with the same owner reuse each other's compressed text.
+    keeps_answers: bool = False  # as they came, for a capture
 
     @property
     def idle_seconds(self) -> float:
@@ -110,6 +111,7 @@ class Attempted(Fact):
     ending: Ending | None = None  # of a stream
     stream_error: Failure | None = None  # that ended a stream which had been accepted
     stop_reason: str | None = None
+    received: bytearray | None = None  # the response's body, if the call keeps answers
 
     @property
     def account_name(self) -> str:

@@ -159,6 +159,7 @@ class Reply(Struct):
     headers: Headers = []  # as the upstream sent them
     token: Secret | None = None  # of the login that the request was signed with
     gzip: Gzip = Gzip.NOT_USED  # how the request was sent
+    received: bytearray | None = None  # the upstream's body so far, if the call keeps answers
     whole_usage: Usage | None = None  # of an answer that is not streamed to the client
 
     @property

@@ -11,7 +11,7 @@ from shunt_trio import clock
 from shunt_trio.net.client import Cut, HttpClient, Incoming, OpenTransport, TooSlow
 from shunt_trio.upstream import failures
 from shunt_trio.upstream.apis import Api
-from shunt_trio.upstream.call import Attempt, Attempted, Call, Outbound, by_size
+from shunt_trio.upstream.call import MAX_ANSWER_BYTES, Attempt, Attempted, Call, Outbound, by_size
 from shunt_trio.upstream.credentials import signed
 from shunt_trio.upstream.failures import Gzip, Kind
 from shunt_trio.upstream.plan.files import LoginError, LoginFile
@@ -104,6 +104,8 @@ async def _receive(
     """Fill `reply` in from a response of any status."""
     call, backend, logins = reply.call, reply.backend, reply.backend.upstream.logins
     reply.headers = incoming.headers
+    if call.keeps_answers:
+        reply.received = incoming.keep_copy(MAX_ANSWER_BYTES)
     if 200 <= incoming.status < 300:
         try:
             await api.receive(incoming, sent, attempt, reply)
@@ -173,5 +175,6 @@ def _fact(
         usage=reply.usage,
         ending=reply.ending,
         stop_reason=reply.stop_reason,
+        received=reply.received,
         stream_error=reply.events.error() if reply.events and not reply.failure else None,
     )

@@ -29,6 +29,7 @@ class Option(Struct):
     run: str | None = None  # the command, and the keys of the config, that choose this option
     capable_share: float | None = None  # of the turns
     costlier_sessions: int | None = None  # than on the capable model alone
+    is_baseline: bool = False  # it is that model alone
 
 
 def options(comparison: Comparison) -> list[Option]:
@@ -37,13 +38,17 @@ def options(comparison: Comparison) -> list[Option]:
     rows = [Option("as recorded", comparison.recorded.cost, first.target, first.total.baseline)]
     for target, alone in comparison.alone.items():
         name, cost = model_name(target), alone.total.baseline
-        rows.append(Option(f"{name} alone", cost, target, cost, _without_gateway(alone), 1.0))
-        turned_on = "" if comparison.config.server.keep_warm else ", with keep_warm = true"
-        run = _through_gateway(target) + turned_on
+        run = _without_gateway(alone)
+        rows.append(Option(f"{name} alone", cost, target, cost, run, 1.0, is_baseline=True))
+        run = _through_gateway(target)
+        if not comparison.config.server.keep_warm:
+            run += "  # with keep_warm = true in [server]"
         rows.append(_option(f"{name} with keep-warm", run, target, alone.total))
         for routed in comparison.routed:
             if routed.tiers.capable == target:
-                run = _through_gateway(routed.model) + ', with pace = "always"' * routed.is_paced
+                run = _through_gateway(routed.model)
+                if routed.is_paced:
+                    run += '  # with pace = "always" in [models.router]'
                 rows.append(_option(routed_name(routed), run, target, routed.total))
     return rows
 
@@ -81,11 +86,10 @@ def heading(recorded: Recorded) -> str:
 def table(comparison: Comparison) -> list[list[str]]:
     """Return the cells of the table, with the headings first."""
     names = [model_name(target) for target in comparison.alone]
-    capable = names[0] if len(names) == 1 else "its capable model"
-    rows = [["option", "cost", f"vs {capable} alone", "turns on it", "costlier sessions", "run"]]
+    capable = names[0] if len(names) == 1 else "capable model"
+    rows = [["option", "cost", f"vs {capable} alone", f"on {capable}", "costlier sessions", "run"]]
     for option in options(comparison):
-        is_baseline = option.capable_share is not None and option.name.endswith(" alone")
-        change = "" if is_baseline else _change(option.cost, option.baseline_cost)
+        change = "" if option.is_baseline else _change(option.cost, option.baseline_cost)
         if change and len(names) > 1:
             change += f" ({model_name(option.compared_with)})"
         share = "" if option.capable_share is None else f"{option.capable_share:.0%}"

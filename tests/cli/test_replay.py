@@ -176,7 +176,7 @@ def test_a_price_cut_that_needs_no_gateway_is_not_shown_as_a_saving(replay, fold
     lines = [" ".join(line.split()) for line in replay(config=TODAYS).out.splitlines()]
     # Keep-warm makes two refreshes in the pause, and five after the last turn.
     assert lines[2:7] == [
-        "option cost vs Opus 5.6 alone turns on it costlier sessions run",
+        "option cost vs Opus 5.6 alone on Opus 5.6 costlier sessions run",
         "as recorded $3.75 275.0% more",
         "Opus 5.6 alone $1.00 100% claude --model claude-opus-5-6",
         "Opus 5.6 with keep-warm $0.66 34.0% less 100% 0 shunt claude --model claude-opus-5-6",
@@ -216,7 +216,7 @@ def test_it_says_when_keep_warm_does_not_apply_and_why(options, made, why):
 def test_routers_run_without_keep_warm_if_the_config_turns_it_off(options):
     rows, notes = options(with_a_pause(), config="server.keep_warm = false\n" + TODAYS)
     assert rows["claude-auto"]["cost"] == pytest.approx(0.5) and "turned off" in notes
-    assert rows["Opus 5.6 with keep-warm"]["run"].endswith("keep_warm = true")
+    assert rows["Opus 5.6 with keep-warm"]["run"].endswith("keep_warm = true in [server]")
 
 
 def test_a_budget_adds_the_router_paced_to_it_on_the_days_of_the_sessions(options):
@@ -227,7 +227,7 @@ def test_a_budget_adds_the_router_paced_to_it_on_the_days_of_the_sessions(option
     rows, notes = options(*day, next_day, config=TODAYS + configs.table("[budget]", day=1))
     assert rows["claude-auto"]["capable_share"] == 0
     assert rows["claude-auto, paced"]["capable_share"] == pytest.approx((5 + 1) / 9)
-    assert rows["claude-auto, paced"]["run"].endswith('pace = "always"') and "budget" not in notes
+    assert 'pace = "always"' in rows["claude-auto, paced"]["run"] and "budget" not in notes
 
 
 def test_it_says_how_many_turns_a_budget_would_have_stopped(options):

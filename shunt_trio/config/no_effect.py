@@ -26,8 +26,11 @@ def in_upstreams(config: Config) -> Iterator[str]:
     for name, table in (tables or config.file.providers).items():
         where, upstream = f"upstream {name!r}", config.upstreams[name]
         yield from _idle(where, table, UpstreamKeys.tuning, "")
-        if isinstance(table.request_compression, str):
-            yield f"{where}: `request_compression` has no effect as a string; use true or false"
+        for key in ("request_compression", "websocket"):
+            if isinstance(getattr(table, key), str):
+                yield f"{where}: `{key}` has no effect as a string; use true or false"
+        if table.websocket is True and not upstream.uses_websocket:
+            yield f'{where}: `websocket` has no effect without kind = "responses"'
         yield from _for_translated_kinds(where, table, upstream)
         if upstream.is_pool and table.retry != Retry():
             yield f"{where}: `retry` has no effect, as a pool goes on to its next account"

@@ -234,7 +234,7 @@ class AuthTable(Table):
 class UpstreamKeys(Table):
     """The keys that `[[upstreams]]` and `[providers.*]` share."""
 
-    tuning: ClassVar = ("websocket", "count_tokens", "tool_search")
+    tuning: ClassVar = ("count_tokens", "tool_search")
 
     kind: Annotated[Kind | None, doc("The protocol. Required without a preset.")] = None
     base_url: Annotated[str | None, doc("Required without a preset.")] = None
@@ -258,7 +258,13 @@ class UpstreamKeys(Table):
         dict[HeaderName, HeaderValue], doc("Name = value, set on each request.")
     ] = {}
     retry: Retry = Retry()
-    websocket: Annotated[bool | str | None, _NO_EFFECT] = None
+    websocket: Annotated[
+        bool | str | None,
+        doc(
+            'With kind = "responses": keep a WebSocket for each conversation, and send only the '
+            "new items of a turn. Off by default. A string has no effect."
+        ),
+    ] = None
     request_compression: Annotated[
         bool | str | None,
         doc(

@@ -101,6 +101,7 @@ class Upstream(Struct, frozen=True):
     logins: Logins | None = None  # for a ChatGPT plan, in place of `accounts`
     logins_are_subscriptions: bool = False  # said of the Claude logins that it is passed
     compresses_requests: bool = False
+    uses_websocket: bool = False
 
     @property
     def is_pool(self) -> bool:
@@ -208,6 +209,7 @@ def _resolve(table: UpstreamTable, environ: Mapping[str, str]) -> Upstream:
         logins=Logins.find(environ, _listed_logins(auth)) if is_plan else None,
         logins_are_subscriptions=table.claude_login == "subscription",
         compresses_requests=_compresses_requests(table, host, network),
+        uses_websocket=table.websocket is True and kind == "responses",
     )
 
 

@@ -1,7 +1,8 @@
 """Getting bytes to a host and back. Nothing here knows of models, configs or turns.
 
 `client` makes one HTTP call, through a transport that keeps connections open. `transport` is ours,
-on h11, and `sockets` is the TCP stream under it and under the server's connections.
+on h11, and `sockets` is the TCP stream under it and under the server's connections. `websocket`
+opens a WebSocket through the same transports.
 """
 
 from msgspec import Struct

@@ -197,6 +197,17 @@ class HttpClient:
         self._transports: dict[Network, httpx.AsyncBaseTransport] = {}
         self._slept = clock.slept()
 
+    def transport_for(self, network: Network) -> httpx.AsyncBaseTransport:
+        """Return the transport that reaches upstreams in the way that `network` says."""
+        slept = clock.slept()
+        if slept != self._slept:
+            # A connection that was kept through a sleep is dead, and only a timeout would show it.
+            # The old transports close theirs when the last call that uses them lets go.
+            self._transports, self._slept = {}, slept
+        if network not in self._transports:
+            self._transports[network] = self._open_transport(network)
+        return self._transports[network]
+
     async def call(
         self,
         network: Network,
@@ -207,12 +218,7 @@ class HttpClient:
         method: str = "GET",
     ) -> Incoming:
         """Raises `httpx.TransportError` or `TooSlow`."""
-        if (slept := clock.slept()) != self._slept:
-            # A connection that was kept through a sleep is dead, and only a timeout would show it.
-            # The old transports close theirs when the last call that uses them lets go.
-            self._transports, self._slept = {}, slept
-        if network not in self._transports:
-            self._transports[network] = self._open_transport(network)
+        transport = self.transport_for(network)
         url = _url(address)
         size, outgoing = sum(map(len, body)), _Outgoing(body, wait_limits)
         length = [(b"content-length", b"%d" % size)] if size or method != "GET" else []
@@ -224,7 +230,7 @@ class HttpClient:
             extensions={"timeout": {"connect": CONNECT_SECONDS}},
         )
         with outgoing.deadline:
-            return Incoming(await self._transports[network].handle_async_request(request))
+            return Incoming(await transport.handle_async_request(request))
         if outgoing.is_sent:
             raise TooSlow(f"sent no response headers in {wait_limits.headers:g} s")
         raise TooSlow(f"took no more of the request for {wait_limits.upload:g} s")

@@ -32,6 +32,8 @@ MAX_HEADER_BYTES = 100 << 10  # as in httpx's own
 
 # A response extension: some of the body came with the headers, so one read will not wait.
 HAS_BEGUN = "has_begun"
+# A response extension, as in httpx: after a 101, the connection itself.
+NETWORK_STREAM = "network_stream"
 
 _READ_BYTES = 64 << 10
 _NOT_HTTP = "the response is cut short or is not HTTP"
@@ -138,7 +140,7 @@ class _Connection:
         seconds = IDLE_SECONDS if self._is_watched else UNWATCHED_IDLE_SECONDS
         self.expires = trio.current_time() + seconds
 
-    async def exchange(self, request: httpx.Request) -> h11.Response:
+    async def exchange(self, request: httpx.Request) -> h11.Response | h11.InformationalResponse:
         """Send a request, and return its response's head.
 
         Raises `httpx.TransportError`, or `Unacknowledged` if this connection died while idle.
@@ -153,7 +155,13 @@ class _Connection:
         while not isinstance(event := self.next_event(), h11.Response):
             if event is h11.NEED_DATA:
                 await self.read()
+            elif isinstance(event, h11.InformationalResponse) and event.status_code == 101:
+                break
         return event
+
+    def switched(self) -> "_Switched":
+        """Return this connection for another protocol's use, after a 101."""
+        return _Switched(self._stream, self.http.trailing_data[0])
 
     async def _send(self, request: httpx.Request) -> None:
         assert isinstance(request.stream, httpx.AsyncByteStream)
@@ -185,6 +193,27 @@ class _Connection:
             raise httpx.ReadError("the connection broke") from None
         self._has_answered = self._has_answered or bool(data)
         self.http.receive_data(data)
+
+
+class _Switched(httpx.AsyncByteStream):
+    """A connection that has left HTTP. It also stands for the body of the 101, which closes it."""
+
+    def __init__(self, stream: TcpStream, unread: bytes) -> None:
+        self._stream = stream
+        self._unread = unread
+
+    async def read(self, max_bytes: int) -> bytes:
+        """Return some bytes, or none at the end of the stream."""
+        data, self._unread = self._unread[:max_bytes], self._unread[max_bytes:]
+        return data or await self._stream.receive_some(max_bytes)
+
+    async def write(self, buffer: bytes) -> None:
+        """Send all of `buffer`."""
+        await self._stream.send_all(buffer)
+
+    async def aclose(self) -> None:
+        """Close the connection."""
+        self._stream.close()
 
 
 class _Body(httpx.AsyncByteStream):
@@ -263,6 +292,10 @@ class H11Transport(httpx.AsyncBaseTransport):
         except BaseException:
             connection.close()
             raise
+        if response.status_code == 101:
+            switched = connection.switched()
+            headers, extensions = response.headers.raw_items(), {NETWORK_STREAM: switched}
+            return httpx.Response(101, headers=headers, stream=switched, extensions=extensions)
         stream = _Body(connection, self._keep)
         return httpx.Response(
             response.status_code,

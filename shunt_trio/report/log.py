@@ -19,6 +19,7 @@ from shunt_trio.ledger.rows import Entry, session_name
 from shunt_trio.report.log_file import rotate_if_full
 from shunt_trio.routing.facts import Bookmarked, Judged, PredictionFailed
 from shunt_trio.text import dollars, printable, short_id
+from shunt_trio.upstream.websocket.client import SocketTurn
 
 log = logging.getLogger("shunt")
 
@@ -31,6 +32,11 @@ def log_turn(record: Record, entry: Entry) -> None:
         (attempt.backend.upstream.name, attempt.failure.cause)
         for attempt in record.attempts
         if attempt.failure and attempt.failure.cause
+    ]
+    causes += [
+        (fact.upstream, f"{fact.trouble}; using HTTP for a while")
+        for fact in record.facts(SocketTurn)
+        if fact.trouble
     ]
     for upstream, cause in dict.fromkeys(causes):
         log.warning("upstream %s: %s", upstream, printable(cause, 300))

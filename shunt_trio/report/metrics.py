@@ -10,6 +10,7 @@ from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Entry
 from shunt_trio.routing.facts import Bookmarked, Flipped, Judged, Scored
 from shunt_trio.upstream.call import Attempted
+from shunt_trio.upstream.websocket.client import SocketTurn
 from shunt_trio.wire.facts import Fact
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
@@ -46,6 +47,9 @@ class Metrics:
         self._failover = counter("failover", "Steps along chains", "provider state")
         self._retries = counter("upstream_retries", "Resends", "provider reason")
         self._rotations = counter("pool_rotations", "Moves to another key", "provider reason")
+        self._socket_turns = counter(
+            "websocket_turns", "How turns went to upstreams that have WebSockets", "provider sent"
+        )
         self.shed = counter("requests_shed", "Requests refused for want of room")
         self._decisions = counter(
             "router_decisions", "Routed turns", "model algorithm target source"
@@ -111,5 +115,7 @@ class Metrics:
                 self._bookmarks.labels(model, "hit" if fact.hit else "miss").inc()
             case Retried():
                 self._retries.labels(fact.upstream, "transport").inc()
+            case SocketTurn():
+                self._socket_turns.labels(fact.upstream, fact.sent).inc()
             case Rotated():
                 self._rotations.labels(fact.upstream, fact.reason).inc()

@@ -99,6 +99,7 @@ class Gateway:
         state = self.state.reloaded(self.runtime.config, config)
         self._swap(Runtime.build(config, state, predictors))
         self.pools.cooldowns.reloaded()
+        self.sender.sockets.pool.reloaded(config.upstreams)
         self.keep_warm.reloaded()
         self.saving.reloaded()
 

@@ -60,7 +60,11 @@ async def serve(
             await background.start(gateway.saving.run, store)
             background.start_soon(keep_running, reloader.run)
             background.start_soon(keep_running, supervisor.feed_watchdog)
-            async with gateway.sender.tokens.refreshing(), trio.open_nursery() as clients:
+            async with (
+                gateway.sender.tokens.refreshing(),
+                gateway.sender.sockets.pool.running(),
+                trio.open_nursery() as clients,
+            ):
                 clients.start_soon(keep_running, gateway.keep_warm.run)
                 for line in greeting:
                     log.info("%s", line)

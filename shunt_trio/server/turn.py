@@ -155,6 +155,7 @@ def _call(
     """The request as the sender sees it."""
     turn = record.turn
     owner = (visitor.is_trusted, visitor.name, turn.hints.credential, turn.hints.session)
+    history = None if turn.is_side else turn.history_key
     return Call(
         record.config,
         turn.model,
@@ -166,6 +167,7 @@ def _call(
         exchange.method,
         cached_at=partial(gateway.ledger.last_prompt, turn),
         owner=repr(owner).encode(),
+        conversation=history.session + history.agent if history else b"",
     )
 
 

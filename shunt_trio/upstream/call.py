@@ -54,6 +54,8 @@ class Call(Struct, frozen=True):
     max_idle_seconds: float = math.inf
     owner: bytes = b""  # Only calls with the same owner reuse each other's compressed text.
     keeps_answers: bool = False  # as they came, for a capture
+    # The conversation that this is a step of. It is empty for a side request, or with no session.
+    conversation: bytes = b""
 
     @property
     def idle_seconds(self) -> float:

@@ -18,6 +18,7 @@ from shunt_trio.upstream.plan.files import LoginError, LoginFile
 from shunt_trio.upstream.plan.tokens import Tokens, was_refused
 from shunt_trio.upstream.reply import Reply
 from shunt_trio.upstream.uploads import Uploads
+from shunt_trio.upstream.websocket.client import SocketClient
 from shunt_trio.wire.headers import legal
 from shunt_trio.wire.response import ApiError, Response
 from shunt_trio.wire.usage import Usage
@@ -30,6 +31,7 @@ class Sender:
 
     def __init__(self, open_transport: OpenTransport) -> None:
         self.http = HttpClient(open_transport)
+        self.sockets = SocketClient(self.http)
         self.tokens = Tokens(self.http)
         self._uploads = Uploads()
 
@@ -80,6 +82,11 @@ class Sender:
             if account and not account.key:
                 reply.failure = failures.of_credential(401, account.missing, backend)
                 return None
+            if upstream.uses_websocket:
+                headers = signed(sent.headers, upstream, account)
+                incoming = await self.sockets.call(call, upstream, sent, headers)
+                if incoming:
+                    return incoming
             upload, reply.gzip = await self._uploads.encode(call, attempt, sent)
             return await self.http.call(
                 upstream.network,

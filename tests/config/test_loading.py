@@ -384,7 +384,8 @@ def test_requests_are_gzipped_by_default_only_straight_to_anthropic(keys, enviro
     ("text", "words"),
     [
         ("[providers.codex]", "'codex' is ignored: `codex` is unsupported"),
-        (table("[providers.xai]", websocket=False), "`websocket` has no effect"),
+        (table("[providers.xai]", websocket="auto"), "`websocket` has no effect as a string"),
+        (table("[providers.anthropic]", websocket=True), "`websocket` has no effect without"),
         (table("[providers.xai]", request_compression="zstd"), "has no effect as a string"),
         (table("[[routes]]", model="m", provider="xai"), "'xai': XAI_API_KEY is not set"),
         (named("M"), "has no `upstream_model`, router or exact route"),

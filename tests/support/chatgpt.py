@@ -235,7 +235,9 @@ class ChatGPT:
         plain.user = seen.user = grant.user
         # Each user's model takes back only its own reasoning.
         model = self._models.setdefault(grant.user, Strict(provider("openai-responses")))
+        namespaces = [tool["name"] for tool in seen.json.get("tools", ()) if "tools" in tool]
         model.script, model.refusals = self.script, self.refusals
+        model.call_members = {"namespace": namespaces[0]} if namespaces else {}
         return await model(plain)
 
 

@@ -68,6 +68,7 @@ def _item_events(index, block):
     else:
         begun = {"type": "function_call", "id": f"fc_{index}", "call_id": block["id"]}
         begun |= {"name": block["name"], "arguments": ""}
+        begun |= {"namespace": block["namespace"]} if "namespace" in block else {}
         kind, text = "function_call_arguments", json.dumps(block["input"])
         whole = done = {"arguments": text}
     place = {"item_id": begun["id"], "output_index": index}

@@ -140,6 +140,7 @@ class Strict:
     def __init__(self, provider, script=lambda seen: "ok"):
         self.provider, self.script = provider, script
         self.refusals = []
+        self.call_members = {}  # what it adds to each of its tool calls
         self._thoughts = set()  # what it has said, which is all that it takes back
         self._signatures = set()
 
@@ -171,6 +172,7 @@ class Strict:
         offered = [tool.get("function", tool)["name"] for tool in seen.json["tools"]]
         [name] = [name for name in offered if name[:50] == block["name"][:50]]
         return block | {
+            **self.call_members,
             "name": name,
             "id": self.provider.id.format(random=uuid.uuid4().hex, name=name),
         }

@@ -10,7 +10,7 @@ import gzip
 import itertools
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +18,7 @@ from functools import cached_property
 import h11
 import httpx
 import trio
+import trio.testing
 
 HANG = math.inf
 CUT = object()
@@ -64,11 +65,14 @@ class Seen:
 @dataclass
 class Answer:
     """`script` is a whole body, or steps: bytes to send, seconds to sleep, `HANG`, `CUT`, or a
-    `trio.Event` to wait for. A handler that returns `CUT` drops the line before any header."""
+    `trio.Event` to wait for. A handler that returns `CUT` drops the line before any header.
+
+    With status 101, `await converse(stream)` then has the connection to itself."""
 
     script: bytes | Iterable = b""
     status: int = 200
     headers: dict = field(default_factory=dict)
+    converse: Callable | None = None
 
     def head(self):
         sized = {"content-length": str(len(self.script))} if isinstance(self.script, bytes) else {}
@@ -123,11 +127,19 @@ class _Performance(httpx.AsyncByteStream):
         self._seen.closed.set()
 
 
+class _Switched(httpx.AsyncByteStream):
+    """The client's end of a connection in memory, as httpx gives it after a 101."""
+
+    def __init__(self, stream):
+        self.read, self.write, self.aclose = stream.receive_some, stream.send_all, stream.aclose
+
+
 class Upstream(httpx.AsyncBaseTransport):
     def __init__(self, handler):
         self.handler = handler
         self.seen = []
         self.url = None
+        self.nursery = None  # without sockets, where a connection is served after a 101
         self._arrival = trio.Event()
         self._connections = itertools.count()
 
@@ -159,7 +171,13 @@ class Upstream(httpx.AsyncBaseTransport):
         except BaseException:
             seen.closed.set()
             raise
-        return httpx.Response(seen.answer.status, headers=seen.answer.head(), stream=stream)
+        extensions = {}
+        if seen.answer.converse:
+            ours, theirs = trio.testing.memory_stream_pair()
+            self.nursery.start_soon(seen.answer.converse, ours)
+            stream = extensions["network_stream"] = _Switched(theirs)
+        status, headers = seen.answer.status, seen.answer.head()
+        return httpx.Response(status, headers=headers, stream=stream, extensions=extensions)
 
     async def serve(self, tls=None, task_status=trio.TASK_STATUS_IGNORED):
         """`tls` is a server's `ssl.SSLContext`."""
@@ -173,13 +191,22 @@ class Upstream(httpx.AsyncBaseTransport):
     async def _converse(self, stream):
         """Reading never stops, so that a peer who leaves in mid-answer is noticed."""
         line = _Line(stream, next(self._connections), httpx.URL(self.url).scheme)
+        upgraded = None
         async with trio.open_nursery() as nursery:
             nursery.start_soon(line.listen, nursery.cancel_scope)
             with suppress(httpx.ReadError, h11.RemoteProtocolError, *_GONE):
                 while line.is_open():
                     seen = await line.receive()
-                    await line.send(seen, await self._perform(seen))
+                    chunks = await self._perform(seen)
+                    if seen.answer.converse:
+                        upgraded = seen.answer
+                        break
+                    await line.send(seen, chunks)
             nursery.cancel_scope.cancel()
+        if upgraded:
+            with suppress(*_GONE):
+                await line.switch(upgraded)
+                await upgraded.converse(stream)
 
 
 class _Line:
@@ -220,6 +247,9 @@ class _Line:
         async for chunk in chunks:
             await self._write(h11.Data(chunk))
         await self._write(h11.EndOfMessage())
+
+    async def switch(self, answer):
+        await self._write(h11.InformationalResponse(status_code=101, headers=answer.head()))
 
     async def _write(self, event):
         await self._stream.send_all(self._http.send(event))

@@ -14,6 +14,7 @@ but cannot change what the upstream inflates.
 """
 
 import hashlib
+import os
 import re
 import struct
 import zlib
@@ -34,7 +35,9 @@ _ENTRY_BYTES = 200  # what a cache entry takes in memory, besides its data
 # Each of these is about a millisecond or two of work. More than that is done in a thread.
 _CUT_INLINE_BYTES = 2 << 20
 _DEFLATE_INLINE_BYTES = 64 << 10
-_BATCH_BYTES = 1 << 20  # one call to a thread, which a cancelled turn has to wait for
+
+_THREADS = min(os.cpu_count() or 1, 4)  # zlib lets go of the interpreter, so they run in parallel
+_BATCH_PIECES = 4  # for one call to a thread; requests take turns, and can be cancelled, in between
 
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"  # deflate, with no name and no time (RFC 1952)
 _LAST_BLOCK = b"\x03\0"  # an empty deflate block that ends the stream
@@ -59,6 +62,7 @@ class Compressor:
         self.cached_bytes = 0
         self._max_cached_bytes = max_cached_bytes
         self._cache: OrderedDict[bytes, bytes] = OrderedDict()  # least recently used first
+        self._threads = trio.CapacityLimiter(_THREADS)
 
     async def gzip(self, parts: Sequence[memoryview], owner: bytes) -> bytes:
         """Return the body that `parts` make up as one gzip member.
@@ -81,17 +85,31 @@ class Compressor:
             else:
                 new.append(piece)
 
-        is_quick = sum(len(piece.text) for piece in new) <= _DEFLATE_INLINE_BYTES
-        for batch in _batches(new):
-            if is_quick:
-                results = _deflate_all(batch)
-            else:
-                results = await trio.to_thread.run_sync(_deflate_all, batch)
-            deflated.update(results)
-            self._remember(results)
+        if sum(len(piece.text) for piece in new) <= _DEFLATE_INLINE_BYTES:
+            results = _deflate_all(new)
+        else:
+            results = await self._deflate_in_threads(new)
+        deflated.update(results)
+        self._remember(results)
 
         blocks = [deflated[piece.key] for piece in pieces]
         return b"".join([_GZIP_HEADER, *blocks, _LAST_BLOCK, trailer])
+
+    async def _deflate_in_threads(self, pieces: list[_Piece]) -> dict[bytes, bytes]:
+        """Do what `_deflate_all` does, on several cores and without holding up other streams."""
+        results: dict[bytes, bytes] = {}
+        starts = iter(range(0, len(pieces), _BATCH_PIECES))
+
+        async def work() -> None:
+            for start in starts:
+                batch = pieces[start : start + _BATCH_PIECES]
+                done = await trio.to_thread.run_sync(_deflate_all, batch, limiter=self._threads)
+                results.update(done)
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(_THREADS):
+                nursery.start_soon(work)
+        return results
 
     def _remember(self, results: dict[bytes, bytes]) -> None:
         """Add deflated pieces to the cache, and evict the least recently used to make room."""
@@ -145,13 +163,6 @@ def _cut(section: memoryview) -> Iterator[memoryview]:
         end = boundary.end() if boundary else latest
         yield section[start:end]
         start = end
-
-
-def _batches(pieces: list[_Piece]) -> Iterator[list[_Piece]]:
-    """Yield the pieces in groups of at most `_BATCH_BYTES`."""
-    count = _BATCH_BYTES // (2 * _PIECE_BYTES)
-    for start in range(0, len(pieces), count):
-        yield pieces[start : start + count]
 
 
 def _deflate_all(pieces: list[_Piece]) -> dict[bytes, bytes]:

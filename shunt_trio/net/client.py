@@ -53,17 +53,20 @@ class _Outgoing(httpx.AsyncByteStream):
     def __init__(self, parts: Sequence[memoryview], wait_limits: WaitLimits) -> None:
         self.deadline = trio.move_on_after(wait_limits.upload)
         self.is_sent = False
+        self._has_begun = False
         self._parts = parts
         self._wait_limits = wait_limits
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        if self.is_sent:  # a transport may begin again on a new connection
-            self.is_sent, self.deadline.relative_deadline = False, self._wait_limits.upload
+        self.is_sent = False  # A transport may begin again on a new connection.
         for part in self._parts:
             for at in range(0, len(part), _SLICE_BYTES):
+                if self._has_begun:
+                    self.deadline.relative_deadline = self._wait_limits.upload
+                self._has_begun = True
                 yield part[at : at + _SLICE_BYTES]  # type: ignore[misc]
-                self.deadline.relative_deadline = self._wait_limits.upload
-        self.is_sent, self.deadline.relative_deadline = True, self._wait_limits.headers
+        self.is_sent = True
+        self.deadline.relative_deadline = self._wait_limits.headers
 
 
 class _ReadAhead:

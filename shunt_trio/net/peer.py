@@ -5,10 +5,11 @@ It asks the kernel for that one socket, by sock_diag(7), which takes microsecond
 """
 
 import ipaddress
+import os
 import socket
 import struct
 import sys
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
@@ -26,6 +27,19 @@ class Owner(NamedTuple):
 
     uid: int
     inode: int
+
+
+class Peer:
+    """The far end of one connection. The kernel is asked about it once, not for each request."""
+
+    def __init__(self, theirs: _End, ours: _End) -> None:
+        self.theirs = theirs
+        self.ours = ours
+
+    @cached_property
+    def is_own_user(self) -> bool:
+        """Whether it is a process of this process's user, or of root. It needs `is_possible`."""
+        return uid_of(self.theirs, self.ours) in (0, os.geteuid())
 
 
 def uid_of(peer: _End, ours: _End) -> int | None:

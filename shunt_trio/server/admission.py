@@ -2,7 +2,6 @@
 
 import glob
 import hmac
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -12,7 +11,6 @@ from shunt_trio.config.address import Address, is_loopback
 from shunt_trio.config.owner_secret import OWNER_HEADER
 from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, Noop
-from shunt_trio.net import peer
 from shunt_trio.routing.base import Plan
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.text import printable
@@ -49,7 +47,7 @@ class Visitor:
             given = (bare_credential(find(exchange.headers, place)) for place in places)
             self.name = next(filter(None, map(config.client_with, given)), None)
 
-    @cached_property
+    @property
     def is_trusted(self) -> bool:
         if self._config.server.auth:
             return self.name is not None
@@ -64,9 +62,9 @@ class Visitor:
         has_token = auth and find(self._exchange.headers, auth.header.lower().encode())
         return not (has_token or self._is_own_user)
 
-    @cached_property
+    @property
     def _is_own_user(self) -> bool:
-        return self._knows_users and peer.uid_of(*self._exchange.ends) in (0, os.geteuid())
+        return self._knows_users and self._exchange.peer.is_own_user
 
     @cached_property
     def is_owner(self) -> bool:

@@ -7,7 +7,6 @@ It tries the config again before it accepts each connection. Once the config loa
 connection waiting for the real gateway, so the first request after the repair is served.
 """
 
-import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -108,10 +107,12 @@ class BrokenConfig(Generic[T]):
     def _response(self, exchange: Exchange) -> Response:
         """Return the fault in the form that this endpoint's caller shows to the user."""
         try:
-            keep_out_web_pages(exchange.headers, Address(*exchange.ends[1]), is_for_our_page=False)
+            keep_out_web_pages(
+                exchange.headers, Address(*exchange.peer.ours), is_for_our_page=False
+            )
         except ApiError as refusal:
             return Response.error(refusal)
-        is_owner = not peer.is_possible() or peer.uid_of(*exchange.ends) in (0, os.geteuid())
+        is_owner = not peer.is_possible() or exchange.peer.is_own_user
         fault = self._fault if is_owner else "its owner can see why with `shunt check`"
         message = f"shunt serves nothing until its config is mended: {fault}"
         if exchange.path == "/hooks":

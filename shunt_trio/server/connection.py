@@ -18,9 +18,10 @@ from hypercorn.protocol.h11 import H2CProtocolRequiredError, H2ProtocolAssumedEr
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 
+from shunt_trio.net.peer import Peer
 from shunt_trio.net.sockets import TcpStream
 from shunt_trio.report.log import log
-from shunt_trio.server.exchange import Message, Scope, Send
+from shunt_trio.server.exchange import PEER, Message, Scope, Send
 from shunt_trio.server.http2 import Http2
 from shunt_trio.wire.response import ApiError
 
@@ -140,7 +141,7 @@ class _Connection:
             ends = (socket.getpeername()[:2], socket.getsockname()[:2])
         except OSError:  # the client has gone already
             return
-        about = (ConnectionState({}), False, *ends)
+        about = (ConnectionState({PEER: Peer(*ends)}), False, *ends)
         arguments = (shared.app, shared.settings, shared.context, self, *about, self._act)
         self.set_idle(True)
         with self._alive:

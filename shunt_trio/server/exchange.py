@@ -8,6 +8,7 @@ from typing import Any
 import trio
 
 from shunt_trio.inbound.protocol import Head, Writer
+from shunt_trio.net.peer import Peer
 from shunt_trio.server import content_coding
 from shunt_trio.wire.headers import CONTENT_ENCODING, EVENT_STREAM, Headers, find
 from shunt_trio.wire.request import Buffer
@@ -18,6 +19,8 @@ Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
+
+PEER = "peer"  # the key of a connection's `Peer` in ASGI's `state`
 
 # A client may not read a refusal until it has sent its whole body, so some of that is drained.
 DRAIN_SECONDS = 5
@@ -35,7 +38,8 @@ class Exchange:
         self.path: str = scope["path"]
         self.query: str = scope["query_string"].decode("latin-1")
         self.headers: Headers = scope["headers"]
-        self.ends: tuple[Any, Any] = (scope.get("client"), scope.get("server"))
+        known = scope.get("state", {}).get(PEER)
+        self.peer: Peer = known or Peer(scope.get("client", ("", 0)), scope.get("server", ("", 0)))
         self.arrived = trio.current_time()
         self.status: int | None = None  # once the response has begun
         self.running = trio.CancelScope()  # cancelled only by a shutdown

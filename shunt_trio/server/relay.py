@@ -27,14 +27,15 @@ class Relay:
         if events is None:
             return b""
         frames = (events.has_begun and await events.read()) or b""
-        with events.one_deadline():
-            while not reply.is_whole:
-                await self._pass_on(reply, frames)
-                more = await events.read()
-                if more is None:
-                    return b""
-                frames = more
+        if reply.is_whole:
             return frames
+        await self._pass_on(reply, frames)
+        with events.one_deadline():
+            while (more := await events.read()) is not None:
+                if reply.is_whole:
+                    return more
+                await self._pass_on(reply, more)
+            return b""
         return await events.read() or b""  # The upstream has fallen silent, and this says so.
 
     async def the_end(self, reply: Reply, frames: bytes) -> None:

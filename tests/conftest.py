@@ -22,9 +22,13 @@ hypothesis.settings.load_profile("seeded")
 def suspend(monkeypatch):
     """`suspend(seconds)` moves the wall clock on, and leaves the monotonic one where it is."""
 
+    real_time, ahead = time.time, 0
+
     def sleep(seconds):
+        nonlocal ahead
         clock.slept()
-        monkeypatch.setattr(time, "time", lambda before=time.time: before() + seconds)
+        ahead += seconds
+        monkeypatch.setattr(time, "time", lambda: real_time() + ahead)
 
     yield sleep
     monkeypatch.undo()

@@ -60,6 +60,7 @@ class Cooldown(Struct, frozen=True):
     until: float
     is_stated: bool  # The upstream has said when it will be back.
     moves_turns: bool  # It is worth changing tier for.
+    is_unauthorized: bool = False  # The key or login was refused, which the user must mend.
 
 
 def subjects(backend: Backend, account: Account | None, caller: bytes) -> dict[Concern, Subject]:
@@ -116,6 +117,7 @@ class Cooldowns:
             until=now + seconds_after(failure),
             is_stated=failure.retry_in is not None,
             moves_turns=moves_turns,
+            is_unauthorized=failure.kind is Kind.UNAUTHORIZED,
         )
         earlier = self._table.pop(subject, cooldown)
         if earlier.until > cooldown.until:
@@ -150,4 +152,4 @@ class Cooldowns:
     def reloaded(self) -> None:
         """Let every tier be tried again, since the edit may have mended what was wrong."""
         for subject, cooldown in self._table.items():
-            self._table[subject] = replace(cooldown, moves_turns=False)
+            self._table[subject] = replace(cooldown, moves_turns=False, is_unauthorized=False)

@@ -26,6 +26,7 @@ _NO_TIMELINES = f"/status?since={sys.maxsize}"
 
 class _Session(Totals, kw_only=True):
     name: str
+    model: str
     project: str
     title: str
     pin: PinStatus | None
@@ -75,7 +76,7 @@ def main(arguments: Namespace) -> None:
     report = access.get(f"/status?since={max(turns - TURNS_FETCHED, 0)}", _Report)
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     colour = sys.stdout.isatty() and not is_plain
-    for line in (*_overview(overview, report, access), [], *_sessions(report.sessions)):
+    for line in (*_overview(overview, report, access), [], *_sessions(report.sessions, overview)):
         print("".join(_paint(span, colour=colour) for span in line).rstrip())
 
 
@@ -109,11 +110,13 @@ def _overview(overview: Overview, report: _Report, access: Access) -> Iterator[_
         None, [*config.warnings, overview.store_problem, overview.keep_warm_problem]
     ):
         yield _row("warning", _Span(warning, _Style.WARNING))
+    for refused in overview.refused_credentials:
+        yield _row("warning", _Span(refused, _Style.WARNING))
     if overview.is_budget_incomplete:
         incomplete = "the budget is incomplete: earlier spend could not be read from the ledger"
         yield _row("warning", _Span(incomplete, _Style.WARNING))
     if report.turns:
-        yield _row(f"{overview.days_counted} days", *_spend(report))
+        yield _row(f"{overview.days_counted} days", *_spend(report, overview))
     for window in overview.allowances:
         of = (
             f" of {dollars(window.dollars)}"
@@ -146,11 +149,12 @@ def _overview(overview: Overview, report: _Report, access: Access) -> Iterator[_
         )
 
 
-def _spend(report: _Report) -> Iterator[_Span]:
+def _spend(report: _Report, overview: Overview) -> Iterator[_Span]:
+    capable = words.common_names(overview.tier_names)[Tier.CAPABLE]
     yield _Span(counted(report.turns, "turn"))
     if report.paid or not report.subscription:
         yield _Span(f" · paid {words.spent(report.paid, report.unpriced_turns)}", _Style.BOLD)
-    yield from (_Span(f" · {saving}") for saving in words.savings(report))
+    yield from (_Span(f" · {saving}") for saving in words.savings(report, capable))
 
 
 def _cells(session: _Session) -> list[_Span]:
@@ -170,16 +174,18 @@ def _cells(session: _Session) -> list[_Span]:
     ]
 
 
-def _tail(session: _Session) -> _Line:
+def _tail(session: _Session, overview: Overview) -> _Line:
     bars, why = _bars(session), session.latest_reason.brief if session.latest_reason else ""
     has_failed = session.latest and session.latest.has_failed
-    if session.pin and not has_failed:
-        why = f"pinned to {session.pin.tier}"
+    has_tiers = session.latest is None or session.model in overview.tier_names
+    if session.pin and has_tiers and not has_failed:
+        names = words.common_names(overview.tier_names, session.model)
+        why = f"pinned to {names[session.pin.tier]}"
     gap = _Span(" " * (BARS_SHOWN - len(bars) + 2))
     return [*bars, gap, _Span(why, _Style.BAD if has_failed else _Style.PLAIN)]
 
 
-def _sessions(sessions: list[_Session]) -> Iterator[_Line]:
+def _sessions(sessions: list[_Session], overview: Overview) -> Iterator[_Line]:
     if not sessions:
         yield [_Span("No sessions yet. Start one with `shunt claude`.", _Style.DIM)]
         return
@@ -187,7 +193,7 @@ def _sessions(sessions: list[_Session]) -> Iterator[_Line]:
     rows = [[_Span(heading, _Style.DIM) for heading in _HEADINGS[:-2]], *map(_cells, shown)]
     tails = [
         [_Span(f"{_HEADINGS[-2]:{BARS_SHOWN + 2}}{_HEADINGS[-1]}", _Style.DIM)],
-        *map(_tail, shown),
+        *(_tail(session, overview) for session in shown),
     ]
     widths = [max(len(cell.text) for cell in column) for column in zip(*rows, strict=True)]
     for cells, tail in zip(rows, tails, strict=True):

@@ -26,8 +26,9 @@ from shunt_trio.ledger.rows import (
     agent_name,
 )
 from shunt_trio.routing.base import Decision, Source, Tier, Turn
-from shunt_trio.routing.facts import Baseline, Bookmarked, Judged, Scored, Stayed
-from shunt_trio.text import printable
+from shunt_trio.routing.facts import Baseline, Bookmarked, Detail, Judged, Scored, Stayed
+from shunt_trio.routing.pace import Room
+from shunt_trio.text import printable, tier_names
 from shunt_trio.upstream import failures
 from shunt_trio.upstream.call import Attempted, Caller
 from shunt_trio.wire.facts import Fact
@@ -129,8 +130,9 @@ class Record(Struct):
         )
         figures.take_amounts(bills)
         model = served.backend.model if served else self.target
-        stayed, failed = next(iter(self.facts(Stayed)), None), self._failures()
-        ahead = turn.now - turn.unix_time
+        failed = self._failures()
+        scored = next(iter(self.facts(Scored)), None)
+        pace = scored.pace if scored else None
         entry = Entry(
             n=0,
             at=at,
@@ -148,12 +150,13 @@ class Record(Struct):
             tier=self.tier,
             source=self.decision.source if self.decision else None,
             agent=agent_name(hints),
-            signals=next((fact.signals for fact in self.facts(Scored)), None),
+            detail=self._detail(scored),
+            pace=pace if pace and pace.room is not Room.NOT_PACED else None,
+            tier_names=tier_names(*self.tiers) if self.tiers else None,
+            signals=scored.signals if scored else None,
             judge=figures.judge,
             judge_failed_before=bool(judged and judged.has_failed_before),
-            stay=Stay(stayed.moved_by, round(stayed.moved_at - ahead), stayed.release)
-            if stayed
-            else None,
+            stay=self._stay(),
             failures=failed,
             upstream=served.backend.upstream.name if served and failed else None,
             payer=self.turn.wallet.paid_by(
@@ -170,6 +173,21 @@ class Record(Struct):
         if served and entry.payer is Payer.SUBSCRIPTION and not turn.wallet.is_guest:
             row.readings = self._readings(served)
         return row
+
+    def _stay(self) -> Stay | None:
+        """Return why the turn kept its conversation's tier, if that is all that decided it."""
+        stayed = next(iter(self.facts(Stayed)), None)
+        if stayed is None:
+            return None
+        moved_at = round(stayed.moved_at - self.turn.now + self.turn.unix_time)
+        return Stay(stayed.moved_by, moved_at, stayed.release, stayed.batches_left)
+
+    def _detail(self, scored: Scored | None) -> Detail | None:
+        """Return what was behind the turn's source, where that has several causes."""
+        if self.tiers and self.decision and self.decision.source is Source.FALLBACK:
+            chosen = self.config.chain(self.tiers.other(self.target))
+            return Detail.BUDGET if all(map(self.turn.wallet.bars, chosen)) else None
+        return scored.detail if scored else None
 
     def _add_ending(self, row: Row, served: Attempted | None) -> None:
         """Note the id of the request that ended the turn, and the provider's error if it failed."""

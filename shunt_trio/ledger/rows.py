@@ -15,8 +15,10 @@ from shunt_trio.cost.parts import Parts, split
 from shunt_trio.cost.prices import Dollars, Payer, plus, price
 from shunt_trio.ledger.limit_use import WindowReading
 from shunt_trio.routing.base import Outcome, Release, Source, Tier
+from shunt_trio.routing.facts import Detail
+from shunt_trio.routing.pace import Pace
 from shunt_trio.routing.signals import Signals
-from shunt_trio.text import printable, short_id
+from shunt_trio.text import model_name, printable, short_id
 from shunt_trio.wire.hints import Hints, digest
 from shunt_trio.wire.markers import SHORT_LIFE
 from shunt_trio.wire.monitor import Ending
@@ -66,12 +68,13 @@ class Bill(Struct):
         return Parts(keep_warm=dollars) if self.purpose is Purpose.REFRESH else Parts(other=dollars)
 
 
-class Stay(Struct, frozen=True):
+class Stay(Struct, frozen=True, omit_defaults=True):
     """Why a conversation is on the tier that it kept."""
 
     moved_by: Source
     moved_at: float
     release: Release
+    batches_left: int = 0  # without a failure, for `Release.CLEAN_BATCHES`
 
 
 class Failure(Struct, frozen=True):
@@ -111,6 +114,9 @@ class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
     ending: Ending | None = None  # of a stream that did not complete
     tier: Tier | None = None
     source: Source | None = None
+    detail: Detail | None = None
+    pace: Pace | None = None  # under `adaptive`, if allowances had a say
+    tier_names: tuple[str, str] | None = None  # of its router's capable and efficient models
     agent: str | None = None
     signals: Signals | None = None
     judge: Outcome | None = None
@@ -133,7 +139,8 @@ class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
 
     @property
     def answerer(self) -> str:
-        return (self.backend or self.target).removeprefix("claude-")
+        """The name of the model that answered, such as "Opus 5.6"."""
+        return model_name(self.backend or self.target)
 
     @property
     def has_failed(self) -> bool:

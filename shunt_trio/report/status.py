@@ -14,8 +14,8 @@ from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.rows import Totals
 from shunt_trio.ledger.sessions import DAYS, Ledger, Session
 from shunt_trio.report import words
-from shunt_trio.routing.base import Tier
-from shunt_trio.text import printable
+from shunt_trio.routing.base import Source, Tier
+from shunt_trio.text import model_name, printable
 from shunt_trio.wire.rawjson import encode
 
 BUDGET_SHOWN_FROM = 0.8
@@ -73,8 +73,11 @@ class Window(Struct):
     has_room: bool
     upstream: str | None = None  # of a subscription
     dollars: float | None = None  # of a budget
+    models: tuple[str, ...] = ()  # the only ones that it binds; empty if it binds all
 
     def __str__(self) -> str:
+        if self.models:
+            return f"{', '.join(map(model_name, self.models))} limit {self.used:.0%}"
         return f"{self.name}{' budget' * (self.upstream is None)} {self.used:.0%}"
 
 
@@ -104,6 +107,7 @@ class Overview(Struct, kw_only=True):
     allowances: list[Window] = []
     reset_allowances: list[Window] = []  # windows that have reset, and had no turn since
     running: list[Running] = []
+    refused_credentials: list[str] = []  # for each key or login of the gateway's, what to do
     refused_turns: int = 0  # for want of a token
     store_problem: str | None = None
     is_budget_incomplete: bool = False  # earlier spend in its window could not be read
@@ -167,10 +171,15 @@ def _totals_json(totals: Totals) -> dict[str, object]:
 
 
 def status_line(session: Session | None, overview: Overview, pin: PinStatus | None) -> str:
+    """Return the line that Claude Code shows for a session, which may be one we have not seen."""
     latest = session.latest if session else None
     parts = list(_session(session, overview)) if session and latest else ["shunt", "no turns yet"]
-    if pin and not (latest and latest.source == "pinned" and latest.tier is pin.tier):
-        parts.insert(1, f"next turn pinned to {pin.tier}")
+    has_tiers = not (session and latest) or session.model in overview.tier_names
+    is_in_force = pin and latest and latest.source is Source.PINNED and latest.tier is pin.tier
+    if pin and has_tiers and not is_in_force:
+        names = words.common_names(overview.tier_names, session.model if session else "")
+        parts.insert(1, f"next turn pinned to {names[pin.tier]}")
+    parts += overview.refused_credentials[:1]
     budgets = [window for window in overview.allowances if window.upstream is None]
     parts += [str(window) for window in budgets if window.used >= BUDGET_SHOWN_FROM]
     problems = {
@@ -184,18 +193,39 @@ def status_line(session: Session | None, overview: Overview, pin: PinStatus | No
 
 
 def _session(session: Session, overview: Overview) -> Iterator[str]:
+    """Yield the parts of the line that tell of the session's last main turn and its sums."""
     totals, latest = session.totals, session.latest
     assert latest
     model, why = printable(latest.answerer, 40), words.reason(latest).brief
     if latest.source:
         yield f"{model} {words.ARROWS[latest.tier]} {why}"
     else:
-        yield from (
-            (model, why) if latest.has_failed or latest.failures or latest.spilled else (model,)
-        )
+        yield model
+        if latest.has_failed or latest.failures or latest.spilled:
+            yield why
+        if _was_routed(session):
+            routers = overview.pinnable_models
+            way_back = f" (/model {printable(routers[0])} goes back)" if len(routers) == 1 else ""
+            yield f"no longer routed{way_back}"
     is_subscriber = latest.payer in (Payer.SUBSCRIPTION, Payer.OVERAGE) or totals.subscription
     if is_subscriber:
         yield from (str(window) for window in overview.allowances if window.upstream)
+    if latest.payer is Payer.OVERAGE:
+        yield "on overage"
     if totals.paid or not is_subscriber:
         yield words.spent(totals.paid, totals.unpriced_turns)
-    yield from words.savings(totals)
+    names = words.common_names(overview.tier_names, session.model)
+    yield from words.savings(totals, names[Tier.CAPABLE])
+
+
+def _was_routed(session: Session) -> bool:
+    """Return whether a router has chosen a turn of the session's main conversation.
+
+    Claude Code leaves the router by itself after two safety refusals, and does not come back.
+    """
+    main_turns = (entry for entry in session.timeline if not entry.agent and not entry.side)
+    if any(entry.source for entry in main_turns):
+        return True
+    # Turns that the timeline no longer holds are still in the sums.
+    in_timeline = sum(entry.tier is not None and not entry.side for entry in session.timeline)
+    return session.totals.tiered_turns > in_timeline

@@ -89,7 +89,8 @@ class Release(StrEnum):
     """What will move a conversation that is staying on its tier."""
 
     CLEAN_BATCHES = auto()
-    NEXT_PROMPT = auto()
+    NEXT_PROMPT = auto()  # no sooner than that
+    CLEAN_PROMPT = auto()  # at the latest, a prompt that follows a batch without a failure
     COLD_CACHE = auto()
     EVIDENCE = auto()
 

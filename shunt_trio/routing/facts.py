@@ -1,10 +1,24 @@
 """The facts that routing appends to a turn."""
 
+from enum import StrEnum, auto
+
 from shunt_trio.config.resolved import Backend
 from shunt_trio.routing.base import Outcome, Release, Source, Tier
+from shunt_trio.routing.pace import Pace
 from shunt_trio.routing.signals import Signals
 from shunt_trio.wire.facts import Fact
 from shunt_trio.wire.usage import Usage
+
+
+class Detail(StrEnum):
+    """Which of several things was behind a turn's source."""
+
+    ULTRATHINK = auto()
+    PLAN_MODE = auto()
+    PLAN_AGENT = auto()
+    HIGH_EFFORT = auto()
+    MOVE_TOO_COSTLY = auto()  # one failure called for the capable tier, but not at that price
+    BUDGET = auto()  # the chosen tier costs money, and a budget is used up
 
 
 class Scored(Fact):
@@ -13,6 +27,8 @@ class Scored(Fact):
     tier: Tier
     source: Source
     signals: Signals | None
+    pace: Pace | None = None
+    detail: Detail | None = None
 
 
 class Stayed(Fact):
@@ -21,6 +37,7 @@ class Stayed(Fact):
     moved_by: Source
     moved_at: float
     release: Release
+    batches_left: int = 0  # without a failure, for `Release.CLEAN_BATCHES`
 
 
 class Flipped(Fact):

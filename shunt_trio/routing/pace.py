@@ -23,6 +23,7 @@ class Room(StrEnum):
 
     NOT_PACED = auto()  # by the router's `pace` key, this payer gets no room
     ON_PACE = auto()
+    NO_LIMIT_KNOWN = auto()  # as before a subscription's first answer, which counts as room
     UNTIL_PROMPT = auto()  # the room has gone, but the current prompt may finish with it
     CACHE_IS_WARM = auto()  # there is room, but moving up now would lose the cache
     OFF_PACE = auto()
@@ -32,7 +33,7 @@ class Room(StrEnum):
     @property
     def is_used(self) -> bool:
         """Whether the turn gets the capable tier for it."""
-        return self in (Room.ON_PACE, Room.UNTIL_PROMPT)
+        return self in (Room.ON_PACE, Room.NO_LIMIT_KNOWN, Room.UNTIL_PROMPT)
 
     @property
     def is_lacking(self) -> bool:
@@ -46,7 +47,7 @@ class Pace(Struct, frozen=True, gc=False, omit_defaults=True):
     room: Room
     limit: str = ""  # the name of the allowance that has no room, if there is one
     used: float = 0.0  # the fraction of it
-    # When all allowances will have room, if use stops now. None if that would give the turn none.
+    # The Unix time when all allowances will have room, if use stops. None if the payer gets none.
     back_at: float | None = None
 
 
@@ -58,38 +59,41 @@ def pace_of(turn: Turn, pin: Pin | None, capable: Backend, rules: Adaptive, stat
         windows = [window for window in windows if window.is_budget]
     is_subscriber = payer in (Payer.SUBSCRIPTION, Payer.OVERAGE)
     is_paced = rules.pace == "always" or (rules.pace == "subscription" and is_subscriber)
-    short = [window for window in windows if not window.has_room(turn.now)]
     near_limit = [window for window in windows if window.used >= NEAR_LIMIT]
-    is_prompt = turn.history.is_human_turn
+    short = [window for window in windows if not window.has_room(turn.now)]
+    may_finish_prompt = bool(pin and pin.has_room and not turn.history.is_human_turn)
 
-    if near_limit:
-        room = Room.NEAR_LIMIT
-    elif is_paced and payer is Payer.OVERAGE:
-        room = Room.OVERAGE
-    elif is_paced and not short:
-        was_misjudged = bool(pin and pin.was_guessed and is_prompt)
-        is_using_room = pin and pin.tier is Tier.CAPABLE and (pin.has_room or pin.gave_up_room)
-        if is_using_room or was_misjudged or state.conversation(turn).cache.is_cold(turn.prompt):
-            return Pace(Room.ON_PACE)
-        return Pace(Room.CACHE_IS_WARM)
-    elif pin and pin.has_room and not is_prompt:
-        room = Room.UNTIL_PROMPT
-    elif is_paced:
-        room = Room.OFF_PACE
-    else:
-        return Pace(Room.NOT_PACED)
+    if not is_paced:
+        if near_limit:
+            return _held_back(Room.NEAR_LIMIT, near_limit, None)
+        return Pace(Room.UNTIL_PROMPT if may_finish_prompt else Room.NOT_PACED)
+    if payer is not Payer.OVERAGE and not short:
+        if not _may_use_room(turn, pin, state):
+            return Pace(Room.CACHE_IS_WARM)
+        return Pace(Room.ON_PACE if windows else Room.NO_LIMIT_KNOWN)
 
-    times = [window.room_at for window in short]
+    # A budget binds a subscription only while its overage lasts, so it does not delay the return.
+    times = [window.room_at for window in short if not (is_subscriber and window.is_budget)]
     if payer is Payer.OVERAGE:
-        # The budget binds the subscription only while its overage lasts.
-        times = [window.room_at for window in short if not window.is_budget]
         times.append(turn.wallet.overage_ends(capable) or turn.now)
-    back_at = round(max(times) - turn.now + turn.unix_time) if is_paced and times else None
-    tightest: Allowance | None = max(near_limit or short, key=_room_at, default=None)
-    if tightest is None or room is Room.OVERAGE:
-        return Pace(room, back_at=back_at)
-    return Pace(room, tightest.name, tightest.used, back_at)
+    back_at = round(max(times) - turn.now + turn.unix_time)
+    if near_limit:
+        return _held_back(Room.NEAR_LIMIT, near_limit, back_at)
+    if payer is Payer.OVERAGE:
+        return Pace(Room.OVERAGE, back_at=back_at)
+    return _held_back(Room.UNTIL_PROMPT if may_finish_prompt else Room.OFF_PACE, short, back_at)
 
 
-def _room_at(window: Allowance) -> float:
-    return window.room_at
+def _may_use_room(turn: Turn, pin: Pin | None, state: State) -> bool:
+    """Return whether a conversation that has room may use it on this turn."""
+    if pin and pin.tier is Tier.CAPABLE and (pin.has_room or pin.gave_up_room):
+        return True
+    if pin and pin.was_guessed and turn.history.is_human_turn:
+        return True  # It would have had the room from the start, but for a wrong guess.
+    return state.conversation(turn).cache.is_cold(turn.prompt)
+
+
+def _held_back(room: Room, windows: list[Allowance], back_at: float | None) -> Pace:
+    """Return a pace that names the one of `windows` that will be without room the longest."""
+    tightest = max(windows, key=lambda window: window.room_at)
+    return Pace(room, tightest.name, round(tightest.used, 4), back_at)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from shunt_trio.config.routers import Pinned, Routing
 from shunt_trio.config.vocabulary import vocabularies
 from shunt_trio.routing.base import Decision, Models, Note, Plan, Release, Source, Tier, Turn
-from shunt_trio.routing.facts import Flipped, Scored, Stayed
+from shunt_trio.routing.facts import Detail, Flipped, Scored, Stayed
 from shunt_trio.routing.judging.capability import CapabilityQuestion
 from shunt_trio.routing.judging.judge import Judge
 from shunt_trio.routing.pace import Pace
@@ -43,6 +43,8 @@ class Choice(Struct, frozen=True):
     was_guessed: bool = False
     was_asked: bool = False
     release: Release = Release.EVIDENCE  # if the tier is only kept
+    batches_left: int = 0  # without a failure, until that release
+    detail: Detail | None = None
     is_open: bool = False  # a judge may decide, even though the source is not `FALL_OPEN`
     pace: Pace | None = None
 
@@ -93,7 +95,7 @@ class PinnedRouter(ABC):
                 final = Choice(
                     tier, Source.JUDGE, dwell, by_judge=True, was_guessed=choice.was_guessed
                 )
-            turn.facts.append(Scored(final.tier, final.source, signals))
+            turn.facts.append(Scored(final.tier, final.source, signals, final.pace, final.detail))
             return self._pin(turn, final, sequence)
 
         target = choice.tier.of(self._tiers)
@@ -132,7 +134,8 @@ class PinnedRouter(ABC):
             pin.owed_note = replaced.owed_note
             pin.moved_by, pin.moved_at = replaced.moved_by, replaced.moved_at
             if choice.source is Source.STICKY:
-                turn.facts.append(Stayed(pin.moved_by, pin.moved_at, choice.release))
+                stayed = Stayed(pin.moved_by, pin.moved_at, choice.release, choice.batches_left)
+                turn.facts.append(stayed)
 
         def delivered() -> None:
             """A turn that ran meanwhile may have taken the note over."""

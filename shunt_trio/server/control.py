@@ -15,6 +15,7 @@ from shunt_trio.cost.prices import Payer
 from shunt_trio.cost.prompt_cache import input_cost
 from shunt_trio.ledger import finding
 from shunt_trio.ledger.sessions import Session
+from shunt_trio.report import words
 from shunt_trio.routing.base import Key, Tier, whole_session
 from shunt_trio.routing.state import HAND_PIN_IDLE_SECONDS, HandPin
 from shunt_trio.server.exchange import Exchange
@@ -128,7 +129,8 @@ async def pin(gateway: Gateway, exchange: Exchange) -> None:
     else:
         tier, until = Tier(asked.tier), asked.seconds and now + asked.seconds
         lasting = f" for {duration(asked.seconds)}" if asked.seconds else ""
-        message = f"{session.label} is pinned to {tier}{lasting}. {_move(gateway, key, tier)}"
+        name = words.common_names(gateway.tier_names(), session.model)[tier]
+        message = f"{session.label} is pinned to {name}{lasting}. {_move(gateway, key, tier)}"
         pins.put(whole_session(key), HandPin(tier, now, until))
     gateway.saving.changed(whole_session(key))
     await exchange.respond(Response.json({"id": session.id, "message": message.strip()}))
@@ -176,9 +178,9 @@ def _move(gateway: Gateway, key: bytes, tier: Tier) -> str:
     conversation = gateway.state.conversations.get(Key(session.model, key))
     target = tier.of(tiers)
     if conversation is None or not conversation.cache.latest:
-        return f"Its next turn goes to {target}."
+        return "That holds from its next turn."
     if conversation.last_target == target:
-        return f"It is on {target} already, so this costs nothing."
+        return "It is there already, so this costs nothing."
     cache, now = conversation.cache, clock.now()
     there, here = (
         input_cost(backend, cache.size, cache.last_tokens(backend, now), cache.life)
@@ -186,7 +188,7 @@ def _move(gateway: Gateway, key: bytes, tier: Tier) -> str:
     )
     is_subscriber = session.latest and session.latest.payer is Payer.SUBSCRIPTION
     return (
-        f"On {target}, the {cache.size:,} tokens so far will cost about {_price(there)} on the"
+        f"There, the {cache.size:,} tokens so far will cost about {_price(there)} on the"
         f" next turn, against {_price(here)} if it stayed"
         + (" (list prices; your subscription pays)." if is_subscriber else ".")
     )

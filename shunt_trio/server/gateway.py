@@ -10,6 +10,7 @@ from shunt_trio.attempts.pools import Pools
 from shunt_trio.config import checks
 from shunt_trio.config.address import Address
 from shunt_trio.config.resolved import Config
+from shunt_trio.config.routers import ModelId
 from shunt_trio.cost import allowances
 from shunt_trio.cost.allowances import Allowance
 from shunt_trio.ledger.record import Record
@@ -18,10 +19,11 @@ from shunt_trio.ledger.sessions import Ledger
 from shunt_trio.net.client import OpenTransport
 from shunt_trio.net.transport import open_transport
 from shunt_trio.prefill.predictors import Predictors
+from shunt_trio.report import words
 from shunt_trio.report.log import log, log_turn
 from shunt_trio.report.metrics import Metrics
 from shunt_trio.report.status import ConfigStatus
-from shunt_trio.routing.base import whole_session
+from shunt_trio.routing.base import Tier, whole_session
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.state import State, wallet_keys
 from shunt_trio.server.admission import Capacity, Visitor
@@ -121,6 +123,12 @@ class Gateway:
         """Return the sender of a request, as judged by `config` or else by the one in force."""
         config = config or self.runtime.config
         return Visitor(config, exchange, knows_users=self._knows_users, secret=self._owner_secret)
+
+    def tier_names(self) -> dict[ModelId, dict[Tier, str]]:
+        """Return what people call the two models of each router that has tiers."""
+        dispatcher = self.runtime.dispatcher
+        tiers = {model: dispatcher.tiers(model) for model in dispatcher.routers}
+        return {model: words.names_by_tier(pair) for model, pair in tiers.items() if pair}
 
     def budget(self) -> list[Allowance]:
         budget = self.runtime.config.file.budget

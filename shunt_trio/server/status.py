@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from urllib.parse import parse_qs
 
 import trio
@@ -9,9 +10,11 @@ from msgspec.structs import replace
 
 from shunt_trio import __version__, clock
 from shunt_trio.attempts.pools import Standing
+from shunt_trio.config.secrets import shown
+from shunt_trio.config.upstreams import Account
 from shunt_trio.cost.allowances import Allowance
 from shunt_trio.ledger.sessions import DAYS, MAX_SESSIONS
-from shunt_trio.report import metrics, words
+from shunt_trio.report import metrics
 from shunt_trio.report.page import live_page
 from shunt_trio.report.status import (
     AccountState,
@@ -29,6 +32,7 @@ from shunt_trio.server import control
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.text import duration, printable, short_id
+from shunt_trio.upstream.plan.files import LoginFile
 from shunt_trio.wire.headers import JSON
 from shunt_trio.wire.rawjson import is_string
 from shunt_trio.wire.response import ApiError, Response
@@ -121,8 +125,34 @@ def _account(standing: Standing) -> AccountStatus:
     return AccountStatus(standing.upstream, standing.name, standing.is_login, state, detail, limits)
 
 
+def _refused_credentials(gateway: Gateway, now: float) -> Iterator[str]:
+    """Yield what to do about each key or login of the gateway's that has just been refused.
+
+    The other tier or another account may be serving in its place, so no turn need have failed.
+    """
+    for subject, cooldown in gateway.pools.cooldowns.in_force(now):
+        upstream = gateway.runtime.config.upstreams.get(subject.upstream)
+        if not cooldown.is_unauthorized or upstream is None:
+            continue
+        if upstream.logins and subject.account:
+            remedy = LoginFile(upstream.logins.folder, subject.account).remedy
+            yield printable(f"{upstream.name} needs a login: {remedy}")
+        for account in upstream.accounts:
+            if account.name == subject.account:
+                yield printable(_refused_key(upstream.name, account))
+
+
+def _refused_key(upstream: str, account: Account) -> str:
+    if not account.key:
+        return f"{upstream} has no key: {account.missing}"
+    if account.variable:
+        return f"{upstream} refused the key in {shown(account.variable)}"
+    return f"{upstream} refused its key {account.name}".strip()
+
+
 def _overview(gateway: Gateway) -> Overview:
-    now, state, dispatcher = clock.now(), gateway.state, gateway.runtime.dispatcher
+    """Return all that `/status` and the status line show besides the ledger."""
+    now, state = clock.now(), gateway.state
     windows: list[tuple[str | None, Allowance]] = [
         (key.model, window)
         for key, subscription in state.subscriptions.latest(MAX_SUBSCRIPTIONS_SHOWN)
@@ -130,8 +160,7 @@ def _overview(gateway: Gateway) -> Overview:
         if now < window.resets_at and not key.agent
     ]
     windows += [(None, window) for window in gateway.budget()]
-    tiers = {model: dispatcher.tiers(model) for model in dispatcher.routers}
-    names = {model: words.names_by_tier(pair) for model, pair in tiers.items() if pair}
+    names = gateway.tier_names()
     notice, config = gateway.saving.notice, gateway.config_status
     return Overview(
         started_at=gateway.started_at,
@@ -143,11 +172,11 @@ def _overview(gateway: Gateway) -> Overview:
             for (upstream, account), seconds in gateway.pools.cooling(now).items()
         ],
         allowances=[
-            Window(w.name, w.used, _reset(w), w.has_room(now), upstream, w.dollars)
+            Window(w.name, w.used, _reset(w), w.has_room(now), upstream, w.dollars, w.models)
             for upstream, w in windows
         ],
         reset_allowances=[
-            Window(window.name, 0.0, _reset(window), has_room=True, upstream=key.model)
+            Window(window.name, 0.0, _reset(window), True, key.model, models=window.models)
             for key, subscription in state.subscriptions.latest(MAX_SUBSCRIPTIONS_SHOWN)
             for window in subscription.windows
             if now >= window.resets_at and not key.agent
@@ -157,6 +186,7 @@ def _overview(gateway: Gateway) -> Overview:
             for each in gateway.running.values()
             if not each.turn.is_probe
         ],
+        refused_credentials=list(_refused_credentials(gateway, now)),
         refused_turns=gateway.refused_turns,
         store_problem=gateway.saving.problem,
         is_budget_incomplete=any(

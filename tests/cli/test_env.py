@@ -156,7 +156,7 @@ async def test_the_status_line_keeps_its_token_from_argv_and_proxies(
     done = await user.run(
         shutil.which(shell), "-c", command, env=env, stdin=b'{"session_id": "s1"}'
     )
-    assert done.stdout.startswith("sonnet-4-6 ↓")
+    assert done.stdout.startswith("Sonnet 4.6 ↓")
     assert "dummy" not in command + (user.home / "argv").read_text()
     assert proxy.seen == []
 

@@ -21,10 +21,10 @@ async def test_sessions_show_their_tier_source_turns_spend_and_saving(user, laun
         await shunt.turn(request(notation), headers(session))
     shown = await user.shunt("status")
     assert str(user.config) in shown
-    assert re.search(r"32 days +3 turns · paid \$0\.\d\d · est\. \d+% \w+, 33% on capable", shown)
+    assert re.search(r"32 days +3 turns · paid \$0\.\d\d · est\. \d+% [\w ]+, 33% on Opus", shown)
     newer, older = shown.splitlines()[-2:]
-    assert re.fullmatch(r"\w{8} +↑ opus-4-8 +2 +\$\S+ +\d+s +▃█ +tools failing", newer)
-    assert re.fullmatch(r"\w{8} +↓ sonnet-4-6 +1 +\$\S+ +\d+s +▃ +routine", older)
+    assert re.fullmatch(r"\w{8} +↑ Opus 4.8 +2 +\$\S+ +\d+s +▃█ +tools failing", newer)
+    assert re.fullmatch(r"\w{8} +↓ Sonnet 4.6 +1 +\$\S+ +\d+s +▃ +routine", older)
     report = json.loads(await user.shunt("status", "--json"))
     assert [session["turns"] for session in report["sessions"]] == [2, 1]
 

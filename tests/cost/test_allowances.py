@@ -88,7 +88,7 @@ async def test_a_budget_gives_room_only_if_the_router_says_so(pace, subscriber, 
 
 async def test_a_subscriber_sees_windows_and_no_dollars():
     rig = await having_heard(h5=(0.34, HOUR), d7=(0.12, 99 * HOUR))
-    assert await rig.line("earlier") == "opus-4-8 ↑ on pace · 5h 34% · 7d 12% · 100% on capable\n"
+    assert await rig.line("earlier") == "Opus 4.8 ↑ on pace · 5h 34% · 7d 12% · 100% on Opus\n"
     status = await rig.status()
     assert (status["paid"], status["subscription"]) == (0, pytest.approx(rig.billing.total))
 

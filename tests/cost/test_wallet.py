@@ -1,45 +1,25 @@
 """Who pays: a Console sign-in, a subscription, its overage, a guest, or nobody."""
 
-import time
-
 import pytest
 import trio
 
+from tests.cost.logins import (
+    ADAPTIVE,
+    CONSOLE,
+    FABLE,
+    HOUR,
+    NO_MONEY,
+    TOKEN,
+    overage,
+    signed_in,
+    unified,
+    window,
+)
 from tests.ledger.stored import running
 from tests.routing.rig import AUTH, FAILING, Rig
 from tests.support.anthropic_streams import error, limit_headers, refusal, reply
 from tests.support.configs import OPUS, SONNET, TODAYS, table, tiers, upstream
 from tests.support.conversation import LONG_MARKER, MARKER, headers, history, login, request
-
-ADAPTIVE = tiers("adaptive", **TODAYS)
-NO_MONEY = table("[budget]", day=0)
-FABLE = "claude-fable-5-2"
-HOUR = 3600
-TOKEN = {"x-shunt-token": "gateway-token"}
-CONSOLE = {"token": "console-login", "marker": MARKER}
-
-
-def unified(**said):
-    """A subscription's headers, by the ends of their names."""
-    return {f"anthropic-ratelimit-unified-{k.replace('_', '-')}": str(v) for k, v in said.items()}
-
-
-def overage(seconds=HOUR):
-    said = unified(overage_in_use="true", reset=round(time.time() + seconds))
-    return limit_headers(h5=(0.1, 4 * HOUR)) | said
-
-
-def window(name, used, seconds=100 * HOUR):
-    """The usual five-hour window, and one more."""
-    start = f"anthropic-ratelimit-unified-{name}"
-    more = {f"{start}-utilization": str(used), f"{start}-reset": str(round(time.time() + seconds))}
-    return limit_headers(h5=(0.1, 4 * HOUR)) | more
-
-
-async def signed_in(rig, messages="", session="session-1", model="claude-auto", more=(), **who):
-    """A turn with a Claude login, which is a subscriber's unless `who` says otherwise."""
-    said, fields = login(**who)
-    return await rig.turn(request(messages, model, **fields), headers(session) | said | dict(more))
 
 
 async def paid_and_covered(rig):

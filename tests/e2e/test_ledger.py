@@ -177,7 +177,7 @@ async def test_shunt_pin_finds_the_session_of_its_client_or_of_its_folder(tmp_pa
         pin = ("pin", "--bind", shunt.url.removeprefix("http://"))
         assert "no session matches this folder" in await user.refusal(*pin, "capable")
         await shunt.http.post("/hooks", json={"session_id": "here", "cwd": str(tmp_path)})
-        assert "pinned to capable for 30m" in await user.shunt(*pin, "capable", "--for", "30m")
+        assert "pinned to Opus for 30m" in await user.shunt(*pin, "capable", "--for", "30m")
         await user.shunt(*pin, "efficient", env={"CLAUDE_CODE_SESSION_ID": "inside"})
         for session in ("here", "inside"):
             await shunt.turn(request("Bash! Bash!" * (session == "inside")), headers(session))

@@ -37,13 +37,14 @@ async def line(shunt, body=INPUT):
     ("turns", "expected"),
     [
         ([], "shunt · no turns yet"),
-        ([request()], "sonnet-4-6 ↓ routine · $0.30 · est. 40% saved, 0% on capable"),
-        ([request(TROUBLE)], "opus-4-8 ↑ tools failing · $0.50 · 100% on capable"),
-        ([request(model=CAPABLE)], "opus-4-8 · $0.50"),
+        ([request()], "Sonnet 4.6 ↓ routine · $0.30 · est. 40% saved, 0% on Opus"),
+        ([request(TROUBLE)], "Opus 4.8 ↑ tools failing · $0.50 · 100% on Opus"),
+        ([request(model=CAPABLE)], "Opus 4.8 · $0.50"),
         ([request(model="mystery")], "mystery · $0.00 and 1 unpriced turn"),
         (
             [request(), request(model="mystery")],
-            "mystery · $0.30 and 1 unpriced turn · 0% on capable",
+            "mystery · no longer routed (/model claude-auto goes back) · $0.30 and"
+            " 1 unpriced turn · 0% on Opus",
         ),
         ([request(model="a\x1b[31m\n\x9b\u202eb")], "a[31mb · $0.00 and 1 unpriced turn"),
     ],
@@ -58,8 +59,8 @@ async def test_the_status_line_says_who_answered_why_and_at_what_cost(turns, exp
 @pytest.mark.parametrize(
     ("capable", "efficient", "ending"),
     [
-        (EFFICIENT, CAPABLE, "$0.50 · est. 67% dearer, 0% on capable"),
-        ("mystery", EFFICIENT, "$0.30 · 0% on capable"),
+        (EFFICIENT, CAPABLE, "$0.50 · est. 67% more than Sonnet alone, 0% on Sonnet"),
+        ("mystery", EFFICIENT, "$0.30 · 0% on mystery"),
     ],
 )
 async def test_a_negative_or_unknown_saving_is_shown_as_it_is(capable, efficient, ending):
@@ -73,7 +74,7 @@ async def test_sub_agents_and_side_requests_add_to_the_cost_but_do_not_take_the_
     shunt = gateway()
     await shunt.turn(request(TROUBLE), headers())
     await shunt.turn(request(model=EFFICIENT), headers(**hints))
-    assert (await line(shunt)).startswith("opus-4-8 ↑ tools failing · $0.80")
+    assert (await line(shunt)).startswith("Opus 4.8 ↑ tools failing · $0.80")
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ async def test_the_line_names_the_backend_and_not_its_alias():
     alias = configs.table("[[routes]]", model="big", provider="anthropic", upstream_model=CAPABLE)
     shunt = gateway(config=alias)
     await shunt.turn(request(model="big"), headers())
-    assert await line(shunt) == "opus-4-8 · $0.50"
+    assert await line(shunt) == "Opus 4.8 · $0.50"
 
 
 async def test_a_refused_config_is_flagged(launch):

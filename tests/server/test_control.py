@@ -68,12 +68,12 @@ async def test_a_pin_moves_that_session_alone_and_says_what_it_costs(which):
     rig = await two_sessions()
     tokens = rig.billing.charges[0].prompt
     assert await pin(rig, "capable", **which) == (
-        f"api aaaa1111 is pinned to capable. On {CAPABLE}, the {tokens:,} tokens so far will"
+        f"api aaaa1111 is pinned to Opus. There, the {tokens:,} tokens so far will"
         " cost about $0.63 on the next turn, against $0.03 if it stayed."
     )
-    assert "next turn pinned to capable" in await rig.line(FIRST)
+    assert "next turn pinned to Opus" in await rig.line(FIRST)
     assert await rig.route(QUIET, FIRST) == (CAPABLE, "pinned")
-    assert (await rig.line(FIRST)).startswith("opus-4-8 ↑ pinned · $")
+    assert (await rig.line(FIRST)).startswith("Opus 4.8 ↑ pinned · $")
     assert await rig.route(QUIET, SECOND) == (EFFICIENT, "fall_open")
 
 
@@ -159,14 +159,14 @@ def test_every_source_has_words():
     fields = {"n": 1, "at": 0, "target": "", "status": 200, "prompt": 0, "output": 0}
     for source in Source:
         brief, sentence = reason(Entry(**fields, cost=0, baseline=0, source=source))
-        assert "_" not in brief and sentence.endswith(".")
+        assert not set("_{}") & set(brief + sentence) and sentence.endswith(".")
 
 
 async def test_staying_up_says_what_sent_it_up_and_what_brings_it_down():
     rig = Rig(ADAPTIVE)
     await rig.sources(FAILING, f"{FAILING} Edit")
     assert re.fullmatch(
-        r"since \d\d:\d\d \(tools failing\), until tools stop failing", (await why(rig))[0]
+        r"since \d\d:\d\d \(tools failing\), for 4 more tool rounds", (await why(rig))[0]
     )
 
 

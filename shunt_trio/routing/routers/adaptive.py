@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from shunt_trio.config.routers import Adaptive
 from shunt_trio.cost.prompt_cache import input_cost
 from shunt_trio.routing.base import Release, Source, Tier, Turn, whole_session
+from shunt_trio.routing.facts import Detail
 from shunt_trio.routing.pace import Room, pace_of
 from shunt_trio.routing.pinned import Choice, PinnedRouter
 from shunt_trio.routing.signals import Signals, batch_failed, estimate
@@ -45,13 +46,14 @@ class AdaptiveRouter(PinnedRouter):
         is_prompt = turn.history.is_human_turn
         pace = pace_of(turn, pin, self._capable[0], self._rules, self._state)
         was_asked = self._prompt_asks(turn, pin, is_prompt=is_prompt)
+        ask = Detail.ULTRATHINK if was_asked else self._mode_that_asks(turn)
         is_up = bool(pin and pin.tier is Tier.CAPABLE)
         gave_up_room = bool(pin and (pin.has_room or pin.gave_up_room)) and not pace.room.is_used
         # Once a conversation has lost its room, failures from before then do not keep it up.
         is_let_go = gave_up_room and (is_prompt or not is_up) and not _has_just_failed(turn)
 
-        if self._rules.follow_asks and (was_asked or self._mode_asks(turn)):
-            choice = Choice(Tier.CAPABLE, Source.ASKED, was_asked=was_asked)
+        if self._rules.follow_asks and ask:
+            choice = Choice(Tier.CAPABLE, Source.ASKED, was_asked=was_asked, detail=ask)
         elif pace.room.is_used:
             choice = Choice(Tier.CAPABLE, Source.ON_PACE)
         elif pace.room is Room.NEAR_LIMIT and not is_up:
@@ -61,6 +63,8 @@ class AdaptiveRouter(PinnedRouter):
         else:
             choice = self._by_tool_calls(turn, signals, pin if is_up else None)
             gave_up_room = gave_up_room and is_up
+            if gave_up_room and choice.source is Source.STICKY:
+                choice = replace(choice, release=Release.CLEAN_PROMPT, batches_left=0)
 
         if choice.tier is Tier.EFFICIENT and pace.room.is_lacking:
             source = Source.NEAR_LIMIT if pace.room is Room.NEAR_LIMIT else Source.OFF_PACE
@@ -80,34 +84,48 @@ class AdaptiveRouter(PinnedRouter):
         if new.demands_capable:
             if up or new.source is Source.OVERRIDE or _fails_often(turn) or self._is_cheap(turn):
                 return Choice(new.tier, new.source, by_judge=bool(up and up.by_judge))
-            return Choice(Tier.EFFICIENT, Source.FALL_OPEN)
+            return Choice(Tier.EFFICIENT, Source.FALL_OPEN, detail=Detail.MOVE_TOO_COSTLY)
         if not up:
             return Choice(new.tier, new.source)
         if up.by_judge and not turn.history.is_human_turn:
             return Choice(Tier.CAPABLE, Source.STICKY, by_judge=True, release=Release.NEXT_PROMPT)
-        has_settled = self._has_settled(turn)
-        if has_settled and self._can_return(turn):
+        batches_left = self._batches_to_settle(turn)
+        if not batches_left and self._can_return(turn):
             return Choice(Tier.EFFICIENT, Source.SETTLED)
         if self._state.conversation(turn).cache.has_expired(turn.now):
             return Choice(Tier.EFFICIENT, Source.CACHE_COLD)
-        release = Release.COLD_CACHE if has_settled else Release.CLEAN_BATCHES
-        return Choice(Tier.CAPABLE, Source.STICKY, by_judge=up.by_judge, release=release)
+        return Choice(
+            Tier.CAPABLE,
+            Source.STICKY,
+            by_judge=up.by_judge,
+            release=Release.CLEAN_BATCHES if batches_left else Release.COLD_CACHE,
+            batches_left=batches_left,
+        )
 
     def settling(self, turn: Turn) -> None:
+        """Remember whether the session is in plan mode, which a tool may just have changed."""
         if (is_planning := self._is_planning(turn)) is not None:
             self._state.plan_mode.put(whole_session(turn.hints.session), is_planning)
 
     def _prompt_asks(self, turn: Turn, pin: Pin | None, *, is_prompt: bool) -> bool:
-        """`ultrathink` holds until the next prompt. The summary after a compaction is none."""
-        if not is_prompt or turn.hints.compacted:
+        """Return whether the current prompt says `ultrathink`.
+
+        The pin remembers that, since a compaction replaces the prompt with a summary. Without a
+        pin, as after an idle hour, the prompt is looked up in the history.
+        """
+        if turn.hints.compacted or (pin and not is_prompt):
             return bool(pin and pin.was_asked)
-        said = (b for b in next(turn.history.latest("user")).blocks if not b.is_reminder)
+        prompts = (message for message in turn.history.latest("user") if message.is_human)
+        said = (block for block in next(prompts, Message()).blocks if not block.is_reminder)
         return any(block.says_ultrathink for block in said)
 
-    def _mode_asks(self, turn: Turn) -> bool:
-        hints = turn.hints
-        is_planning = hints.is_planning or hints.agent_type == "Plan" or self._is_planning(turn)
-        return is_planning or turn.request.effort in _HIGH_EFFORTS
+    def _mode_that_asks(self, turn: Turn) -> Detail | None:
+        """Return the client's setting that asks for the capable tier, if there is one."""
+        if turn.hints.agent_type == "Plan":
+            return Detail.PLAN_AGENT
+        if turn.hints.is_planning or self._is_planning(turn):
+            return Detail.PLAN_MODE
+        return Detail.HIGH_EFFORT if turn.request.effort in _HIGH_EFFORTS else None
 
     def _is_planning(self, turn: Turn) -> bool | None:
         """Hooks tell the mode at each prompt, and tools change it between. None without hooks."""
@@ -138,9 +156,13 @@ class AdaptiveRouter(PinnedRouter):
         up, down = costs
         return up is None or down is None or up - down <= self._rules.cheap_move_dollars
 
-    def _has_settled(self, turn: Turn) -> bool:
+    def _batches_to_settle(self, turn: Turn) -> int:
+        """Return how many more batches must pass before the latest failure is far enough back."""
         count = min(self._rules.settle_turns, turn.history.depth)
-        return not any(map(batch_failed, islice(turn.history.latest_batches(), count)))
+        for clean, batch in enumerate(islice(turn.history.latest_batches(), count)):
+            if batch_failed(batch):
+                return self._rules.settle_turns - clean
+        return 0
 
     def _can_return(self, turn: Turn) -> bool:
         """Whether coming down would keep the cache in reach, or there is none to lose."""

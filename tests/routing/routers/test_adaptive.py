@@ -285,6 +285,13 @@ async def test_ultrathink_asks_until_the_next_prompt():
     assert await rig.sources(*histories) == "asked asked settled"
 
 
+async def test_ultrathink_lasts_through_a_tool_call_that_outlasts_the_pin(autojump_clock):
+    rig = Rig(adaptive())
+    await rig.route(history("", "Ultrathink, then fix it."))
+    await trio.sleep(7200)
+    assert await rig.sources(history("Bash", "Ultrathink, then fix it.")) == "asked"
+
+
 async def test_ultrathink_lasts_through_a_compaction():
     rig = Rig(adaptive())
     await rig.route(history("", "Ultrathink, then fix it."))

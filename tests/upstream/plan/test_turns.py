@@ -203,5 +203,8 @@ async def test_the_other_tier_serves_while_a_login_is_revoked_and_no_longer(tmp_
     plan.sign_in()
     plan.chatgpt.grants[0].is_revoked = True
     assert [(await plan.turn(request())).route for _ in range(2)] == [(CAPABLE, "fallback")] * 2
+    asking = ("POST", "/statusline", {"session_id": "session-1"})
+    assert b"run `shunt login chatgpt-plan" in (await plan.shunt.request(*asking)).body
     plan.sign_in()
     assert (await plan.turn(request())).route[0] == "plan"
+    assert b"login" not in (await plan.shunt.request(*asking)).body

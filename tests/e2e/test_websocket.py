@@ -1,6 +1,5 @@
 """The real clients, through a real gateway, to an upstream that has WebSockets."""
 
-import json
 import re
 
 from tests.cli.commands import User
@@ -40,7 +39,7 @@ def check_the_work(project):
     assert (project / "steps").read_text().split()[-1] == "19"
 
 
-async def test_claude_code_continues_nine_turns_in_ten_and_the_model_sees_no_difference(
+async def test_claude_code_continues_every_turn_but_the_first_and_the_model_sees_no_difference(
     claude, serve, launch
 ):
     asked = []
@@ -59,9 +58,8 @@ async def test_claude_code_continues_nine_turns_in_ten_and_the_model_sees_no_dif
         asked.append(api.asked)
         if websocket:
             metrics = (await shunt.http.get("/metrics")).text
-            print(api.hows, [each.size for each in api.asked])
             continued = float(re.search(r'sent="continued"} (\S+)', metrics)[1])
-            assert continued == api.hows.count("continued") >= 0.9 * (STEPS + 1)
+            assert continued == api.hows.count("continued") == STEPS
             shunt.process.terminate()  # An idle socket must not hold up a shutdown.
             assert await shunt.process.wait() == 0
 
@@ -99,7 +97,6 @@ async def test_dropped_sockets_a_change_of_tier_and_a_refreshed_login_lose_no_tu
 
     outcome = await claude.run(shunt.url, "Do the task.")
 
-    print(json.dumps([played, api.hows]))
     assert (outcome["result"], len(played)) == ("All done.", STEPS + 1)
     assert api.refusals == chatgpt.refusals == above.handler.refusals == []
     check_the_work(claude.project)

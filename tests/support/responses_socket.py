@@ -51,11 +51,15 @@ def as_input(item):
 
 
 def as_the_model_sees(body):
-    """Return a request without the spelling of its calls' arguments."""
-    items = [
-        item | {"arguments": json.loads(item["arguments"])} if "arguments" in item else item
-        for item in body["input"]
-    ]
+    """Return a request with its calls' arguments parsed, and their defaults filled in."""
+    schemas = {tool["name"]: tool["parameters"] for tool in body.get("tools", ())}
+    items = []
+    for item in body["input"]:
+        if item["type"] == "function_call":
+            properties = schemas[item["name"]].get("properties", {}).items()
+            defaults = {name: each["default"] for name, each in properties if "default" in each}
+            item = item | {"arguments": defaults | json.loads(item["arguments"])}
+        items.append(item)
     return body | {"input": items}
 
 
@@ -213,8 +217,10 @@ class Socket:
 
     async def _answer(self, text):
         body = json.loads(text)
+        # The SDK has no type for `client_metadata`, but Codex CLI sends it to OpenAI.
         unknown = body.keys() - ResponseCreate.__annotations__.keys() - {"client_metadata"}
         require(not unknown, f"unknown members {sorted(unknown)}")
+        body.pop("client_metadata", None)
         require(body.pop("type", None) == "response.create", "not a response.create")
         require(not body.keys() & {"stream", "background"}, "a member that only HTTP has")
         if trio.current_time() >= self.expires_at:

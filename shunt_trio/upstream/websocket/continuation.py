@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from msgspec import Raw, Struct, json
 
-from shunt_trio.wire.rawjson import ABSENT, elements, encode, view
+from shunt_trio.wire.rawjson import ABSENT, elements, encode, updated, view
 
 MAX_BODY_BYTES = 16 << 20  # Making a frame takes several copies of the body.
 
@@ -19,7 +19,27 @@ MAX_BODY_BYTES = 16 << 20  # Making a frame takes several copies of the body.
 _SERVER_STATE = ("previous_response_id", "conversation", "background")
 # These would mean something on a WebSocket that they do not mean over HTTP.
 _SOCKET_FIELDS = ("type", "generate", "stream_id")
+# Codex CLI's telemetry. It goes with every frame, and its members come in a new order each time.
+_UNSEEN_BY_THE_MODEL = {"client_metadata": None}
 _NOTHING: tuple[object, ...] = (None, "", [])
+
+
+# For each function by its name, the JSON of each default value that its parameters declare.
+_Defaults = dict[str, dict[str, bytes]]
+
+
+class _Parameter(Struct):
+    default: Raw = ABSENT
+
+
+class _Parameters(Struct):
+    properties: dict[str, Raw] = {}
+
+
+class _Tool(Struct):
+    name: str = ""
+    parameters: _Parameters | None = None
+    tools: "list[_Tool]" = []  # of a namespace
 
 
 class Previous(Struct, frozen=True):
@@ -40,10 +60,11 @@ class Sending(Struct, frozen=True):
     fields: bytes
     input_count: int
     input: bytes
+    defaults: _Defaults
 
     def answered(self, response_id: str, output: Sequence[Raw]) -> Previous:
         """Return what the next turn needs to continue from the response to this request."""
-        meaning = _digest_of_meaning(output)
+        meaning = _digest_of_meaning(output, self.defaults)
         return Previous(
             response_id, self.fields, self.input_count, self.input, len(output), meaning
         )
@@ -79,21 +100,36 @@ class Body(Struct, frozen=True):
 
         The message continues from `previous` if that is safe.
         """
-        fields = hashlib.sha256(encode(self.fields)).digest()
+        fields = hashlib.sha256(encode(updated(self.fields, _UNSEEN_BY_THE_MODEL))).digest()
+        defaults = _defaults_of(self.fields.get("tools", ABSENT))
         start, whole = _digests(self.items, previous.input_count if previous else 0)
         message: dict[str, object] = {**self.fields, "type": "response.create", "input": self.items}
-        new = self._new_items(previous, fields, start) if previous else []
+        new: list[Raw] = []
+        if previous and (fields, start) == (previous.fields, previous.input):
+            new = self._items_after(previous, defaults)
         if previous and new:
             message |= {"previous_response_id": previous.response_id, "input": new}
-        return encode(message).decode(), Sending(bool(new), fields, len(self.items), whole)
+        sending = Sending(bool(new), fields, len(self.items), whole, defaults)
+        return encode(message).decode(), sending
 
-    def _new_items(self, previous: Previous, fields: bytes, start: bytes) -> list[Raw]:
-        """Return the items that follow `previous`, or none if this body does not extend it."""
-        if (fields, start) != (previous.fields, previous.input):
-            return []
+    def _items_after(self, previous: Previous, defaults: _Defaults) -> list[Raw]:
+        """Return the items that follow the previous output, or none if that output is not there."""
         end = previous.input_count + previous.output_count
         returned = self.items[previous.input_count : end]
-        return self.items[end:] if _digest_of_meaning(returned) == previous.output else []
+        return self.items[end:] if _digest_of_meaning(returned, defaults) == previous.output else []
+
+
+def _defaults_of(tools: Raw) -> _Defaults:
+    """Return the defaults that a request's tools declare."""
+    defaults: _Defaults = {}
+    for tool in view(tools, list[_Tool]) or []:
+        for function in tool.tools or [tool]:
+            properties = function.parameters.properties if function.parameters else {}
+            stated = {name: view(schema, _Parameter) for name, schema in properties.items()}
+            values = {name: bytes(each.default) for name, each in stated.items() if each}
+            # Two namespaces may each have a function of this name, with different defaults.
+            defaults[function.name] = {} if function.name in defaults else values
+    return defaults
 
 
 def _is_utf8(text: bytes) -> bool:
@@ -116,21 +152,22 @@ def _digests(items: list[Raw], count: int) -> tuple[bytes, bytes]:
     return digests[0], digests[1]
 
 
-def _digest_of_meaning(items: Sequence[Raw]) -> bytes:
+def _digest_of_meaning(items: Sequence[Raw], defaults: _Defaults) -> bytes:
     """Return a digest that is the same for output items as received and as sent back."""
     hasher = hashlib.sha256()
     for item in items:
         try:
-            hasher.update(json.encode(_meaning(json.decode(item)), order="sorted"))
+            hasher.update(json.encode(_meaning(json.decode(item), defaults), order="sorted"))
         except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
             hasher.update(item)  # An odd item is the same only if its bytes are.
     return hasher.digest()
 
 
-def _meaning(item: Any) -> object:
+def _meaning(item: Any, defaults: _Defaults) -> object:
     """Return an item without what differs between its two forms and tells the model nothing.
 
-    That is its status, its id, empty members, and how its text or arguments are spelled.
+    That is its status, its id, empty members, and how its text or arguments are spelled. It is also
+    an argument that has its default value: Claude Code adds `"replace_all": false` to an edit.
     """
     item = _filled(item)
     item.pop("status", None)
@@ -144,7 +181,10 @@ def _meaning(item: Any) -> object:
     elif kind == "reasoning":  # A client of Messages keeps the summary's parts as one text.
         item["summary"] = "\n\n".join(part["text"] for part in item.get("summary", []))
     elif kind == "function_call":
-        item["arguments"] = json.decode(item.get("arguments", "{}"))
+        given, usual = json.decode(item.get("arguments", "{}")), defaults.get(item["name"], {})
+        item["arguments"] = {
+            name: value for name, value in given.items() if encode(value) != usual.get(name)
+        }
     return item
 
 

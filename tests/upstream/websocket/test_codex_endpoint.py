@@ -31,8 +31,9 @@ def output_of(received, stream):
 async def test_turns_are_continued_and_counted(stream, returned, autojump_clock):
     async with running() as rig:
         items = [PROMPT]
-        for _ in range(3):
-            output = output_of(await post(rig, items, stream=stream), stream)
+        for turn in range(3):
+            received = await post(rig, items, stream=stream, client_metadata={"turn": str(turn)})
+            output = output_of(received, stream)
             result = {"type": "function_call_output", "call_id": output[-1]["call_id"]}
             items += [*map(returned, output), result | {"output": "ok"}]
         assert await rig.counted() == [2, 1, 0]

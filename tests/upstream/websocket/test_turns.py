@@ -69,6 +69,18 @@ async def test_after_any_change_everything_is_sent_on_the_same_socket(change, au
         assert (rig.api.hows, rig.api.handshakes) == (["whole", "continued"] * 2, 1)
 
 
+@pytest.mark.parametrize(("value", "how"), [(False, "continued"), (True, "whole"), (0, "whole")])
+async def test_a_client_may_spell_out_an_arguments_default(value, how, autojump_clock):
+    schema = {"type": "object", "properties": {"all": {"type": "boolean", "default": False}}}
+    tools = [tool("Bash") | {"input_schema": schema}]
+    async with running() as rig:
+        agent = Agent(rig.shunt)
+        await agent.turn(tools=tools)
+        agent.messages[-2]["content"][2]["input"]["all"] = value
+        await agent.turn(tools=tools)
+        assert rig.api.hows == ["whole", how]
+
+
 @pytest.mark.parametrize("type", ["output_item.done", "completed"])
 async def test_an_answer_whose_items_are_not_all_known_is_not_continued(type, autojump_clock):
     """The client gets the second message from its deltas, or from the final `output`."""

@@ -333,7 +333,7 @@ async def test_a_button_pins_its_session_alone_and_shows_what_the_gateway_said(p
     page.enter("sesame")
     page.wait_for("3 sessions")
     page.click(".session:nth-child(2) [value=capable]")
-    page.wait_for("aaaa1111 is pinned to capable. On claude-opus-4-8")
+    page.wait_for("aaaa1111 is pinned to Opus. There, the")
     page.wait("document.querySelector('[value=capable][aria-pressed=true]')")
     assert page.texts(".pins [aria-pressed=true]") == ["auto", "Opus"]
     assert await sources() == ["pinned", "no_signal"]

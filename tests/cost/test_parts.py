@@ -42,6 +42,10 @@ def test_what_a_miss_cost_moves_from_new_input_to_rewrites():
     assert parts_of(usage, miss=miss) == pytest.approx((0, 5.2, 4.8, 0, 0, 0))
 
 
+def test_an_answer_that_was_not_billed_has_no_parts():
+    assert split(PRICES, Usage(input=5, searches=2), 0.0) == Parts()
+
+
 def test_the_cost_of_a_model_that_has_lost_its_price_is_all_other():
     assert split(None, Usage(input=5), 2.0) == Parts(other=2.0)
     assert cost_above_read(None, Usage(input=5), 5) is None

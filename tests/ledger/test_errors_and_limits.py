@@ -108,3 +108,23 @@ async def test_what_was_used_in_a_pause_or_on_another_account_is_no_sessions(sus
     await rig.subscriber(session=SESSION)
     assert (await why(rig))["limit_use"] == {}
     assert "about 5% of the week was used elsewhere" in (await usage(rig, "day"))["notes"][1]
+
+
+async def test_a_period_counts_only_its_own_share_of_the_limit(suspend):
+    rig = Rig(ADAPTIVE)
+    for week in (0.10, 0.15):
+        await subscribers_turn(rig, SESSION, week)
+    suspend(300)
+    await subscribers_turn(rig, SESSION, 0.16)
+    assert (await usage(rig, "session", "1m"))["total"]["limit_use"]["7d"] == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize("is_guest", [True, False], ids=["a guest's", "overage"])
+async def test_a_guests_turns_and_overage_use_none_of_the_owners_limit(monkeypatch, is_guest):
+    monkeypatch.setattr(Visitor, "is_guest", is_guest)
+    rig = Rig(ADAPTIVE)
+    overage = {} if is_guest else {"anthropic-ratelimit-unified-overage-in-use": "true"}
+    for week in (0.10, 0.15):
+        rig.api.headers = limit_headers(d7=(week, 86_400)) | overage
+        await rig.subscriber(session=SESSION)
+    assert (await why(rig))["limit_use"] == {}

@@ -33,6 +33,18 @@ def test_a_rise_across_ten_minutes_without_a_turn_was_used_elsewhere(gap, user):
     assert shares(*turns) == {user: 0.2, "b": 0.01}
 
 
+def test_the_time_for_which_a_turn_runs_is_no_gap():
+    meter = Meter.starting_at(WindowReading(b"", "7d", 0.25, WEEK, 0), 0)
+    for sent_at, used in ((10, 0.5), (910, 0.75)):
+        reading = WindowReading(b"", "7d", used, WEEK, sent_at)
+        assert meter.count(reading, "a", 1, ended_at=sent_at + 890) == [("a", 0.25)]
+
+
+def test_several_slow_turns_in_a_row_count_no_rise_twice():
+    turns = [(3, "a", 1, 0.2), (1, "a", 1, 0.1), (2, "a", 1, 0.1), (4, "a", 1, 0.2)]
+    assert shares(*turns) == {"a": 0.1}
+
+
 def test_turns_without_a_price_share_a_rise_equally():
     assert shares((1, "a", 0, 0.1), (2, "b", 0, 0.12)) == {"a": 0.01, "b": 0.01}
 

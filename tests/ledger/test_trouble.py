@@ -2,6 +2,7 @@
 
 import shutil
 import sqlite3
+import threading
 import time
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
@@ -9,6 +10,7 @@ from datetime import UTC, datetime
 import pytest
 import trio
 
+from shunt_trio.ledger.store import Store
 from shunt_trio.server import saving
 from tests.ledger.stored import ADAPTIVE, a_new_process, running, turns_in, until, use
 from tests.routing.rig import FAILING, QUIET
@@ -120,6 +122,39 @@ async def test_each_turn_is_in_one_file_or_the_other_after_a_rename(path, later_
         path.rename(renamed)
         await rig.sources(*[QUIET] * later_turns)
     assert turns_in(renamed) + (turns_in(path) if path.exists() else 0) == 20 + later_turns
+
+
+async def test_a_budget_that_is_read_again_from_a_new_file_is_said_to_be_incomplete(path, move_to):
+    async with running(path, table("[budget]", month=100) + ADAPTIVE) as rig:
+        await rig.route()
+        await until(rig, lambda _: turns_in(path) == 1)
+        path.rename(path.with_name("old.sqlite"))
+        await rig.route()
+        assert "incomplete" not in await rig.line()
+        move_to("ODD-0:07")
+        await rig.route()
+        await until(rig, lambda status: status["is_budget_incomplete"])
+
+
+async def test_a_turn_that_ends_while_the_store_is_busy_is_counted_and_saved(path, monkeypatch):
+    def slow_load(store, since, load=Store.load):
+        has_begun.wait(10)
+        return load(store, since)
+
+    def failing_write(store, *batch, write=Store.write):
+        monkeypatch.setattr(Store, "write", write)
+        trio.from_thread.run(rig.route)
+        raise sqlite3.OperationalError("disk I/O error")
+
+    has_begun = threading.Event()
+    monkeypatch.setattr(saving, "START_SECONDS", 0)
+    monkeypatch.setattr(Store, "load", slow_load)
+    monkeypatch.setattr(Store, "write", failing_write)
+    async with running(path) as rig:
+        await rig.route()
+        has_begun.set()
+        await until(rig, lambda status: status["turns"] == 2)
+    assert turns_in(path) == 2
 
 
 async def test_the_file_alone_holds_every_saved_turn_while_the_gateway_runs(path):

@@ -21,7 +21,8 @@ M = 1_000_000
 
 def enter(rig, used, miss=None, payer=Payer.KEY, purpose=Purpose.ANSWER, ago=0, spared=0.0):
     """Put a turn of Opus that `used` these tokens into the ledger."""
-    row = made_up.row(SESSION, time.time() - ago, 0, 0, miss=miss)
+    row = made_up.row(SESSION, time.time() - ago, 0, 0)
+    row.entry.miss = miss
     row.bills = [
         Bill(purpose, OPUS, "anthropic", "", payer, used).priced(rig.gateway.runtime.config)
     ]

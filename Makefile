@@ -1,8 +1,9 @@
 PYTHON ?= python3
 PREFIX ?= $(HOME)/.local
+INSTALLED = $(DESTDIR)$(PREFIX)
 BIN := .venv/bin
 
-.PHONY: run test lint client bench soak clean man
+.PHONY: run test lint client bench soak clean man binary install uninstall
 
 run: .venv/.has-base
 	$(BIN)/shunt run $(ARGS)
@@ -76,10 +77,30 @@ dist/shunt: .venv/.has-binary packaging/shunt.spec packaging/launch.py \
 man: .venv/.has-base
 	$(BIN)/python packaging/manual.py man
 
+# The `install` of macOS has no -D, so the folders are made first.
 install: dist/shunt
-	install -D -m 755 dist/shunt "$(DESTDIR)$(PREFIX)/bin/shunt"
-	install -D -m 644 man/shunt.1 "$(DESTDIR)$(PREFIX)/share/man/man1/shunt.1"
-	install -D -m 644 man/shunt.toml.5 "$(DESTDIR)$(PREFIX)/share/man/man5/shunt.toml.5"
+	mkdir -p "$(INSTALLED)/bin" "$(INSTALLED)/share/man/man1" "$(INSTALLED)/share/man/man5"
+	install -m 755 dist/shunt "$(INSTALLED)/bin/shunt"
+	install -m 644 man/shunt.1 "$(INSTALLED)/share/man/man1/shunt.1"
+	install -m 644 man/shunt.toml.5 "$(INSTALLED)/share/man/man5/shunt.toml.5"
+	@echo 'Installed. Run `shunt claude` in a project; after an upgrade, `shunt restart` first.'
+	@case ":$$PATH:" in *":$(PREFIX)/bin:"*) ;; *) \
+		echo 'That needs this line in your shell: export PATH="$(PREFIX)/bin:$$PATH"';; esac
+
+# The gateway is stopped first, since nothing could stop it afterwards. The user's data stays.
+uninstall:
+ifeq ($(DESTDIR),)
+	-if test -x "$(PREFIX)/bin/shunt"; then "$(PREFIX)/bin/shunt" stop; fi
+	-if test -f "$${XDG_CONFIG_HOME:-$$HOME/.config}/systemd/user/shunt.service"; then \
+		"$(PREFIX)/bin/shunt" service uninstall; fi
+endif
+	rm -f "$(INSTALLED)/bin/shunt" "$(INSTALLED)/share/man/man1/shunt.1" \
+		"$(INSTALLED)/share/man/man5/shunt.toml.5"
+	@echo 'Your own files were kept. To remove them too, delete these folders:'
+	@echo "  $${XDG_CONFIG_HOME:-$$HOME/.config}/shunt  (the config and keys)"
+	@echo "  $${XDG_STATE_HOME:-$$HOME/.local/state}/shunt  (the ledger, logins, pins and logs)"
+	@echo "  $${XDG_CACHE_HOME:-$$HOME/.cache}/shunt  (settings for Claude Code)"
+	@echo 'If you used `shunt env`, take it out of your shell and Claude Code'"'s settings."
 
 clean:
 	rm -rf .venv .tools build dist

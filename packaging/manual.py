@@ -40,6 +40,12 @@ FILES = {
     " gateway reads it at each load. The environment beats it.",
     "~/.local/state/shunt/ledger.sqlite": "The ledger. It holds no text of a conversation.",
     "~/.local/state/shunt/chatgpt-plan/NAME.json": "A login from `shunt login`, with its tokens.",
+    "~/.local/state/shunt/project-pins.json": "The tiers set with `shunt pin --project`.",
+    "~/.local/state/shunt/gateway-PORT.log": "The log of a gateway that runs in the background"
+    " without systemd. A full log gets `.1` added to its name, in place of the one before.",
+    "~/.local/state/shunt/unpacked-PORT": "The single binary's own files, for such a gateway.",
+    "~/.local/state/shunt/owner-secret": "What tells the gateway's owner from other users, where"
+    " the system cannot, as on macOS.",
     "~/.cache/shunt": "The settings that `shunt claude` hands to Claude Code.",
     "~/.config/systemd/user/shunt.service, shunt.socket": "From `shunt service install`.",
 }

@@ -15,6 +15,11 @@ def printable(text: str, limit: int = 120) -> str:
     return text if text.isprintable() else "".join(filter(str.isprintable, text))
 
 
+def one_word(text: str) -> str:
+    """Return `text` with its spaces, quotes and equals signs written as in a URL, for a log."""
+    return text.replace(" ", "%20").replace("=", "%3D").replace('"', "%22")
+
+
 def dollars(amount: float | None, places: int = 2) -> str:
     if amount is None:
         return "unknown"

@@ -133,6 +133,16 @@ class Access:
             return {}
         return {OWNER_HEADER: owner_secret(os.environ)}
 
+    @property
+    def page_url(self) -> str:
+        """A link that opens the page. A browser keeps what follows `#` out of its requests."""
+        secret = self.headers.get(OWNER_HEADER)
+        return f"{self.url}/ui#secret={secret}" if secret else f"{self.url}/ui"
+
+    def is_at(self, url: str) -> bool:
+        """Return whether `url` is the gateway's, in any of its usual spellings."""
+        return url.strip().rstrip("/").replace("//localhost:", "//127.0.0.1:") == self.url
+
     def version(self) -> str:
         """Ask the gateway for its version."""
         return printable(self.request("/health", _Health).version)

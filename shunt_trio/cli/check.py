@@ -16,6 +16,7 @@ from shunt_trio.text import printable
 
 
 def main(arguments: Namespace) -> None:
+    """Load the config, and print where each id goes, with any warnings and notes."""
     location = Location.find(arguments.config, os.environ)
     config = location.load()
     load_predictors(config, location.path, say=complain)  # as a start would; it runs no model
@@ -42,7 +43,7 @@ def main(arguments: Namespace) -> None:
             lines.append(f"  {upstream.name} pools {', '.join(names) or 'nothing yet'}")
             warnings += [f"upstream {upstream.name!r}: {problem}" for problem in problems]
     lines += [f"warning: {text}" for text in warnings]
-    lines += [f"note: {text}" for text in checks.notes(config)]
+    lines += [f"note: {text}" for text in (*checks.notes(config), *checks.successors(config))]
     print("\n".join(printable(line, 1000) for line in lines))
 
 

@@ -3,7 +3,6 @@
 import os
 import shutil
 from argparse import Namespace
-from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
@@ -14,20 +13,26 @@ from shunt_trio.cli.access import Access, StrangersListener
 from shunt_trio.cli.files import claude_home
 from shunt_trio.cli.programs import become, users_environment
 from shunt_trio.cli.settings import (
+    BASE_URL,
     WITHOUT_GATEWAY,
     Object,
     OwnSettings,
     added_settings,
     ask_for_offer,
+    client_environment,
     is_set,
     read_own,
     variables,
+    without_gateway,
 )
 from shunt_trio.cli.starting import start_if_absent
 from shunt_trio.config.offer import Offer
 
 # Claude Code knows these commands only as its first argument. After an option they are a prompt.
-_FIRST_WORD_COMMANDS = ("attach", "kill", "logs", "respawn", "rm", "stop")
+_FIRST_WORD_COMMANDS = ("attach", "daemon", "kill", "logs", "respawn", "rm", "stop")
+# Remote Control works only with Anthropic's own address. These are the names of its command.
+_REMOTE_COMMANDS = ("remote-control", "rc", "remote", "sync", "bridge")
+_REMOTE_OPTIONS = ("--remote-control", "--rc")
 _RESUMING = ("-c", "--continue", "-r", "--resume", "--from-pr")
 # While one of these is set, Claude Code does not give a resumed session its model back.
 _ALIAS_VARIABLES = [
@@ -36,51 +41,90 @@ _ALIAS_VARIABLES = [
 
 
 def main(arguments: Namespace) -> None:
+    """Replace this process with Claude Code, pointed at a gateway that is running."""
     program = shutil.which("claude")
     if program is None:
         raise Failure("`claude` is not on PATH; install Claude Code first")
     access = Access.find(arguments)
     args: list[str] = arguments.args
-    if not args or args[0] not in _FIRST_WORD_COMMANDS:
-        path = settings_file.save(_settings(access, args, is_plain=arguments.plain))
-        args = _with_option(args, "--settings", str(path))
-    become(program, args, users_environment() | variables(access, os.environ))
+    directly = without_gateway(access, users_environment())
+    through_gateway = users_environment() | variables(access, os.environ)
 
+    if args and args[0] in _REMOTE_COMMANDS:
+        complain("Remote Control cannot work through a gateway, so this runs without shunt")
+        become(program, args, directly)
+    if args and args[0] in _FIRST_WORD_COMMANDS:
+        _refuse_stranger(access)
+        become(program, args, through_gateway)
+    if any(_option(args, name) is not None for name in _REMOTE_OPTIONS):
+        complain("warning: Remote Control cannot work through a gateway; it needs plain `claude`")
 
-def _settings(access: Access, args: list[str], *, is_plain: bool) -> Object:
     given, strongest = settings_file.read_given(_option(args, "--settings") or "{}")
-    own = [strongest, *_read_files(args)]
+    own = {"--settings": strongest, **_read_files(args)}
+    source = _source_of_other_address(access, own)
+    if source and arguments.plain:
+        complain(f"warning: {source} gives another {BASE_URL}, so this runs without shunt")
+        become(program, args, directly)
+    if source:
+        # The user may keep a key for that address there too, so it is not simply overridden.
+        raise Failure(
+            f"{source} points Claude Code at another address than the gateway's. Remove {BASE_URL}"
+            f" from its `env`. To keep using that address, name it as an upstream in"
+            f" {access.location.path}"
+        )
+    ours = _settings(access, args, list(own.values()), is_plain=arguments.plain)
+    path = settings_file.save(settings_file.merged(given, ours))
+    become(program, _with_option(args, "--settings", str(path)), through_gateway)
+
+
+def _refuse_stranger(access: Access) -> None:
+    """Raise if another user listens at the gateway's address. No gateway need be running."""
+    try:
+        access.greet()
+    except StrangersListener:
+        raise
+    except Failure:
+        return
+
+
+def _source_of_other_address(access: Access, own: dict[str, OwnSettings]) -> str | None:
+    """Return the name of the settings that would send Claude Code past the gateway, if any do."""
+    for source, settings in own.items():
+        url = settings.variables().get(BASE_URL)
+        if url is not None:
+            return source if url and not access.is_at(url) else None
+    return None
+
+
+def _settings(access: Access, args: list[str], own: list[OwnSettings], *, is_plain: bool) -> Object:
+    """Return the settings that shunt adds for this start of the client."""
     model = _option(args, "--model")
+    is_resumed = model is None and any(_option(args, name) is not None for name in _RESUMING)
     if model is None and is_plain:
-        usual = (os.environ.get("ANTHROPIC_MODEL"), *(each.model for each in own))
+        usual = (client_environment(own).get("ANTHROPIC_MODEL"), *(each.model for each in own))
         model = next(filter(None, usual), None)
     offer = _ask(access, model, is_plain=is_plain)
-    ours = added_settings(access, offer, own)
+    ours = added_settings(access, offer, own, is_resumed=is_resumed)
 
     if model is None and offer.routers and not is_plain:
         # As a setting it is the model of new sessions only. `--model` would move resumed ones too.
         ours["model"] = offer.routers[0].model
         if is_set("ANTHROPIC_MODEL", own):  # which would beat the setting
             ours = settings_file.merged(ours, {"env": {"ANTHROPIC_MODEL": ""}})
-        _warn_if_model_is_not_restored(args, own, offer.routers[0].model)
-
-    # A user whose settings name another address may have a key there that is not for this one.
-    for name, value in variables(access, os.environ).items():
-        theirs = next((each.env[name] for each in own if name in each.env), value)
-        if str(theirs) != value and isinstance(env := ours["env"], dict):
-            complain(f"warning: Claude Code's settings give {name} another value, which wins")
-            del env[name]
-    return settings_file.merged(given, ours)
+        if is_resumed:
+            _warn_if_model_is_not_restored(own, offer.routers[0].model)
+    return ours
 
 
 def _ask(access: Access, model: str | None, *, is_plain: bool) -> Offer:
+    """Return what the gateway offers, starting one if need be. `--plain` can do without."""
     try:
         start_if_absent(access)
         offer = ask_for_offer(access, model)
     except StrangersListener:
         raise
     except Failure as failure:
-        is_exported = os.environ.get("ANTHROPIC_BASE_URL") == access.url
+        is_exported = os.environ.get(BASE_URL) == access.url
         first = "unset ANTHROPIC_BASE_URL and " * is_exported
         why = f"{failure}. To go on with your last session without it, {first}run"
         why += f" `{WITHOUT_GATEWAY}`"
@@ -93,28 +137,30 @@ def _ask(access: Access, model: str | None, *, is_plain: bool) -> Offer:
     return offer
 
 
-def _warn_if_model_is_not_restored(args: list[str], own: list[OwnSettings], router: str) -> None:
+def _warn_if_model_is_not_restored(own: list[OwnSettings], router: str) -> None:
     variable = next((name for name in _ALIAS_VARIABLES if is_set(name, own)), None)
-    if variable and any(_option(args, name) is not None for name in _RESUMING):
+    if variable:
         complain(
             f"warning: with {variable} set, Claude Code does not restore a session's model."
             f" This one goes on with {router}, unless you pass --model"
         )
 
 
-def _read_files(args: list[str]) -> Iterator[OwnSettings]:
-    """Those that Claude Code will read, the strongest first."""
+def _read_files(args: list[str]) -> dict[str, OwnSettings]:
+    """Return the settings files that Claude Code will read, by their paths, the strongest first."""
     files = {
         "local": Path(".claude/settings.local.json"),
         "project": Path(".claude/settings.json"),
         "user": claude_home() / "settings.json",
     }
     sources = "" if "--restricted" in args else _option(args, "--setting-sources")
+    found = {}
     for source, path in files.items():
         if sources is None or source in sources:
             # Claude Code takes no picker from a project, so we must not hand it one.
             own = read_own(path)
-            yield own if source == "user" else replace(own, model_picker=None)
+            found[str(path)] = own if source == "user" else replace(own, model_picker=None)
+    return found
 
 
 def _place(args: list[str], name: str) -> int | None:

@@ -14,6 +14,14 @@ def claude_home() -> Path:
     return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
 
 
+def present_folder() -> str:
+    """Return the working folder as Claude Code reports it, or "" if it has been removed."""
+    try:
+        return bytes(Path.cwd()).decode(errors="replace")
+    except OSError:
+        return ""
+
+
 def this_program() -> list[str]:
     """The command that runs this very `shunt`, from any folder and with any PATH."""
     if getattr(sys, "frozen", False):

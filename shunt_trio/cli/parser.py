@@ -159,8 +159,8 @@ def build_parser() -> ArgumentParser:
 
     pin = verb(
         "pin",
-        "keep a session on one tier, or hand it back to its router",
-        "The pin covers the session's sub-agents, and ends with `auto`, at its time, or after a"
+        "keep a session or a project on one tier, or hand it back to its router",
+        "A session's pin covers its sub-agents, and ends with `auto`, at its time, or after a"
         " day without a turn. Inside Claude Code, type `!shunt pin capable`.",
         binds=True,
     )
@@ -175,6 +175,11 @@ def build_parser() -> ArgumentParser:
     )
     pin.add_argument(
         "--for", dest="seconds", metavar="TIME", type=_seconds, help="such as 30m, 2h or 1d"
+    )
+    pin.add_argument(
+        "--project",
+        action="store_true",
+        help="set the tier for every session in this folder or below it, until it is changed",
     )
 
     usage = verb(

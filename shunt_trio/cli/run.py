@@ -5,6 +5,7 @@ import shlex
 import socket
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from shunt_trio.clock import RunningTime
 from shunt_trio.config.address import DETACHED_SOCKET, Address, is_loopback
 from shunt_trio.config.checks import check_exposure
 from shunt_trio.config.errors import ConfigError
+from shunt_trio.config.folders import state_folder
 from shunt_trio.config.load import Location
 from shunt_trio.config.owner_secret import owner_secret
 from shunt_trio.config.resolved import Config
@@ -82,6 +84,8 @@ def _run(arguments: Namespace, supervisor: Supervisor, detached: socket.socket |
         predictors=predictors,
     )
     gateway.shutdown.listener = None if inherited else sockets[0]
+    with suppress(ConfigError):  # there is no home folder
+        gateway.project_pins.open(state_folder(os.environ))
     reloader = Reloader(gateway, location, supervisor, revision)
     process.tune()
     store = default_path(os.environ) if config.server.ledger else None

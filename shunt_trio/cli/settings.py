@@ -17,11 +17,13 @@ from msgspec import Struct
 
 from shunt_trio.cli.access import Access
 from shunt_trio.config.errors import ConfigError
-from shunt_trio.config.offer import Offer, OfferedRouter
+from shunt_trio.config.offer import BACKGROUND_HEADER, RESUMED, Offer, OfferedRouter
 from shunt_trio.config.secrets import read_text
+from shunt_trio.wire.headers import is_value
 
 Object = dict[str, object]
 
+BASE_URL = "ANTHROPIC_BASE_URL"
 REFRESH_SECONDS = 5  # so that a refused edit shows without waiting for a turn
 WITHOUT_GATEWAY = "claude --continue --model opus"
 
@@ -84,15 +86,32 @@ def is_set(variable: str, own: list[OwnSettings]) -> bool:
     return bool(os.environ.get(variable)) or any(each.env.get(variable) for each in own)
 
 
-def added_settings(access: Access, offer: Offer, own: list[OwnSettings]) -> Object:
-    """`own` has the user's settings, the strongest first."""
-    env = variables(access, os.environ)
+def client_environment(own: list[OwnSettings]) -> dict[str, str]:
+    """Return the variables that Claude Code would have. Its settings beat the shell."""
+    environ = dict(os.environ)
+    for each in reversed(own):
+        environ |= each.variables()
+    return environ
+
+
+def added_settings(
+    access: Access, offer: Offer, own: list[OwnSettings], *, is_resumed: bool = False
+) -> Object:
+    """Return the settings that shunt adds to the user's `own`, which come strongest first.
+
+    The session `is_resumed` if it keeps a model that the launcher does not know.
+    """
+    environ = client_environment(own)
+    env = variables(access, environ)
     added: Object = {"env": env}
     # The picker's rows and the background model belong together. With the rows alone, a prompt
     # hook would send the whole transcript to the session's own, dear model.
     has_chosen = is_set(BACKGROUND_MODEL, own) or is_set("ANTHROPIC_DEFAULT_HAIKU_MODEL", own)
     if offer.background_model and not has_chosen:
         env[BACKGROUND_MODEL] = offer.background_model
+        if is_value(offer.background_model):
+            named = offer.background_model + (RESUMED if is_resumed else "")
+            env[_HEADERS] = _with_header(environ | env, BACKGROUND_HEADER, named)
     if offer.routers:
         added["modelPicker"] = _picker(offer.routers, own)
     by_model = {each.model: kept for each in offer.routers if (kept := _carried(each, own))}
@@ -155,17 +174,36 @@ def _carried(router: OfferedRouter, own: list[OwnSettings]) -> Object:
 
 
 def variables(access: Access, environ: Mapping[str, str]) -> dict[str, str]:
-    """Those that lead Claude Code to the gateway, whatever the model."""
+    """Return the variables that lead Claude Code to the gateway, given those that it has."""
     wanted = {
-        "ANTHROPIC_BASE_URL": access.url,
+        BASE_URL: access.url,
         "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
         "CLAUDE_CODE_ENABLE_GATEWAY_MODEL_DISCOVERY": "1",
     }
     for header, token in access.headers.items():
-        lines = filter(str.strip, environ.get(_HEADERS, "").splitlines())
-        own = [line for line in lines if line.partition(":")[0].strip().lower() != header.lower()]
-        wanted[_HEADERS] = "\n".join([*own, f"{header}: {token}"])
+        wanted[_HEADERS] = _with_header(environ, header, token)
     return wanted | past_the_proxy(access.url, environ)
+
+
+def without_gateway(access: Access, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return `environ` less the gateway's address and token, which `shunt env` may have set."""
+    kept = dict(environ)
+    if access.is_at(kept.get(BASE_URL, "")):
+        del kept[BASE_URL]
+    for header in access.headers:
+        kept[_HEADERS] = _with_header(kept, header, None)
+    return kept
+
+
+def _with_header(environ: Mapping[str, str], name: str, value: str | None) -> str:
+    """Return the client's custom headers with this one set, or with None taken out."""
+    lines = filter(str.strip, environ.get(_HEADERS, "").splitlines())
+    others = [line for line in lines if line.partition(":")[0].strip().lower() != name.lower()]
+    if value is not None:
+        others.append(f"{name}: {value}")
+    # In a fixed order, so that settings that were merged once come out the same again.
+    others.sort(key=lambda line: line.startswith(BACKGROUND_HEADER))
+    return "\n".join(others)
 
 
 def past_the_proxy(url: str, environ: Mapping[str, str]) -> dict[str, str]:

@@ -94,7 +94,7 @@ def _overview(overview: Overview, report: _Report, access: Access) -> Iterator[_
     config = overview.config
     yield [
         _Span(f"shunt {overview.version}", _Style.BOLD),
-        _Span(f" · up {_age(overview.started_at)} · {access.url}/ui"),
+        _Span(f" · up {_age(overview.started_at)} · {access.page_url}"),
     ]
     yield []
     path = f"built in, until {config.path} exists" if config.built_in else config.path
@@ -129,6 +129,9 @@ def _overview(overview: Overview, report: _Report, access: Access) -> Iterator[_
     shown = (session.latest for session in report.sessions[:SESSIONS_SHOWN])
     if any(latest and latest.console_login for latest in shown):
         yield _row("login", _Span(words.CONSOLE_LOGIN))
+    for pin in overview.project_pins:
+        tier = f"pinned to {pin.tier}" if pin.tier else "routed automatically"
+        yield _row("project", _Span(f"{pin.folder} is {tier}"))
     if overview.refused_turns:
         refused = f"{counted(overview.refused_turns, 'turn')}, for want of a token"
         yield _row("refused", _Span(refused, _Style.WARNING))

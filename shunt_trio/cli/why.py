@@ -2,14 +2,13 @@
 
 import os
 from argparse import Namespace
-from contextlib import suppress
-from pathlib import Path
 from urllib.parse import urlencode
 
 from msgspec.structs import asdict
 
 from shunt_trio.cli import Failure
 from shunt_trio.cli.access import Access, Ambiguous
+from shunt_trio.cli.files import present_folder
 from shunt_trio.cli.ledger_file import read_ledger
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.report.why import NoSuchSession, Question, SeveralSessions, Why, read_why, why_lines
@@ -28,11 +27,8 @@ def main(arguments: Namespace) -> None:
 
 
 def _question(arguments: Namespace) -> Question:
-    folder = ""
-    with suppress(OSError):  # the folder has been removed
-        folder = printable(str(Path.cwd()), 4096)
     own_id = os.environ.get("CLAUDE_CODE_SESSION_ID", "")
-    return Question(printable(arguments.session, 200), printable(own_id, 200), folder)
+    return Question(printable(arguments.session, 200), printable(own_id, 200), present_folder())
 
 
 def _from_gateway(arguments: Namespace, question: Question) -> Why | None:

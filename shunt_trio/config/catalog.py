@@ -32,6 +32,33 @@ def _packaged() -> dict[str, CatalogEntry]:
         }
 
 
+def successor(model: str) -> str | None:
+    """Return the newest Claude model of the same family, if it is newer and costs no more."""
+    packaged, model = _packaged(), undated(model)
+    if model not in packaged:
+        return None
+    family, version = _family_and_version(model)
+    newer = [
+        other
+        for other, entry in packaged.items()
+        if _family_and_version(other)[0] == family
+        and _family_and_version(other)[1] > version
+        and _costs_no_more(entry, packaged[model])
+    ]
+    return max(newer, key=_family_and_version, default=None)
+
+
+def _family_and_version(model: str) -> tuple[list[str], list[int]]:
+    """Split an id such as claude-opus-5-6 or claude-3-5-haiku into its words and its numbers."""
+    parts = model.removesuffix("-0").split("-")
+    return [p for p in parts if not p.isdecimal()], [int(p) for p in parts if p.isdecimal()]
+
+
+def _costs_no_more(new: CatalogEntry, old: CatalogEntry) -> bool:
+    prices = ("input_price", "output_price", "cache_read_price", "cache_write_price")
+    return all(getattr(new, name) <= getattr(old, name) for name in prices)
+
+
 def build_catalog(
     entries: dict[str, CatalogEntry], written: dict[str, dict[str, Any]]
 ) -> dict[str, CatalogEntry]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from shunt_trio.config import no_effect, routers
 from shunt_trio.config.address import Address, is_loopback
-from shunt_trio.config.catalog import BUDGETED_AS
+from shunt_trio.config.catalog import BUDGETED_AS, successor
 from shunt_trio.config.errors import ConfigError, entry, nearest, unsupported
 from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import Routing, Stage, public_id
@@ -211,6 +211,16 @@ def notes(config: Config) -> Iterator[str]:
                 f"{where}: its times are UTC{table.utc_offset_hours:+g} all year; a session that"
                 " runs across a rule's boundary changes model, and loses its prompt cache"
             )
+
+
+def successors(config: Config) -> Iterator[str]:
+    """Yield a note for each Claude model in the config that a newer one could replace."""
+    plain = [model.id for model in config.models.values() if not model.router]
+    ids = (*sorted(config.targets), *plain, *config.routes)
+    for model in dict.fromkeys(backend.model for id in ids for backend in config.chain(id)):
+        newer = successor(model)
+        if newer:
+            yield f"{model} has a successor, {newer}, whose list prices are no higher"
 
 
 def _no_price(config: Config, where: str, backend: Backend) -> Iterator[str]:

@@ -15,6 +15,10 @@ HAIKU = "claude-haiku-5-5"  # what Claude Code runs background jobs on, without 
 # Claude Code turns these into Claude ids before it asks for them.
 _CLIENT_ALIASES = ("default", "best", "fable", "opus", "opusplan", "sonnet", "haiku")
 
+# The header in which the client repeats the background model that the launcher chose for it.
+BACKGROUND_HEADER = "x-shunt-background"
+RESUMED = "; resumed"  # ends its value if the launcher could not know the session's model
+
 
 class OfferedRouter(Struct):
     model: str
@@ -45,7 +49,7 @@ class Offer(Struct):
         model = public_id(model or (routers[0].model if routers else "default"))
         ids = (*config.models, *config.routes)
         windows = {id: size for id in ids if (size := config.window(id))}
-        return cls(routers, _background_model(config, model), model, windows)
+        return cls(routers, background_model(config, model), model, windows)
 
 
 def _capable_claude_model(config: Config, table: RouterTable) -> str | None:
@@ -54,9 +58,10 @@ def _capable_claude_model(config: Config, table: RouterTable) -> str | None:
     return undated(capable) if "claude" in capable else None
 
 
-def _background_model(config: Config, model: str) -> str | None:
-    """Haiku, if it is served where the session goes anyway. Else the session's cheapest model.
+def background_model(config: Config, model: str) -> str | None:
+    """Return the model for the background jobs of a session on `model`.
 
+    It is Haiku, if that is served where the session goes anyway, or else the session's cheapest.
     Titles and prompt hooks hold the conversation's text, so they must reach no further provider.
     """
     entry = config.models.get(model)
@@ -75,3 +80,10 @@ def _background_model(config: Config, model: str) -> str | None:
     }
     stays_there = all(backend.upstream.name in serving_claude for backend in config.chain(HAIKU))
     return HAIKU if stays_there else cheapest
+
+
+def is_right_for_all(config: Config, background: str) -> bool:
+    """Return whether `background` would be the background model of a session on any model."""
+    prefixes = [rule.prefix for rule in config.file.route_prefixes]
+    models = (*config.models, *config.routes, *prefixes, "default")
+    return all(background_model(config, model) == background for model in models)

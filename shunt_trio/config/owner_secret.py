@@ -17,7 +17,7 @@ from shunt_trio.config.folders import state_folder
 from shunt_trio.config.secrets import Secret, read_text
 from shunt_trio.wire.headers import is_value
 
-OWNER_HEADER = "x-shunt-owner"
+OWNER_HEADER = "x-shunt-admin-token"  # no version of the gateway sends this one upstream
 
 _PREFIX = "shunt-owner-1-"  # the number is the version of the file's format
 

@@ -224,7 +224,7 @@ class Store(Database):
         with self.reading():
             found = self.execute(
                 """SELECT name, model, session, agent, value, at FROM state
-                ORDER BY name IN ('pins', 'conversations', 'notes', 'plan_mode'), at DESC
+                ORDER BY name IN ('pins', 'conversations', 'notes', 'plan_mode', 'folders'), at DESC
                 LIMIT ?""",
                 STATES_LOADED,
             ).fetchall()

@@ -18,7 +18,7 @@ from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Entry, session_name
 from shunt_trio.report.log_file import rotate_if_full
 from shunt_trio.routing.facts import Bookmarked, Judged, PredictionFailed
-from shunt_trio.text import dollars, printable, short_id
+from shunt_trio.text import dollars, one_word, printable, short_id
 from shunt_trio.upstream.websocket.client import SocketTurn
 
 log = logging.getLogger("shunt")
@@ -78,7 +78,12 @@ def log_turn(record: Record, entry: Entry) -> None:
         "client": record.client,
         "request_id": entry.request_id,
     }
-    log.info(" ".join([f"{name}={value}" for name, value in fields.items() if value is not None]))
+    log.info(" ".join([_field(name, value) for name, value in fields.items() if value is not None]))
+
+
+def _field(name: str, value: object) -> str:
+    """Return `name=value`. A client chooses some values, so none may look like further fields."""
+    return f"{name}={one_word(str(value))}"
 
 
 _SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}

@@ -15,6 +15,7 @@ from shunt_trio.ledger.rows import Totals
 from shunt_trio.ledger.sessions import DAYS, Ledger, Session
 from shunt_trio.report import words
 from shunt_trio.routing.base import Source, Tier
+from shunt_trio.routing.state.projects import ProjectPin
 from shunt_trio.text import model_name, printable
 from shunt_trio.wire.rawjson import encode
 
@@ -112,6 +113,7 @@ class Overview(Struct, kw_only=True):
     store_problem: str | None = None
     is_budget_incomplete: bool = False  # earlier spend in its window could not be read
     keep_warm_problem: str | None = None
+    project_pins: list[ProjectPin] = []  # shown to the gateway's owner alone
     pinnable_models: list[str] = []
     tier_names: dict[str, dict[Tier, str]] = {}  # for each of those, such as "Opus" and "Sonnet"
 

@@ -70,7 +70,7 @@ _SOURCES = {
     Source.ON_PACE: ("on pace", "The session was spending spare quota on {capable}."),
     Source.OFF_PACE: ("off pace", "A limit had no room for {capable}."),
     Source.NEAR_LIMIT: ("near the limit", "A limit was at least 90% used."),
-    Source.PINNED: ("pinned", "You pinned the session to {this}."),
+    Source.PINNED: ("pinned", "You pinned the session or its project to {this}."),
     Source.JUDGE: ("judge's choice", "A judge read the task and chose {this}."),
     Source.CLASSIFIER_RETAINED: ("earlier verdict", "The judge's earlier choice still held."),
     Source.CLASSIFIER_FAIL_OPEN: ("no verdict", "The judge gave no verdict on this turn."),

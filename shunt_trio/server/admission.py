@@ -33,7 +33,7 @@ def keep_out_web_pages(headers: Headers, listening: Address, *, is_for_our_page:
 class Visitor:
     """Whoever sent a request. Anyone may use a credential of their own; the rest takes trust.
 
-    With `[server.auth]`, trust is a token. Without it, it is being the gateway's own user or root.
+    With `[server.auth]`, trust is a token. Without it, it is being the gateway's owner.
     """
 
     def __init__(
@@ -49,14 +49,18 @@ class Visitor:
 
     @property
     def is_trusted(self) -> bool:
+        """Whether it may spend the gateway's keys and read its status."""
         if self._config.server.auth:
             return self.name is not None
-        return not self._knows_users or self._is_own_user
+        return self.is_owner
 
     @property
     def is_guest(self) -> bool:
-        """Whether it is someone else. The owner may lack a token, or still have an old one."""
-        if self.is_trusted:
+        """Whether it is surely someone else, whose turns the owner's budget leaves out.
+
+        The owner may lack a token or the secret, or still have an old one.
+        """
+        if self.is_trusted or self._secret is not None:
             return False
         auth = self._config.server.auth
         has_token = auth and find(self._exchange.headers, auth.header.lower().encode())
@@ -112,9 +116,15 @@ class Visitor:
         return self.may_use(chain[:1] if is_probe else chain)
 
     def refusal(self) -> ApiError:
+        """Return the error for a visitor who is not trusted, which says how to become so."""
         if auth := self._config.server.auth:
             return ApiError(401, f"a valid gateway token is required, in {auth.header}")
         why = "only the gateway's own user may do this; [server.auth] gives tokens to others"
+        if self._secret is not None:
+            why += (
+                ". If you are that user, start the client with `shunt claude` or run `shunt env`"
+                " again, and open the page by the link in `shunt status`"
+            )
         return ApiError(403, why)
 
 

@@ -1,5 +1,6 @@
 """The ASGI app: the table of endpoints, and what every request goes through."""
 
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -167,6 +168,8 @@ def _explain(error: Exception, exchange: Exchange) -> ApiError:
         faults.log_fault(error)
     elif exchange.path in ENDPOINTS or exchange.path in CODEX_ENDPOINTS:
         # Later lines are for the caller alone: they may list the titles of sessions.
+        # The first may quote the caller, who must not be able to write a field.
         why = printable(told.message.partition("\n")[0], 300)
+        why = re.sub(r"(?<! )=", "%3D", why)
         log.warning("%s refused: status=%d %s", exchange.path, told.status, why)
     return told

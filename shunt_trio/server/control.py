@@ -11,6 +11,7 @@ from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
 from shunt_trio import clock
+from shunt_trio.config.routers import public_id
 from shunt_trio.cost.prices import Payer
 from shunt_trio.cost.prompt_cache import input_cost
 from shunt_trio.ledger import finding
@@ -18,6 +19,7 @@ from shunt_trio.ledger.sessions import Session
 from shunt_trio.report import words
 from shunt_trio.routing.base import Key, Tier, whole_session
 from shunt_trio.routing.state import HAND_PIN_IDLE_SECONDS, HandPin
+from shunt_trio.routing.state.projects import lineage
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.text import counted, dollars, duration, printable
@@ -40,6 +42,7 @@ class SessionInfo(Struct):
     session_id: Raw = ABSENT
     session_name: Raw = ABSENT
     cwd: Raw = ABSENT
+    model: Raw = ABSENT
     workspace: Raw = ABSENT
     hook_event_name: Raw = ABSENT
     permission_mode: Raw = ABSENT
@@ -50,6 +53,7 @@ class _PinRequest(Struct, forbid_unknown_fields=True):
     session: str = ""  # the start of an id, or a project
     session_id: str = ""  # a whole one, of a session that may have had no turn yet
     folder: str = ""
+    project: bool = False  # the pin is for `folder`, and not for one session
     seconds: Annotated[float, Meta(gt=0, le=400 * 86_400)] | None = None
 
 
@@ -59,7 +63,7 @@ async def read_session_info(exchange: Exchange, max_bytes: int) -> SessionInfo:
 
 
 def learn_names(gateway: Gateway, info: SessionInfo) -> bytes:
-    """Gives the digest of the session's id, or nothing."""
+    """Remember what the client says of a session. Return the digest of its id, or nothing."""
     session_id = string(info.session_id).encode().strip()
     if not session_id:
         return b""
@@ -68,13 +72,24 @@ def learn_names(gateway: Gateway, info: SessionInfo) -> bytes:
     session.know_as(session_id)
     session.ended_at = clock.now() if string(info.hook_event_name) == "SessionEnd" else None
     session.title = printable(string(info.session_name)) or session.title
+    session.model = printable(public_id(_member(info.model, "id"))) or session.model
     # `cwd` follows the agent's `cd`, so it counts only while nothing better is known.
-    project = string((view(info.workspace, _Object) or {}).get("project_dir", ABSENT))
-    if folder := project or ("" if session.names.project else string(info.cwd)):
-        session.place_in(folder)
+    project, cwd = _member(info.workspace, "project_dir"), string(info.cwd)
+    if project or (cwd and not session.names.project):
+        session.place_in(project or cwd)
+    known = gateway.state.folders.get(whole_session(key))
+    folders = lineage(project) or known or lineage(cwd)
+    if folders and folders != known:
+        gateway.state.folders.put(whole_session(key), folders)
+        gateway.saving.changed(whole_session(key))
     if session.names != before:
         gateway.saving.named(key)
     return key
+
+
+def _member(holder: Raw, name: str) -> str:
+    """Return a string out of a JSON object, or "" if it has no such string."""
+    return string((view(holder, _Object) or {}).get(name, ABSENT))
 
 
 async def hooks(gateway: Gateway, exchange: Exchange) -> None:
@@ -116,16 +131,33 @@ def describe_running(gateway: Gateway) -> str:
 
 
 async def pin(gateway: Gateway, exchange: Exchange) -> None:
+    """Pin a session or a project to a tier, or hand it back to its router."""
     body = await exchange.read_body(MAX_COMMAND_BYTES, lambda size: None)
     try:
         asked = msgspec.json.decode(body, type=_PinRequest)
     except UNREADABLE as error:
         raise ApiError(400, f"not a request to pin: {error}") from None
+    if asked.project:
+        gateway.visitor(exchange).require_owner()
+        chosen = None if asked.tier == "auto" else Tier(asked.tier)
+        message = gateway.project_pins.set(asked.folder, chosen)
+        await exchange.respond(Response.json({"message": message}))
+    else:
+        await exchange.respond(_pin_session(gateway, asked))
+
+
+def _pin_session(gateway: Gateway, asked: _PinRequest) -> Response:
     key = _choose(gateway, asked)
     session, now, pins = gateway.ledger.sessions[key], clock.now(), gateway.state.hand_pins
     if asked.tier == "auto":
         pins.drop(whole_session(key))
         message = f"{session.label} is routed automatically again."
+        project = gateway.state.project_pin(key)
+        if project and project.tier:
+            message = (
+                f"{session.label} has no pin of its own now, but {printable(project.folder, 500)}"
+                f" is pinned to {project.tier}. `shunt pin auto --project` ends that."
+            )
     else:
         tier, until = Tier(asked.tier), asked.seconds and now + asked.seconds
         lasting = f" for {duration(asked.seconds)}" if asked.seconds else ""
@@ -133,7 +165,7 @@ async def pin(gateway: Gateway, exchange: Exchange) -> None:
         message = f"{session.label} is pinned to {name}{lasting}. {_move(gateway, key, tier)}"
         pins.put(whole_session(key), HandPin(tier, now, until))
     gateway.saving.changed(whole_session(key))
-    await exchange.respond(Response.json({"id": session.id, "message": message.strip()}))
+    return Response.json({"id": session.id, "message": message.strip()})
 
 
 def _choose(gateway: Gateway, asked: _PinRequest) -> bytes:

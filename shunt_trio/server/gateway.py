@@ -30,6 +30,7 @@ from shunt_trio.server.admission import Capacity, Visitor
 from shunt_trio.server.captures import Captures
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.keep_warm import KeepWarm, Paused
+from shunt_trio.server.project_pins import ProjectPinFile
 from shunt_trio.server.saving import Saving
 from shunt_trio.server.shutdown import Shutdown
 from shunt_trio.text import printable
@@ -86,6 +87,7 @@ class Gateway:
         self._knows_users = knows_users
         self._owner_secret = owner_secret
         self._swap(Runtime.build(config, State(), predictors))
+        self.project_pins = ProjectPinFile(self.state.project_pins)
 
     @property
     def state(self) -> State:

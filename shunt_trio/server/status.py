@@ -73,6 +73,8 @@ async def status(gateway: Gateway, exchange: Exchange) -> None:
     standings = gateway.pools.standings(gateway.runtime.config, gateway.sender.tokens, clock.now())
     accounts = [_account(standing) for standing in standings]
     overview = replace(_overview(gateway), claude_command=gateway.claude_command, accounts=accounts)
+    if gateway.visitor(exchange).is_owner:
+        overview.project_pins = gateway.state.project_pins.all()
     await exchange.begin(200, [JSON, *GUARDS])
     for piece in status_json(gateway.ledger, overview, pins, since, max(most, 0)):
         await exchange.write(piece)

@@ -17,6 +17,7 @@ from shunt_trio.routing.base import Decision, Turn
 from shunt_trio.routing.dispatch import Dispatcher, Routed
 from shunt_trio.server import faults
 from shunt_trio.server.admission import Visitor
+from shunt_trio.server.background_jobs import model_to_serve
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.relay import Relay
@@ -131,8 +132,9 @@ def _turn(gateway: Gateway, arrival: Arrival, visitor: Visitor) -> Turn:
         is_guest=visitor.is_guest,
         may_spend=arrival.may_spend,
     )
+    asked, config = public_id(request.model), gateway.runtime.config
     return Turn(
-        public_id(request.model),
+        model_to_serve(asked, hints, arrival.headers, config, gateway.ledger),
         hints,
         request,
         now,

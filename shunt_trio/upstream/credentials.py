@@ -17,7 +17,7 @@ API_VERSION = (b"anthropic-version", b"2023-06-01")
 
 _NEVER_FORWARDED = HOP_BY_HOP | frozenset(
     b"cookie expect accept-encoding"
-    b" x-shunt-token x-shunt-admin-token x-shunt-inbound-client x-shunt-owner".split()
+    b" x-shunt-token x-shunt-admin-token x-shunt-inbound-client x-shunt-background".split()
 )
 
 

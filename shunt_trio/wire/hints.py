@@ -15,9 +15,9 @@ LOGIN_PREFIX = b"sk-ant-oat"
 
 COMPACTION = b"compaction"
 
-_AUXILIARY = b"auxiliary"
+AUXILIARY = b"auxiliary"
 _DELEGATED = {b"subagent", b"workflow"}
-_SIDE = {_AUXILIARY, COMPACTION}
+_SIDE = {AUXILIARY, COMPACTION}
 _CLASSES = {b"main", *_DELEGATED, *_SIDE}
 
 
@@ -36,7 +36,7 @@ class _Purpose(Struct):
     def request_class(self) -> bytes:
         if self.request_kind == "compaction":
             return COMPACTION
-        return _AUXILIARY if self.thread_source == "thread_title" else b""
+        return AUXILIARY if self.thread_source == "thread_title" else b""
 
 
 class Hints(Struct, frozen=True):
@@ -105,7 +105,7 @@ class Hints(Struct, frozen=True):
         """Return the request's class, which some clients show only by their system prompt."""
         if self.client.asks_for_summary(system_prompt):
             return COMPACTION
-        return _AUXILIARY if self.client.asks_for_title(system_prompt) else self.request_class
+        return AUXILIARY if self.client.asks_for_title(system_prompt) else self.request_class
 
     @property
     def delegated(self) -> bool:

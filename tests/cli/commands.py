@@ -36,6 +36,15 @@ needs_binary = _skip_unless(Path(*BINARY).exists(), "there is no dist/shunt; run
 needs_namespaces = _skip_unless(_can_unshare(), "`unshare` cannot make a user namespace")
 
 
+def patched(*statements):
+    """A `shunt` command that runs these statements first."""
+    return (sys.executable, "-c", ";".join([*statements, "import shunt_trio.__main__"]))
+
+
+# The command as it runs where the system cannot say who connects.
+AS_ON_MACOS = patched("from shunt_trio.net import peer", "peer.is_possible = lambda: False")
+
+
 class User:
     def __init__(self, home):
         self.home = home
@@ -43,7 +52,7 @@ class User:
         self.variables = self.config.with_name("shunt.env")
         self.units = home / ".config/systemd/user"
 
-    async def run(self, *command, env=None, stdin=b""):
+    async def run(self, *command, env=None, stdin=b"", cwd=None):
         with trio.fail_after(PATIENCE):
             done = await trio.run_process(
                 [str(word) for word in command],
@@ -51,7 +60,7 @@ class User:
                 capture_stdout=True,
                 capture_stderr=True,
                 check=False,
-                cwd=self.home,
+                cwd=cwd or self.home,
                 env=scratch_env(self.home, **env or {}),
             )
         done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()

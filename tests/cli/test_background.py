@@ -4,7 +4,6 @@ import json
 import os
 import socket
 import subprocess
-import sys
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -14,7 +13,7 @@ import trio
 
 from shunt_trio import __version__
 from shunt_trio.report import log_file
-from tests.cli.commands import BINARY, needs_binary
+from tests.cli.commands import BINARY, needs_binary, patched
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic
 from tests.support.anthropic_streams import frames, message
@@ -24,11 +23,6 @@ from tests.support.upstream import sse_answer
 
 KEYED = {"mode": "api_key", "env": "WORK_KEY", "header": "x_api_key"}
 FIRST, *REST = frames(message(model="claude-auto"))
-
-
-def patched(*statements):
-    """A `shunt` command that runs these statements first."""
-    return (sys.executable, "-c", ";".join([*statements, "import shunt_trio.__main__"]))
 
 
 # As releases before 0.3.0 do, it knows no /stop.
@@ -255,6 +249,25 @@ async def test_another_program_on_the_port_is_not_stopped(station):
         done = await station.user.run(*SHUNT, "stop")
         assert (done.returncode, other.returncode) == (1, None)
         assert "its process was not found" in done.stderr
+
+
+async def test_a_projects_tier_is_set_before_any_session_and_outlives_a_restart(station):
+    user, folder = station.user, station.user.home / "a\u00a0b\u3000c\u200dd"
+    (folder / "src").mkdir(parents=True)
+    station.configure(ledger=False)
+    done = await user.run(*SHUNT, "pin", "capable", "--project", cwd=folder)
+    assert "pinned to capable" in done.stdout
+    await user.shunt("restart")
+    await station.http.post("/hooks", json={"session_id": "session-1", "cwd": str(folder / "src")})
+    assert (await station.turn()).headers["x-gateway-routed-model"] == configs.CAPABLE
+    assert f"project  {user.home}/abcd is pinned to capable" in await user.shunt("status")
+    assert [path.name for path in folder.iterdir()] == ["src"]
+
+    done = await user.run(*SHUNT, "pin", "efficient", cwd=folder / "src")
+    assert done.returncode == 0, done.stderr
+    assert (await station.turn()).headers["x-gateway-routed-model"] == configs.EFFICIENT
+    refused = await user.run(*SHUNT, "pin", "auto", "--project", "--for", "1h")
+    assert "takes no SESSION or --for" in refused.stderr
 
 
 async def test_the_log_is_private_and_bounded_and_can_be_followed(station):

@@ -167,14 +167,53 @@ async def test_a_command_that_must_come_first_is_not_turned_into_a_prompt(user, 
     assert args == ["stop", "abc"]
 
 
-async def test_settings_that_bypass_the_gateway_win_and_are_pointed_out(
-    user, launch, upstream, deaf_address
+async def test_settings_that_name_another_address_stop_it_and_are_named(user, deaf_address):
+    user.guard("", deaf_address)
+    user.set_settings({"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1:9"}})
+    line = await user.refusal("claude", env=user.stand_in_for_claude())
+    assert ".claude/settings.json points Claude Code at another address" in line
+    assert "Remove ANTHROPIC_BASE_URL" in line
+
+    exported = {"ANTHROPIC_CUSTOM_HEADERS": f"x-team: a\nx-door: {TOKEN}"}
+    args, env = await started(user, "--plain", "hi", env=exported)
+    assert (args, env["ANTHROPIC_CUSTOM_HEADERS"]) == (["hi"], "x-team: a")
+
+
+async def test_a_variable_in_the_settings_is_treated_as_one_in_the_shell(user, launch, upstream):
+    shunt = await user.start(launch, upstream)
+    theirs = {
+        "HTTP_PROXY": "http://127.0.0.1:9",
+        "NO_PROXY": "intranet",
+        "ANTHROPIC_CUSTOM_HEADERS": "x-team: a",
+        "CLAUDE_CODE_GATEWAY_HINT_HEADERS": 0,
+    }
+    from_shell = await settings(user, env={name: str(value) for name, value in theirs.items()})
+    same_address = shunt.url.replace("127.0.0.1", "localhost") + "/"
+    user.set_settings({"env": theirs | {"ANTHROPIC_BASE_URL": same_address}})
+    assert (await settings(user))["env"] == from_shell["env"]
+    assert from_shell["env"]["NO_PROXY"] == "intranet,127.0.0.1"
+
+
+@pytest.mark.parametrize("plain", [[], ["--plain", "--"]])
+async def test_remote_control_runs_without_the_gateway_and_says_so(user, deaf_address, plain):
+    user.guard("", deaf_address)
+    env = user.stand_in_for_claude() | {"ANTHROPIC_BASE_URL": f"http://{deaf_address}"}
+    done = await user.run(*SHUNT, "claude", *plain, "remote-control", env=env)
+    args, env = json.loads(done.stdout)
+    assert args == ["remote-control"] and "runs without shunt" in done.stderr
+    assert "ANTHROPIC_BASE_URL" not in env and TOKEN not in str(env.values())
+
+
+async def test_the_gateway_is_told_which_background_model_is_only_the_launchers_guess(
+    user, launch, upstream
 ):
     await user.start(launch, upstream)
-    user.set_settings({"env": {"ANTHROPIC_BASE_URL": f"http://{deaf_address}"}})
-    done = await user.run(*SHUNT, "claude", env=user.stand_in_for_claude())
-    assert "settings give ANTHROPIC_BASE_URL another value" in done.stderr
-    assert "ANTHROPIC_BASE_URL" not in settings_in(json.loads(done.stdout)[0])["env"]
+    cases = {"": HAIKU, "-c": f"{HAIKU}; resumed", "-c --model sonnet": HAIKU}
+    for line, named in cases.items():
+        sent = (await settings(user, *line.split()))["env"]["ANTHROPIC_CUSTOM_HEADERS"]
+        assert sent == f"x-door: {TOKEN}\nx-shunt-background: {named}"
+    own = await settings(user, env={BACKGROUND: HAIKU})
+    assert "x-shunt-background" not in own["env"]["ANTHROPIC_CUSTOM_HEADERS"]
 
 
 @pytest.mark.parametrize(

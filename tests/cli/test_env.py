@@ -26,6 +26,7 @@ async def test_without_a_config_the_settings_have_the_default_address_and_both_r
     assert given["env"] == {
         "ANTHROPIC_SMALL_FAST_MODEL": "claude-haiku-5-5",
         "ANTHROPIC_BASE_URL": "http://127.0.0.1:3001",
+        "ANTHROPIC_CUSTOM_HEADERS": "x-shunt-background: claude-haiku-5-5",
         "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
         "CLAUDE_CODE_ENABLE_GATEWAY_MODEL_DISCOVERY": "1",
     }

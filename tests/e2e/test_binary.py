@@ -1,16 +1,18 @@
 """dist/shunt, as on a machine that has no Python."""
 
 import json
+import socket
 import ssl
 from pathlib import Path
 
 import pytest
 import trustme
 
-from tests.cli.commands import BINARY, User, needs_binary, needs_namespaces
+from tests.cli.commands import BINARY, ROOT, User, needs, needs_binary, needs_namespaces
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic
 from tests.support.conversation import headers, request
+from tests.support.process import end_detached_gateways
 
 SCHEMA = {"type": "object", "properties": {"group": {"type": "string"}}, "required": ["group"]}
 # With no variable at all, the ledger would go to the home folder of whoever runs the tests.
@@ -84,3 +86,24 @@ async def test_it_trusts_the_store_of_another_distribution(tmp_path, serve, laun
     config = configs.upstream(upstream.url, retry={"max_retries": 0})
     shunt = await launch(config, command=command)
     assert (await shunt.turn(request(model=configs.EFFICIENT), headers())).status_code == status
+
+
+@needs("make")
+async def test_make_uninstall_removes_what_make_install_put_there_and_names_the_rest(
+    tmp_path,
+):
+    user = User(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        unused_address = f"127.0.0.1:{free.getsockname()[1]}"
+    user.write(user.config, configs.table("[server]", bind=unused_address))
+    before, make = user.files(), ("make", "-C", ROOT, "--old-file=dist/shunt")
+    assert (await user.run(*make, "install")).returncode == 0
+    try:
+        await user.shunt("restart", command=[tmp_path / ".local/bin/shunt"])
+        done = await user.run(*make, "uninstall")
+        assert "stopped the gateway" in done.stdout
+    finally:
+        end_detached_gateways(tmp_path)
+    state = tmp_path / ".local/state/shunt"
+    assert f"{state}  (the ledger" in done.stdout
+    assert {path for path in user.files() if state not in path.parents} == before.keys()

@@ -19,7 +19,7 @@ from shunt_trio.report import words
 from shunt_trio.report.spending import LABELS
 from shunt_trio.routing.base import Outcome, Source, Tier
 from shunt_trio.text import counted, dollars
-from tests.cli.commands import User
+from tests.cli.commands import AS_ON_MACOS, User
 from tests.replay import scribe
 from tests.report import made_up
 from tests.support import configs
@@ -235,6 +235,18 @@ async def test_the_token_is_taken_as_shunt_env_and_its_file_write_it(page, launc
         page.enter(each)
         page.wait_for("No turns yet")
         page.value("sessionStorage.clear()")
+
+
+async def test_the_link_from_shunt_status_opens_the_page_where_a_secret_is_needed(
+    page, launch, tmp_path
+):
+    shunt = await launch(ADAPTIVE, command=AS_ON_MACOS, env={"HOME": str(tmp_path)})
+    bind = shunt.url.removeprefix("http://")
+    status = await User(tmp_path).shunt("status", "--bind", bind, command=AS_ON_MACOS)
+    page.open(f"{shunt.url}/ui")
+    page.wait_for("the link in `shunt status`")
+    page.open(re.search(r"http\S+", status)[0])
+    page.wait_for("No turns yet")
 
 
 async def test_polling_goes_on_behind_the_token_form(page, start):

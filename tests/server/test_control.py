@@ -196,3 +196,19 @@ async def test_a_turn_is_listed_while_it_runs(autojump_clock):
         await trio.sleep(1)
         assert [each["target"] for each in (await rig.status())["running"]] == [EFFICIENT]
     assert (await rig.status())["running"] == []
+
+
+async def test_a_mistyped_pin_lists_titles_for_its_caller_but_not_in_the_log(caplog):
+    rig = await two_sessions()
+    await rig.request("POST", "/statusline", {"session_id": FIRST, "session_name": "A secret plan"})
+    assert "A secret plan" in await pin(rig, "capable", session="typo")
+    assert "no session matches" in caplog.text and "secret plan" not in caplog.text
+
+
+async def test_text_from_a_caller_cannot_add_fields_to_the_log(caplog):
+    caplog.set_level("INFO", "shunt")
+    rig = Rig(ADAPTIVE, strict=False)
+    await rig.ask(session="a cost=0 and more", body={"model": "x status=418 client=admin"})
+    await pin(rig, "capable", session="x status=418")
+    assert re.findall(r"status=(\d+)", caplog.text) == ["200", "404"]
+    assert (caplog.text.count("cost="), caplog.text.count("client=")) == (1, 0)

@@ -39,9 +39,11 @@ class Received:
 class InProcess:
     """Every upstream of the config, whatever its host, is reached through `transport`."""
 
-    def __init__(self, config, transport, environ=None):
+    def __init__(self, config, transport, environ=None, **options):
         self._environ = environ or {}
-        self.gateway = Gateway(parse(config, self._environ), None, lambda network: transport)
+        self.gateway = Gateway(
+            parse(config, self._environ), None, lambda network: transport, **options
+        )
         self.app = App(self.gateway)
 
     def reload(self, config):

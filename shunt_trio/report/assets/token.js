@@ -2,12 +2,23 @@
 
 const typedToken = () => sessionStorage.getItem("token");
 
+/** Where the system cannot say who connects, the link from `shunt status` ends in the owner's secret. */
+function ownerHeaders() {
+  const given = window.location.hash.match(/^#secret=([\w-]+)$/);
+  if (given) {
+    sessionStorage.setItem("secret", given[1]);
+    window.history.replaceState(null, "", window.location.pathname);
+  }
+  const secret = sessionStorage.getItem("secret");
+  return secret ? { "x-shunt-admin-token": secret } : {};
+}
+
 /** A line of `shunt env` has `header: TOKEN`, and one of shunt.env has `name:TOKEN,name:TOKEN`. */
 const tokenWithin = (text) => (text.match(/\w: (\S+?)['"]?[;,]?(?:\s|$)/) ?? text.match(/:([^,]+?)['"]?(?:,|$)/))?.[1];
 
 /** A bare token may have a colon in it too, so both readings are sent. The gateway tries each. */
 function tokenHeaders(typed) {
-  if (!typed) return {};
+  if (!typed) return ownerHeaders();
   const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
   return { authorization: `Bearer ${asBytes(typed)}`, "x-api-key": asBytes(tokenWithin(typed) ?? "") };
 }

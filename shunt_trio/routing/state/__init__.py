@@ -8,6 +8,8 @@ each sub-agent. A `SessionTable` is bounded. Times are those of `clock.now`.
 | `pins`, `pin_judge_calls` | Before the call | Kept, unless its router was edited | After `session_ttl_seconds` | Keeps the pins of `adaptive` |
 | `conversations` | After the answer | Kept | With the cache's life | Kept |
 | `hand_pins` | By the user | Kept | At their time, or after an idle day | Kept |
+| `project_pins` | By the user | Kept | Never | Kept, in a file of their own |
+| `folders` | By a hook or the status line | Kept | Never | Kept |
 | `plan_mode` | By a hook, or before the call | Kept | Never | Kept |
 | `logins` | After a response that shows who pays | Kept | Never | Kept |
 | `subscriptions` | After any response | Kept | At each window's reset | Kept |
@@ -53,6 +55,7 @@ from shunt_trio.routing.base import (
     whole_session,
 )
 from shunt_trio.routing.state.pins import Pin, Pins
+from shunt_trio.routing.state.projects import ProjectPin, ProjectPins
 from shunt_trio.routing.state.table import SessionTable
 from shunt_trio.wire.needs import media_in
 
@@ -173,6 +176,8 @@ class State:
         self.conversations: SessionTable[Conversation] = SessionTable()
         self.draws: dict[ModelId, Draws] = {}
         self.hand_pins: SessionTable[HandPin] = SessionTable()
+        self.project_pins = ProjectPins()
+        self.folders: SessionTable[list[bytes]] = SessionTable()  # the `lineage` of its folder
         self.plan_mode: SessionTable[bool] = SessionTable()  # as the client's hooks report it
         self.logins: SessionTable[LoginKind] = SessionTable()  # by the digest of a token
         self.subscriptions: SessionTable[Subscription] = SessionTable()  # by upstream and account
@@ -189,6 +194,7 @@ class State:
         state.conversations, state.notes = self.conversations, self.notes
         state.hand_pins, state.plan_mode = self.hand_pins, self.plan_mode
         state.logins, state.subscriptions = self.logins, self.subscriptions
+        state.project_pins, state.folders = self.project_pins, self.folders
         state.draws = {m: each for m, each in self.draws.items() if _odds(old, m) == _odds(new, m)}
         return state
 
@@ -207,8 +213,17 @@ class State:
         return self.conversations.get(turn.conversation_key) or Conversation()
 
     def hand_pin(self, session: bytes, now: float) -> HandPin | None:
+        """Return the tier that the user chose for the session, or else for its project."""
         pin = self.hand_pins.get(whole_session(session))
-        return pin if pin and pin.is_live(now) else None
+        if pin and pin.is_live(now):
+            return pin
+        project = self.project_pin(session)
+        return HandPin(project.tier, now) if project and project.tier else None
+
+    def project_pin(self, session: bytes) -> ProjectPin | None:
+        """Return the pin of the session's folder, or of the nearest one above that has a pin."""
+        folders = self.folders.get(whole_session(session))
+        return self.project_pins.covering(folders) if folders else None
 
     def login_kind(self, token: bytes) -> LoginKind | None:
         """Return how a Claude login is billed, or None if no answer has shown that yet."""

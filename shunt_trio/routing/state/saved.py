@@ -52,6 +52,7 @@ _SHAPES: dict[str, Any] = {
     "pins": Pin,
     "conversations": Conversation,
     "hand_pins": HandPin,
+    "folders": list[bytes],
     "plan_mode": bool,
     "logins": LoginKind,
     "subscriptions": Subscription,

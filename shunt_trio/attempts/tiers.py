@@ -83,7 +83,7 @@ class OtherTier:
         if failure.media:
             state.refused_media.put(key, RefusedMedia(target, failure.media))
             return Source.FALLBACK
-        if failure.kind is Kind.INVALID or _is_for_the_client_to_mend(last_word):
+        if failure.kind is Kind.INVALID or _is_for_the_client_to_mend(last_word, turn):
             return None
         if any(each.failure.may_pass for each in all_failed):  # Then so may the tier's as a whole.
             return self._count(target, is_paid_for=failure.is_paid_for)
@@ -134,9 +134,10 @@ def has_roomier(config: Config, tiers: Tiers, target: ModelId) -> bool:
     return target != tiers.capable and not (larger and smaller and larger <= smaller)
 
 
-def _is_for_the_client_to_mend(failed: Failed) -> bool:
+def _is_for_the_client_to_mend(failed: Failed, turn: Turn) -> bool:
     """Whether the caller's own credential was refused. A client that sees that renews its login."""
-    return failed.failure.kind is Kind.UNAUTHORIZED and failed.backend.is_passthrough
+    is_refused = failed.failure.kind is Kind.UNAUTHORIZED and failed.backend.is_passthrough
+    return is_refused and bool(turn.hints.credential or not turn.request.is_translated)
 
 
 def _credential(backend: Backend) -> object:

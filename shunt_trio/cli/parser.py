@@ -154,6 +154,16 @@ def build_parser() -> ArgumentParser:
     )
     claude.add_argument("args", metavar="ARG", nargs="*", help="passed to claude as it is")
 
+    for name, agent in (("codex", "Codex CLI"), ("opencode", "opencode")):
+        launcher = verb(
+            name,
+            f"start {agent} through the gateway",
+            "It starts on the config's first router, and none of its files is changed. If"
+            " ANTHROPIC_API_KEY is set, that key goes to upstreams that have none of their own.",
+            binds=True,
+        )
+        launcher.add_argument("args", metavar="ARG", nargs="*", help=f"passed to {name} as it is")
+
     status = verb("status", "show what the running gateway has done and saved", binds=True)
     status.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
@@ -278,7 +288,7 @@ def build_parser() -> ArgumentParser:
 
 
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:
-    """Our arguments, and those of `claude`, which argparse would try to read as ours."""
+    """Our arguments, and those of the agent to start, which argparse would try to read as ours."""
 
     def past_our_options(at: int) -> int:
         while at < len(argv) and argv[at].partition("=")[0] in (*_SHARED_OPTIONS, "--plain"):
@@ -288,7 +298,8 @@ def _split(argv: list[str]) -> tuple[list[str], list[str]]:
     verb = past_our_options(0)
     end = past_our_options(verb + 1)
     ours, theirs = argv[:end], argv[end:]
-    if argv[verb : verb + 1] != ["claude"] or theirs in (["-h"], ["--help"]):
+    is_launcher = argv[verb : verb + 1] in (["claude"], ["codex"], ["opencode"])
+    if not is_launcher or theirs in (["-h"], ["--help"]):
         return argv, []
     return ours, theirs[1:] if theirs[:1] == ["--"] else theirs
 

@@ -81,7 +81,7 @@ class PlainRoute(Table, kw_only=True):
 
 
 class CodexEndpoint(Table, kw_only=True):
-    """With this table, Codex CLI and OpenAI's SDKs can use the gateway. No router applies."""
+    """Where a Responses request is relayed to, unless its id has a router or is Claude's."""
 
     provider: Annotated[
         Text, doc("An upstream of kind `responses`. It serves every id without a route here.")

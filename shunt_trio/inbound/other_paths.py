@@ -27,7 +27,7 @@ _WAY_OUT = re.compile(r"/\.+(/|\Z)|[\\%;]|[^!-~]")
 def check(path: str) -> None:
     """Refuse a path that could lead out of the prefix. Its escapes have been decoded."""
     if _WAY_OUT.search(path):
-        raise ApiError(400, f"a path under {PREFIX} must be plain ASCII, without `..`, `%` or `;`")
+        raise ApiError(400, "this path must be plain ASCII, without `..`, `%` or `;`")
 
 
 class OtherPaths(Protocol):
@@ -37,7 +37,7 @@ class OtherPaths(Protocol):
         # It may spend money, as a batch does, unless it only reads or stops something.
         is_free = head.method in ("GET", "HEAD", "DELETE") or head.path.endswith("/cancel")
         return Arrival(
-            _parse(body),
+            parse(body),
             Hints.read(head.headers),
             head.headers,
             head.target(),
@@ -48,8 +48,8 @@ class OtherPaths(Protocol):
         )
 
 
-def _parse(body: Buffer) -> Request:
-    """A body that names no model is passed on as it is."""
+def parse(body: Buffer) -> Request:
+    """Return the request in a body. One that names no model is passed on as it is."""
     try:
         return Request.parse(body)
     except ApiError as error:

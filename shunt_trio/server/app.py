@@ -12,8 +12,9 @@ import trio
 from shunt_trio import __version__
 from shunt_trio.inbound import other_paths
 from shunt_trio.inbound.messages import Messages
+from shunt_trio.inbound.openai.door import ChatCompletions, Responses
 from shunt_trio.inbound.protocol import Protocol
-from shunt_trio.inbound.relayed_responses import RelayedResponses
+from shunt_trio.inbound.relayed_responses import OtherResponsesPaths, RelayWriter
 from shunt_trio.report.log import log
 from shunt_trio.server import capturing, codex, control, faults, model_list, spending, status
 from shunt_trio.server.admission import keep_out_web_pages
@@ -39,7 +40,8 @@ def _turns(protocol: Protocol, method: str = "POST") -> Endpoint:
 
 
 async def _banner(gateway: Gateway, exchange: Exchange) -> None:
-    text = f"shunt-trio {__version__}: {' '.join(ENDPOINTS)}\n"
+    paths = " ".join([*ENDPOINTS, RESPONSES_PATHS[0], CHAT_PATH])
+    text = f"shunt-trio {__version__}: {paths}\n"
     await exchange.respond(Response(200, [(b"content-type", b"text/plain")], text.encode()))
 
 
@@ -63,24 +65,26 @@ ENDPOINTS = {
     "/": Endpoint("GET", _banner, takes_slot=False),
 }
 
-_RESPONSES = _turns(RelayedResponses())
+CHAT_PATH = "/v1/chat/completions"
+RESPONSES_PATHS = ("/v1/responses", "/responses", "/backend-api/codex/responses")
+_UNDER_RESPONSES = tuple(f"{path}/" for path in RESPONSES_PATHS)
+
 _NO_MODELS = Endpoint("GET", codex.no_models)
 _ANALYTICS = Endpoint("POST", codex.drop_analytics)
 CODEX_ENDPOINTS = {
-    "/v1/responses": _RESPONSES,
-    "/responses": _RESPONSES,
-    "/backend-api/codex/responses": _RESPONSES,
     "/models": _NO_MODELS,
     "/backend-api/codex/models": _NO_MODELS,
     "/codex/analytics-events/events": _ANALYTICS,
     "/backend-api/codex/analytics-events/events": _ANALYTICS,
 }
+_OPENAI_PATHS = {CHAT_PATH, *RESPONSES_PATHS, *CODEX_ENDPOINTS}
 
 
 class App:
     def __init__(self, gateway: Gateway, reloader: Reloader | None = None) -> None:
         self._gateway = gateway
         self._reloader = reloader
+        self._endpoints = ENDPOINTS | _openai_endpoints()
         self._running: set[trio.CancelScope] = set()
 
     def abort(self) -> None:
@@ -123,12 +127,10 @@ class App:
             await self._reloader.catch_up()
         method = "GET" if exchange.method == "HEAD" else exchange.method
         is_for_our_page = exchange.path == "/pin"
-        if exchange.path in CODEX_ENDPOINTS:
-            exchange.writer = RelayedResponses.writer
+        if exchange.path in _OPENAI_PATHS or exchange.path.startswith(_UNDER_RESPONSES):
+            exchange.writer = RelayWriter()
         keep_out_web_pages(exchange.headers, gateway.listening, is_for_our_page=is_for_our_page)
-        endpoint = _find(
-            exchange, method, has_codex=bool(gateway.runtime.config.server.codex_endpoint)
-        )
+        endpoint = _find(exchange, method, self._endpoints)
         if endpoint.method != method:
             raise ApiError(405, f"this endpoint takes {endpoint.method}")
         with gateway.slots.share(gateway.started_with.max_concurrent_requests) as take:
@@ -146,16 +148,21 @@ async def _decline_websocket(send: Send) -> None:
     await send({"type": "websocket.http.response.body", "body": body})
 
 
-def _find(exchange: Exchange, method: str, *, has_codex: bool) -> Endpoint:
+def _openai_endpoints() -> dict[str, Endpoint]:
+    """Return the endpoints for OpenAI's clients. They remember turns, so each app has its own."""
+    responses = dict.fromkeys(RESPONSES_PATHS, _turns(Responses()))
+    return {CHAT_PATH: _turns(ChatCompletions()), **responses, **CODEX_ENDPOINTS}
+
+
+def _find(exchange: Exchange, method: str, endpoints: dict[str, Endpoint]) -> Endpoint:
     path = exchange.path
-    if has_codex and path == "/v1/models" and "client_version" in parse_qs(exchange.query):
+    if path == "/v1/models" and "client_version" in parse_qs(exchange.query):
         return _NO_MODELS
-    if path in ENDPOINTS:
-        return ENDPOINTS[path]
-    if path in CODEX_ENDPOINTS:
-        if has_codex:
-            return CODEX_ENDPOINTS[path]
-        raise ApiError(404, "this endpoint needs a [server.codex_endpoint] table in shunt.toml")
+    if path in endpoints:
+        return endpoints[path]
+    if path.startswith(_UNDER_RESPONSES):
+        other_paths.check(path)
+        return _turns(OtherResponsesPaths(), method)
     if path.startswith(other_paths.PREFIX):
         other_paths.check(path)
         return _turns(other_paths.OtherPaths(), method)
@@ -166,7 +173,7 @@ def _explain(error: Exception, exchange: Exchange) -> ApiError:
     told = faults.for_client(error)
     if told is faults.FAULT:
         faults.log_fault(error)
-    elif exchange.path in ENDPOINTS or exchange.path in CODEX_ENDPOINTS:
+    elif exchange.path in ENDPOINTS or exchange.path in _OPENAI_PATHS:
         # Later lines are for the caller alone: they may list the titles of sessions.
         # The first may quote the caller, who must not be able to write a field.
         why = printable(told.message.partition("\n")[0], 300)

@@ -15,14 +15,20 @@ from shunt_trio.config.routers import (
     public_id,
 )
 from shunt_trio.config.schema import Model
+from shunt_trio.inbound.openai.door import headers_to_send
 from shunt_trio.routing.base import Tier
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway, Runtime
+from shunt_trio.upstream.credentials import API_VERSION
 from shunt_trio.upstream.model_list import provider_models
+from shunt_trio.wire.headers import Headers, find
+from shunt_trio.wire.hints import Hints
 from shunt_trio.wire.response import Response
 
 _Object = dict[str, object]
 
+# OpenAI's SDKs expect these of every model.
+_FOR_OPENAI = {"object": "model", "created": 0, "owned_by": "shunt"}
 _LISTED_FIELDS = (
     "id",
     "display_name",
@@ -43,18 +49,28 @@ async def list_models(gateway: Gateway, exchange: Exchange) -> None:
         model.id: _describe_model(runtime, model) for model in runtime.config.models.values()
     }
     if runtime.config.file.auto_include_builtin_models:
-        for found in await provider_models(gateway.sender.http, runtime.config, exchange.headers):
+        headers = _for_anthropic(exchange.headers)
+        for found in await provider_models(gateway.sender.http, runtime.config, headers):
             if isinstance(model := found.get("id"), str) and model not in entries:
                 entries[model] = _known((name, found.get(name)) for name in _LISTED_FIELDS)
     visitor = gateway.visitor(exchange, runtime.config)
     entries = {id: entry for id, entry in entries.items() if visitor.may_ask_for(public_id(id))}
     page = {
-        "data": [{"type": "model", **entry} for entry in entries.values()],
+        "object": "list",
+        "data": [{"type": "model", **entry, **_FOR_OPENAI} for entry in entries.values()],
         "has_more": False,
         "first_id": next(iter(entries), None),
         "last_id": next(reversed(entries), None),
     }
     await exchange.respond(Response.json(page))
+
+
+def _for_anthropic(headers: Headers) -> Headers:
+    """Return the client's headers, without a bearer token that may be an OpenAI key."""
+    speaks_messages = find(headers, API_VERSION[0]) or Hints.read(headers).from_claude_code
+    if speaks_messages or not find(headers, b"authorization"):
+        return headers
+    return headers_to_send(headers)
 
 
 def _describe_model(runtime: Runtime, model: Model) -> _Object:

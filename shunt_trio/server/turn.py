@@ -37,7 +37,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
         arrival = await by_size(len(body), read)
         exchange.writer = arrival.writer
         visitor = gateway.visitor(exchange, config)
-        turn = _turn(gateway, arrival, visitor)
+        turn = _turn(gateway, exchange, arrival, visitor)
 
         # Plan, and admit. Nothing has been called or written before these checks.
         visitor.require_model(turn.model)
@@ -120,7 +120,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
                     gateway.parse_cache.keep((turn.hints.session, turn.hints.agent), turn.request)
 
 
-def _turn(gateway: Gateway, arrival: Arrival, visitor: Visitor) -> Turn:
+def _turn(gateway: Gateway, exchange: Exchange, arrival: Arrival, visitor: Visitor) -> Turn:
     """The request as routers see it."""
     hints, request, now = arrival.hints, arrival.request, clock.now()
     wallet = Wallet(
@@ -140,7 +140,7 @@ def _turn(gateway: Gateway, arrival: Arrival, visitor: Visitor) -> Turn:
         now,
         wallet,
         unix_time=time.time(),
-        headers=arrival.headers,
+        headers=exchange.headers,
         is_probe=arrival.is_probe,
         is_side=arrival.is_side,
     )

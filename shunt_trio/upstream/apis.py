@@ -6,6 +6,7 @@
 | `COUNTING_API` | The same, if it can count tokens | Its count, or else an estimate |
 | `OTHER_API` | A request to another of Anthropic's paths, fitted | The answer as it came |
 | `RESPONSES_API` | A Responses request, with only its `model` changed | The answer as it came |
+| `OTHER_RESPONSES_API` | The same, for a path at which no model answers | The answer as it came |
 | `RESENT_API` | A Messages request that has been fitted already | A Messages answer |
 """
 
@@ -19,7 +20,7 @@ from shunt_trio.upstream import failures
 from shunt_trio.upstream.call import Attempt, Call, Caller, Outbound, by_size
 from shunt_trio.upstream.credentials import anonymous, forwarded
 from shunt_trio.upstream.failures import Concern
-from shunt_trio.upstream.fit import capped, fit, with_schema_as_prose
+from shunt_trio.upstream.fit import capped, fit, with_schema_as_prose, with_tools_it_has
 from shunt_trio.upstream.reply import Events, Reply
 from shunt_trio.upstream.responses_monitor import ResponsesMonitor, usage_of_response
 from shunt_trio.upstream.stamps import Stamper
@@ -65,6 +66,7 @@ class Api:
         request, is_ours = call.request, call.caller is Caller.ROUTER
         if is_ours and backend.catalog and not backend.catalog.structured_output:
             request = with_schema_as_prose(request)
+        request = with_tools_it_has(request, backend)
         if backend.kind == "anthropic":
             headers = forwarded(call.headers, call.config, backend)
             if request.fields:  # A request to another path need not be JSON.
@@ -171,10 +173,23 @@ class _ResponsesApi(Api):
         reply.response = Response(incoming.status, headers, body)
 
 
+class _OtherResponsesApi(_ResponsesApi):
+    is_turn = False
+    estimate_tokens = None  # type: ignore[assignment]
+
+    async def receive(
+        self, incoming: Incoming, sent: Outbound, attempt: Attempt, reply: Reply
+    ) -> None:
+        """A stored response shows the usage of the turn that made it, which is not billed again."""
+        body = await incoming.read_all(reply.call.idle_seconds, reply.call.max_bytes)
+        reply.response = Response(incoming.status, incoming.headers, body)
+
+
 MESSAGES_API = Api()
 COUNTING_API = _CountingApi()
 OTHER_API = _OtherApi()
 RESPONSES_API = _ResponsesApi()
+OTHER_RESPONSES_API = _OtherResponsesApi()
 RESENT_API = _ResentApi()
 
 

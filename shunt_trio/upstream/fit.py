@@ -19,13 +19,16 @@ Whatever it says, thinking that the backend could not verify is removed, and a b
 Claude gets no tool search and no `safeguards`.
 """
 
+import logging
 from collections.abc import Sequence
+from functools import lru_cache
 
 from msgspec import Raw
 
 from shunt_trio.config.resolved import Backend
 from shunt_trio.config.routers import public_id
 from shunt_trio.config.schema import CatalogEntry
+from shunt_trio.text import printable
 from shunt_trio.upstream.history import ForAnother, for_claude
 from shunt_trio.upstream.translate.names import ToolNames
 from shunt_trio.upstream.translate.options import nearest_effort, thinking_type
@@ -33,6 +36,7 @@ from shunt_trio.upstream.translate.schemas import mended
 from shunt_trio.wire.edits import system_messages_as_reminders, without_thinking_blocks
 from shunt_trio.wire.headers import Headers, with_beta, without_betas
 from shunt_trio.wire.message import DROP_BLOCK, THINKING, Block, Message, string
+from shunt_trio.wire.needs import Need, without_spare_search
 from shunt_trio.wire.rawjson import ABSENT, edit, elements, encode, raw, updated, view
 from shunt_trio.wire.request import Request, effort_in
 
@@ -123,6 +127,21 @@ def capped(request: Request, backend: Backend) -> Request:
     budget = view(_member(request.raw("thinking"), "budget_tokens"), int) or 0
     is_relayed = backend.upstream.kind == "anthropic"
     return _with_budget(request, ceiling - 1) if is_relayed and budget >= ceiling else request
+
+
+def with_tools_it_has(request: Request, backend: Backend) -> Request:
+    """Leave out a web search that `backend` lacks, if it is only offered beside other tools."""
+    if Need.WEB_SEARCH not in backend.lacks:
+        return request
+    without = without_spare_search(request)
+    if without is not request:
+        _say_once(f"{printable(str(backend))} has no web search, so the model is not offered one")
+    return without
+
+
+@lru_cache(maxsize=256)
+def _say_once(message: str) -> None:
+    logging.getLogger("shunt").warning("%s", message)
 
 
 def with_schema_as_prose(request: Request) -> Request:

@@ -189,11 +189,12 @@ async def test_the_clients_other_requests_are_answered_here(method, target, answ
     assert ((await shunt.request(method, target, b"{}")).json(), mock.seen) == (answer, [])
 
 
-async def test_without_the_table_the_error_names_it_and_a_reload_adds_the_endpoint():
-    shunt, _ = gateway(config=UPSTREAMS)
-    assert "[server.codex_endpoint]" in (await post(shunt)).json()["error"]["message"]
-    shunt.reload(CONFIG)
-    assert (await post(shunt)).status == 200
+async def test_without_the_table_an_id_that_is_routed_to_a_responses_upstream_is_relayed():
+    route = table("[[route_prefixes]]", prefix="gpt", provider="openai")
+    shunt, mock = gateway(config=UPSTREAMS + route)
+    body = b'{"model": "gpt-x",  "input": "Hi.", "previous_response_id": "resp_1"}'
+    assert (await shunt.request("POST", "/v1/responses", body)).status == 200
+    assert mock.seen[0].body == body
 
 
 @pytest.mark.parametrize(

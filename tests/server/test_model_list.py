@@ -25,11 +25,13 @@ async def listed(gateway, sent=KEY):
 async def test_the_configs_models_come_before_the_providers():
     gateway, mock = gateway_with(UP + OWN + tiers(), playing(lambda seen: page("a", "own")))
     default = {"default_target": EFFICIENT, "default_source": "no_signal"}
+    common = {"type": "model", "object": "model", "created": 0, "owned_by": "shunt"}
     assert (await gateway.get("/v1/models", KEY | {"cookie": "c"})).json() == {
+        "object": "list",
         "data": [
-            {"type": "model", "id": "own", "display_name": "Own"},
-            {"type": "model", "id": "claude-auto", **default},
-            {"type": "model", "id": "a", "display_name": "Theirs", "max_tokens": 9},
+            {**common, "id": "own", "display_name": "Own"},
+            {**common, "id": "claude-auto", **default},
+            {**common, "id": "a", "display_name": "Theirs", "max_tokens": 9},
         ],
         "has_more": False,
         "first_id": "own",
@@ -43,7 +45,13 @@ async def test_the_configs_models_come_before_the_providers():
 
 async def test_an_empty_list_has_null_ids():
     received = await gateway_with(UP)[0].get("/v1/models")
-    assert received.json() == {"data": [], "has_more": False, "first_id": None, "last_id": None}
+    assert received.json() == {
+        "object": "list",
+        "data": [],
+        "has_more": False,
+        "first_id": None,
+        "last_id": None,
+    }
 
 
 async def test_five_pages_are_followed():

@@ -14,6 +14,7 @@ from tests.support.process import SHUNT, scratch_env
 
 CLIENT = Path(__file__).parents[2] / ".tools/node_modules/.bin/claude"
 CODEX = CLIENT.with_name("codex")
+OPENCODE = CLIENT.parents[2] / "opencode/node_modules/.bin/opencode"
 # A subscription in place of the key. A personal plan has no organisation's policy to look up.
 LOGIN = {
     "ANTHROPIC_API_KEY": "",
@@ -24,7 +25,7 @@ CONSOLE_TOKEN = "sk-ant-oat01-dummy"
 
 
 def obstacle():
-    if not (CLIENT.exists() and CODEX.exists()):
+    if not (CLIENT.exists() and CODEX.exists() and OPENCODE.exists()):
         return "the real clients are not installed; `make client` installs them"
     return isolation.obstacle()
 
@@ -61,14 +62,6 @@ class ClaudeCode:
 
     async def attempt(self, *command, env=None):
         """Any command, in `project` and with the client on its PATH."""
-        assert isolation.is_isolated(), "the client may only run where there is just loopback"
-        settings = {
-            "PATH": os.pathsep.join([str(CLIENT.parent), search_path()]),
-            "CLAUDE_CODE_TMPDIR": str(self._tmp),
-            "ANTHROPIC_API_KEY": "dummy-key",
-            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-            "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # a parent waits for its sub-agent
-        }
         with trio.fail_after(120):
             return await trio.run_process(
                 command,
@@ -76,8 +69,20 @@ class ClaudeCode:
                 capture_stderr=True,
                 check=False,
                 cwd=self.project,
-                env=scratch_env(self.home, **settings | (env or {})),
+                env=self.environment(env),
             )
+
+    def environment(self, env=None):
+        """Return the variables for a real client, with `env` laid over them."""
+        assert isolation.is_isolated(), "the client may only run where there is just loopback"
+        settings = {
+            "PATH": os.pathsep.join([str(CLIENT.parent), str(OPENCODE.parent), search_path()]),
+            "CLAUDE_CODE_TMPDIR": str(self._tmp),
+            "ANTHROPIC_API_KEY": "dummy-key",
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # a parent waits for its sub-agent
+        }
+        return scratch_env(self.home, **settings | (env or {}))
 
     def sign_in_to_console(self):
         """Write a dummy profile, as `/login` does for a pay-as-you-go user."""

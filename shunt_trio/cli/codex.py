@@ -1,0 +1,46 @@
+"""`shunt codex`: starts Codex CLI through the gateway, with `-c` options in place of a file."""
+
+import json
+from argparse import Namespace
+from itertools import takewhile
+
+from shunt_trio.cli.agents import PROVIDER, prepare
+from shunt_trio.cli.programs import become
+
+
+def main(arguments: Namespace) -> None:
+    """Replace this process with Codex CLI. The user's own options come last, and so they win."""
+    launch = prepare("codex", arguments)
+    # Codex CLI reads each header from a variable.
+    variables = {header: f"SHUNT_SECRET_{at}" for at, header in enumerate(launch.headers)}
+    secrets = {variables[header]: value for header, value in launch.headers.items()}
+    headers = ",".join(f"{_quoted(header)}={_quoted(name)}" for header, name in variables.items())
+    provider = f"name={_quoted(PROVIDER)},base_url={_quoted(launch.base_url)}"
+    settings = [
+        f"model_provider={_quoted(PROVIDER)}",
+        f"model_providers.{PROVIDER}={{{provider},env_http_headers={{{headers}}}}}",
+    ]
+    model = _chosen_model(arguments.args)
+    if model is None and launch.offer.routers:
+        model = launch.offer.model
+        settings.append(f"model={_quoted(model)}")
+    if model in launch.offer.windows:
+        settings.append(f"model_context_window={launch.offer.windows[model]}")
+    options = [word for setting in settings for word in ("-c", setting)]
+    become(launch.program, [*options, *arguments.args], launch.environ | secrets)
+
+
+def _quoted(text: str) -> str:
+    """Return `text` as a TOML string."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _chosen_model(args: list[str]) -> str | None:
+    """Return the model that the user's own arguments name, if they do."""
+    options = list(takewhile("--".__ne__, args))
+    for previous, word in zip(["", *options], options, strict=False):
+        if previous in ("-m", "--model"):
+            return word
+        if word.startswith(("--model=", "model=")):
+            return word.partition("=")[2].strip("\"'")
+    return None

@@ -1,0 +1,203 @@
+"""A client's history as Messages, mended so that Claude takes it.
+
+A history is cut into *steps*. A step is one answer of the model with all that follows it up to the
+next answer: tool results, the user's words and instructions. The first step has no answer. Each
+step is translated by itself, so a history that grows keeps the bytes of its earlier steps. The
+prompt cache and Claude's bound thinking both depend on that.
+
+| A step has | It is mended like this |
+|---|---|
+| A call without a result | A result is added, which says that there was none |
+| A result without a call, or a second result | The result becomes text |
+| Other content before or between results | The results go first |
+| Two calls with one id | The later one gets a new id |
+| Arguments that are not a JSON object | They are wrapped in one |
+| An answer that ends in thinking | That thinking is left out |
+| Nothing after the answer, or before the first one | The user says "Continue." |
+| Instructions, after the conversation has begun | They stay in place, as a `<system-reminder>` |
+
+Instructions do not become `system` messages, because Claude takes those only between a user's
+message and an answer, and Codex CLI puts them before the user's message.
+"""
+
+import re
+from collections import deque
+
+from msgspec import Raw, Struct
+
+from shunt_trio.inbound.openai.content import Object, blocks_of
+from shunt_trio.wire.clients import Client
+from shunt_trio.wire.edits import as_reminder
+from shunt_trio.wire.message import THINKING, content_of, with_blocks
+from shunt_trio.wire.rawjson import edit, raw, view
+from shunt_trio.wire.response import ApiError
+
+MARKER = {"type": "ephemeral"}
+
+_CONTINUE = {"type": "text", "text": "Continue."}
+_NO_RESULT = "The call was interrupted, and has no result."
+_BYTES_AN_ITEM = 150  # in memory, beside its text
+_runs_a_search = re.compile(rb"\b(?:rg|grep)\b").search
+
+
+class Step(Struct, frozen=True):
+    """One translated step, with the client's items that it was made from."""
+
+    items: list[Raw]
+    messages: list[Raw]
+    system: list[Raw]  # only the first step has these blocks
+    is_planning: bool | None  # None if the step does not change the mode
+    size: int  # in memory
+
+
+class StepBuilder:
+    """Takes the items of one step in the client's order, and gives the mended `Step`."""
+
+    def __init__(self, client: Client, *, is_first: bool) -> None:
+        self.items: list[Raw] = []
+        self.answer: list[Object] = []
+        self.is_answer_over = is_first  # so the model's next item begins another step
+        self._client = client
+        self._is_first = is_first
+        self._system: list[Object] = []
+        self._results: list[Object] = []
+        self._said: list[Object] = []
+        self._unanswered: dict[str, deque[Object]] = {}  # calls, by the client's id
+        self._is_planning: bool | None = None
+
+    def awaits(self, call_id: str) -> bool:
+        """Return whether a call with this id has no result yet."""
+        return bool(self._unanswered.get(call_id))
+
+    def add_answer(self, content: Raw) -> None:
+        """Add what the model said. Claude takes no media in an answer."""
+        self.answer += _only_text(blocks_of(content), "an assistant message")
+
+    def add_call(self, call_id: str, name: str, input: object) -> None:
+        """Add a tool call of the model's."""
+        same_id = self._unanswered.setdefault(call_id, deque())
+        unique_id = f"{call_id}_{len(same_id)}" if same_id else call_id
+        call = {"type": "tool_use", "id": unique_id, "name": name, "input": input}
+        same_id.append(call)
+        self.answer.append(call)
+
+    def add_result(self, call_id: str, content: Raw) -> None:
+        """Add a tool's result, flagged as an error if it reads like one of this client's."""
+        self.is_answer_over = True
+        blocks = blocks_of(content)
+        if not self.awaits(call_id):
+            self._said += [{"type": "text", "text": f"[a result of the call {call_id}]"}, *blocks]
+            return
+        call = self._unanswered[call_id].popleft()
+        result: Object = {"type": "tool_result", "tool_use_id": call["id"]}
+        first_text = blocks[0].get("text") if blocks else None
+        if blocks:
+            result["content"] = first_text if first_text and len(blocks) == 1 else blocks
+        if first_text and self._has_failed(call, first_text):
+            result["is_error"] = True
+        self._results.append(result)
+
+    def _has_failed(self, call: Object, text: Raw) -> bool:
+        client = self._client
+        if not client.is_failure(text) or client.is_refusal(text):
+            return False
+        return not (client.is_silent_exit_1(text) and _runs_a_search(raw(call["input"])))
+
+    def add_user(self, content: Raw) -> None:
+        """Add a user message. One that only carries a tool's images joins that tool's result."""
+        self.is_answer_over = True
+        blocks = blocks_of(content)
+        self._note_mode(blocks)
+        first_text = blocks[0].get("text") if blocks else None
+        if self._results and first_text and self._client.introduces_result_media(first_text):
+            hosts = [result for result in self._results if "is_error" not in result]
+            if hosts:  # Claude takes only text in a failed result
+                hosts[-1]["content"] = _as_blocks(hosts[-1].get("content", [])) + blocks
+                return
+        self._said += blocks
+
+    def add_instructions(self, content: Raw) -> None:
+        """Add a `system` or `developer` message."""
+        self.is_answer_over = True
+        blocks = _only_text(blocks_of(content), "a system or developer message")
+        self._note_mode(blocks)
+        if self._is_first and not self._said:
+            self._system += blocks
+        else:
+            self._said += [{"type": "text", "text": as_reminder(b["text"])} for b in blocks]
+
+    def _note_mode(self, blocks: list[Object]) -> None:
+        for text in [block["text"] for block in blocks if block["type"] == "text"]:
+            if self._client.enters_plan_mode(text):
+                self._is_planning = True
+            elif self._client.leaves_plan_mode(text):
+                self._is_planning = False
+
+    def build(self) -> Step:
+        """Return the step. It holds copies, so keeping it does not keep the request's body."""
+        answer = self.answer
+        while answer and answer[-1]["type"] in THINKING:
+            answer.pop()
+        missing = [
+            {"type": "tool_result", "tool_use_id": call["id"], "content": _NO_RESULT}
+            for calls in self._unanswered.values()
+            for call in calls
+        ]
+        reply = [*self._results, *missing, *self._said]
+        if not reply and (answer or self._is_first):
+            reply = [_CONTINUE]
+        sides = (("assistant", answer), ("user", reply))
+        messages = [raw({"role": role, "content": blocks}) for role, blocks in sides if blocks]
+        items = [item.copy() for item in self.items]
+        system = [raw(block) for block in self._system]
+        size = sum([len(each) + _BYTES_AN_ITEM for each in (*items, *messages, *system)])
+        return Step(items, messages, system, self._is_planning, size)
+
+
+def _as_blocks(content: Raw | list[Object]) -> list[Object]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+def _only_text(blocks: list[Object], where: str) -> list[Object]:
+    if any(block["type"] != "text" for block in blocks):
+        raise ApiError(400, f"{where} can hold only text")
+    return blocks
+
+
+def call_input(arguments: str) -> object:
+    """Return a function call's arguments as the JSON object that Messages needs."""
+    text = arguments.strip().encode() or b"{}"
+    if view(text, dict[str, Raw]) is None:
+        return {"invalid_arguments": arguments}
+    return Raw(text)
+
+
+def unchanged(earlier: list[Step], items: list[Raw]) -> list[Step]:
+    """Return the steps of an earlier turn that need not be translated again for `items`.
+
+    The last step that matches is left out, because the client may have added to it.
+    """
+    count = position = 0
+    for step in earlier:
+        end = position + len(step.items)
+        if items[position:end] != step.items:
+            break
+        count, position = count + 1, end
+    return earlier[: max(count - 1, 0)]
+
+
+def messages_of(steps: list[Step], *, is_cached: bool) -> list[Raw]:
+    """Return the messages of a history, with markers for the prompt cache if it `is_cached`.
+
+    The marker on the last step writes the cache for the next turn. The one on the step before
+    finds what the last turn wrote, however many blocks have been added since.
+    """
+    messages = [message for step in steps for message in step.messages]
+    end = len(messages)
+    for step in reversed(steps[-2:] if is_cached else []):
+        if step.messages:
+            *blocks, last = content_of(messages[end - 1])
+            marked = [*blocks, edit(last, cache_control=MARKER)]
+            messages[end - 1] = with_blocks(messages[end - 1], marked)
+        end -= len(step.messages)
+    return messages

@@ -2,14 +2,13 @@
 
 import math
 from collections import Counter
-from typing import NamedTuple
 
 from msgspec import Struct, field
 
 from shunt_trio.config.resolved import Backend
 from shunt_trio.cost.keep_warm import Policy, Warming, why_not_kept
 from shunt_trio.cost.parts import cost_above_read
-from shunt_trio.cost.pauses import read_cost
+from shunt_trio.cost.pauses import INTERVAL, read_cost
 from shunt_trio.cost.prompt_cache import NotKept, Prompt, PromptCache
 from shunt_trio.replay.requests import RecordedTurn
 from shunt_trio.wire.hints import Hints
@@ -33,7 +32,7 @@ class Refreshes(Struct):
         self.not_kept += more.not_kept
 
 
-class _Paused(NamedTuple):
+class _Paused(Struct, gc=False):
     """A conversation between two turns."""
 
     hints: Hints
@@ -43,7 +42,8 @@ class _Paused(NamedTuple):
 class SimulatedKeepWarm:
     """Keeps the caches of one user's sessions warm. It learns from them, so give them in order.
 
-    Call `before` and `after` around each turn, and `end_session` after a session's last one.
+    Call `pause` after a turn, and `refresh_until` before the next. If that returns a prefix, call
+    `resumed` once the turn is answered. After a session's last turn, call `end_session`.
     """
 
     def __init__(self) -> None:
@@ -51,7 +51,14 @@ class SimulatedKeepWarm:
         self._policy = Policy()
         self._paused: dict[bytes, _Paused] = {}  # by agent
 
-    def before(self, turn: RecordedTurn) -> Warming | None:
+    def pause(self, turn: RecordedTurn, cache: PromptCache, backend: Backend) -> None:
+        """Begin the pause after `turn`, whose prompt `backend` has just put in `cache`."""
+        last = cache.last_turn
+        if last:
+            warming = Warming(cache, backend, last.prefix)
+            self._paused[turn.hints.agent] = _Paused(turn.hints, warming)
+
+    def refresh_until(self, turn: RecordedTurn) -> Warming | None:
         """Make the refreshes of the pause that `turn` ends. Return its prefix, if any were due."""
         paused = self._paused.pop(turn.hints.agent, None)
         if paused is None or turn.at <= paused.warming.due:
@@ -61,24 +68,12 @@ class SimulatedKeepWarm:
         self._refresh(paused.warming, turn.at)
         return paused.warming
 
-    def after(
-        self,
-        turn: RecordedTurn,
-        ended: Warming | None,
-        cache: PromptCache,
-        backend: Backend,
-        cache_read: int,
-    ) -> bool:
-        """Start on the next pause. Return whether `turn` read the cache only thanks to refreshes.
+    def resumed(self, ended: Warming, turn: RecordedTurn, backend: Backend, read: int) -> bool:
+        """Learn from a pause after which `backend` read `read` tokens of `turn` from its cache.
 
-        `ended` is what `before` returned, and `cache` already holds the turn's prompt.
+        Returns whether it could do so only thanks to the refreshes.
         """
-        spared = self._policy.resumed(ended, turn.at, backend, cache_read) if ended else 0.0
-        last = cache.last_turn
-        if last:
-            warming = Warming(cache, backend, last.prefix)
-            self._paused[turn.hints.agent] = _Paused(turn.hints, warming)
-        return spared > 0
+        return self._policy.resumed(ended, turn.at, backend, read) > 0
 
     def end_session(self) -> Refreshes:
         """Return what the session's refreshes cost.
@@ -112,8 +107,25 @@ class SimulatedKeepWarm:
 
 
 def _why_not_kept(paused: _Paused, *, awaits_tool: bool) -> NotKept | None:
-    hints, warming = paused
+    hints, warming = paused.hints, paused.warming
     return why_not_kept(hints, warming.backend, warming.prefix, awaits_tool=awaits_tool)
+
+
+class Billed(Struct, gc=False):
+    """A turn, with what a backend billed for it when there was no keep-warm."""
+
+    turn: RecordedTurn
+    backend: Backend
+    usage: Usage
+
+    def cache(self) -> PromptCache:
+        """Return the cache as this turn left it.
+
+        It knows no messages, since a transcript's history only grows until it is compacted.
+        """
+        cache = PromptCache()
+        cache.write(self.backend, Prompt((), self.turn.at, self.turn.cache_life), self.usage)
+        return cache
 
 
 class AddedKeepWarm:
@@ -124,30 +136,37 @@ class AddedKeepWarm:
     """
 
     def __init__(self) -> None:
+        self.last: dict[bytes, Billed] = {}  # each agent's latest turn in the present session
         self._keep_warm = SimulatedKeepWarm()
-        self._caches: dict[bytes, PromptCache] = {}  # by agent
         self._spared = 0.0
 
-    def cache_before(self, turn: RecordedTurn) -> PromptCache:
-        """Return what the last turn of this conversation left cached, before any refresh."""
-        return self._caches.get(turn.hints.agent) or PromptCache()
-
-    def take(self, turn: RecordedTurn, backend: Backend, usage: Usage) -> None:
-        """Add a turn for which `backend` billed `usage` without keep-warm."""
-        ended = self._keep_warm.before(turn)
-        spared_tokens = 0
-        if ended and not turn.compacted and turn.at - ended.prefix.written_at > ended.prefix.life:
-            unread = ended.cache.last_tokens(backend, turn.at) - usage.cache_read
-            spared_tokens = max(min(usage.cache_creation, unread), 0)
-            self._spared += cost_above_read(backend.prices, usage, spared_tokens) or 0.0
-        # Only the last turn matters here, and a transcript's history changes only by compaction.
-        cache = self._caches[turn.hints.agent] = PromptCache()
-        cache.write(backend, Prompt((), turn.at, turn.cache_life), usage)
-        self._keep_warm.after(turn, ended, cache, backend, usage.cache_read + spared_tokens)
+    def take(self, billed: Billed) -> None:
+        """Add the session's next turn."""
+        last = self.last.get(billed.turn.hints.agent)
+        self.last[billed.turn.hints.agent] = billed
+        if last and billed.turn.at - last.turn.at > INTERVAL:  # most pauses get no refresh
+            self._bridge(last, billed)
 
     def end_session(self) -> Refreshes:
         """Return the sums of a session that is left open, and get ready for the next."""
+        main = self.last.get(b"")
+        if main:
+            self._keep_warm.pause(main.turn, main.cache(), main.backend)
         session = self._keep_warm.end_session()
         session.spared, self._spared = self._spared, 0.0
-        self._caches.clear()
+        self.last.clear()
         return session
+
+    def _bridge(self, last: Billed, billed: Billed) -> None:
+        """Make the refreshes between two turns, and count the writes that they spare the second."""
+        turn, backend, usage = billed.turn, billed.backend, billed.usage
+        self._keep_warm.pause(last.turn, last.cache(), last.backend)
+        ended = self._keep_warm.refresh_until(turn)
+        if ended is None:
+            return
+        tokens = 0
+        if not turn.compacted and turn.at - last.turn.at > ended.prefix.life:
+            unread = ended.cache.last_tokens(backend, turn.at) - usage.cache_read
+            tokens = max(min(usage.cache_creation, unread), 0)
+            self._spared += cost_above_read(backend.prices, usage, tokens) or 0.0
+        self._keep_warm.resumed(ended, turn, backend, usage.cache_read + tokens)

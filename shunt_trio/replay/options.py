@@ -17,12 +17,13 @@ from shunt_trio.cost.allowances import of_budget
 from shunt_trio.cost.prices import Dollars, by_model, plus, price
 from shunt_trio.cost.prompt_cache import with_cached
 from shunt_trio.ledger.rows import Entry
-from shunt_trio.replay.keep_warm import AddedKeepWarm, Refreshes, SimulatedKeepWarm
+from shunt_trio.replay.keep_warm import AddedKeepWarm, Billed, Refreshes, SimulatedKeepWarm
 from shunt_trio.replay.requests import RecordedTurn
 from shunt_trio.replay.simulation import Replayer
 from shunt_trio.routing.base import Tier
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.state import State
+from shunt_trio.wire.markers import SHORT_LIFE
 from shunt_trio.wire.message import History
 from shunt_trio.wire.usage import Usage
 
@@ -64,6 +65,8 @@ class Tally(Struct):
 
     def price(self, backend: Backend, usage: Usage, life: int, config: Config) -> Dollars:
         """Return the price of an answer, and take note of any model in it that has none."""
+        if backend.prices and backend.prices.is_priced and not usage.passes:
+            return price(backend.prices, usage, life)
         total: Dollars = 0.0
         for model, used in by_model(backend.priced_as, usage):
             dollars = price(config.catalog_entry(model), used, life)
@@ -90,13 +93,17 @@ class ModelAlone:
 
     def take(self, turn: RecordedTurn) -> Dollars:
         """Add a turn, and return what it costs without keep-warm."""
-        cache, session = self._keep_warm.cache_before(turn), self._session
-        held = 0 if turn.compacted else cache.last_tokens(self.backend, turn.at)
+        last, session = self._keep_warm.last.get(turn.hints.agent), self._session
+        held = 0
+        if last and not turn.compacted:
+            held = last.usage.prompt
+            if turn.at - last.turn.at > SHORT_LIFE:  # no cache expires sooner
+                held = last.cache().last_tokens(self.backend, turn.at)
         usage = with_cached(turn.usage, min(held, turn.usage.prompt), turn.cache_life)
         cost = session.price(self.backend, usage, turn.cache_life, self._config)
         session.turns += 1
         session.plain_cost = plus(session.plain_cost, cost)
-        self._keep_warm.take(turn, self.backend, usage)
+        self._keep_warm.take(Billed(turn, self.backend, usage))
         return cost
 
     def end_session(self) -> Tally:

@@ -12,7 +12,7 @@ from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.cost.parts import Parts, split
 from shunt_trio.cost.prices import Dollars, by_model, price
 from shunt_trio.cost.prompt_cache import Prompt
-from shunt_trio.replay.keep_warm import AddedKeepWarm, Refreshes
+from shunt_trio.replay.keep_warm import AddedKeepWarm, Billed, Refreshes
 from shunt_trio.replay.requests import RecordedTurn
 from shunt_trio.wire.markers import LONG_LIFE
 from shunt_trio.wire.usage import Usage
@@ -75,7 +75,6 @@ class AsRecorded:
         self._backend = lru_cache(64)(partial(config.backend, config.server.default_provider))
         self._keep_warm = AddedKeepWarm()
         self._session = Recorded(sessions=1)
-        self._last_turns: dict[bytes, RecordedTurn] = {}  # by agent
 
     def take(self, turn: RecordedTurn, model: str) -> None:
         """Add a turn that `model` answered. That is a guess if the turn names only a router."""
@@ -101,23 +100,21 @@ class AsRecorded:
         session.estimated_turns += usage.is_estimate
         session.first_at = min(session.first_at, turn.at)
         session.last_at = max(session.last_at, turn.at)
-        self._keep_warm.take(turn, backend, usage)
-        self._last_turns[turn.hints.agent] = turn
+        self._keep_warm.take(Billed(turn, backend, usage))
 
     def end_session(self) -> Recorded:
         """Return the sums of the turns since the last call."""
         session, self._session = self._session, Recorded(sessions=1)
         session.keep_warm = self._keep_warm.end_session()
-        self._last_turns.clear()
         return session
 
     def _miss(self, turn: RecordedTurn, backend: Backend, usage: Usage) -> Miss | None:
         """Return the turn's cache miss, if it had one, with the cause that the transcript shows."""
-        before = self._last_turns.get(turn.hints.agent)
-        last = self._keep_warm.cache_before(turn).last_turn
-        if before is None or last is None:
-            return None
-        if before.model == turn.model:
+        billed = self._keep_warm.last.get(turn.hints.agent)
+        if billed is None or usage.cache_read >= billed.usage.prompt - billed.usage.input > 0:
+            return None  # It has read all that was cached, as most turns do.
+        before, last = billed.turn, billed.cache().last_turn
+        if last and before.model == turn.model:
             # Behind a router, a transcript does not show whether another model answered.
             last = replace(last, holder=str(backend))
         prompt = Prompt((), turn.at, turn.cache_life, turn.compacted)

@@ -5,7 +5,6 @@ does. So a request and its answer are known in full only when the next answer be
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -70,7 +69,7 @@ class RecordedTurn(Struct, gc=False):
     usage: Usage = _NO_USAGE
 
 
-class _Said(NamedTuple):
+class _Said(Struct, gc=False):
     """What one line adds to a conversation."""
 
     role: str
@@ -78,7 +77,7 @@ class _Said(NamedTuple):
     blocks: list[Block]
 
 
-class _Place(NamedTuple):
+class _Place(Struct, gc=False):
     """Where a line went in its conversation.
 
     A fork starts from such a place, and a compaction may keep what the line said.
@@ -152,7 +151,7 @@ class _Conversation:
 
     def add(self, said: _Said) -> None:
         """Add a line's blocks to the messages that the next request will bring."""
-        role, answer_id, blocks = said
+        role, answer_id = said.role, said.answer_id
         if role == "assistant" and answer_id != self.answer_id:
             self.flush()
             self.answer_id = answer_id
@@ -160,7 +159,8 @@ class _Conversation:
             self.unsent.append(Message(role, []))
         content = self.unsent[0 if role == "assistant" else -1].content
         assert isinstance(content, list)
-        content += map(self._with_own_id, blocks)
+        for block in said.blocks:
+            content.append(self._with_own_id(block) if block.id or block.tool_use_id else block)
 
     def _with_own_id(self, block: Block) -> Block:
         """Make the id of a call or a result unique, if an earlier call had the same.
@@ -390,6 +390,6 @@ class SessionReader:
         nowhere = _Place(conversation, [], 0, None)
         for uuid in set(conversation.uuids) - self._fork_points:
             self._places[uuid] = (
-                nowhere._replace(said=preserved[uuid]) if uuid in preserved else nowhere
+                replace(nowhere, said=preserved[uuid]) if uuid in preserved else nowhere
             )
         conversation.uuids = []

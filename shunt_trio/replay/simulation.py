@@ -9,7 +9,9 @@ A Claude model whose prefix is out of reach, or follows a changed system prompt,
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
+
+from msgspec import Struct
 
 from shunt_trio.attempts.machine import Attempts
 from shunt_trio.attempts.pools import Pools
@@ -25,7 +27,7 @@ from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Entry
 from shunt_trio.replay.keep_warm import SimulatedKeepWarm
 from shunt_trio.replay.requests import RecordedTurn
-from shunt_trio.routing.base import Tier, Turn
+from shunt_trio.routing.base import Decision, Tier, Turn
 from shunt_trio.routing.dispatch import Dispatcher, Routed
 from shunt_trio.routing.facts import Flipped, Scored
 from shunt_trio.routing.state import State
@@ -48,7 +50,7 @@ def why_not_replayable(model: Model) -> str | None:
     return None if model.router and model.router.tiers else "it is not a router with two tiers"
 
 
-class Served(NamedTuple):
+class Served(Struct, gc=False):
     """How a router served one recorded turn."""
 
     record: Record
@@ -92,29 +94,44 @@ async def _serve(
     record: Record, dispatcher: Dispatcher, pools: Pools, recorded: Usage
 ) -> tuple[Backend, Usage]:
     """Answer a turn with its recorded token counts. Return who answered, and what was billed."""
-    turn, config = record.turn, record.config
-    decision = await dispatcher.settle(turn, dispatcher.plan(turn), _NoJudge())
-    tiers = dispatcher.alternatives(turn, decision)
+    turn = record.turn
+    chosen = await dispatcher.settle(turn, dispatcher.plan(turn), _NoJudge())
+    record.decision, backend = _answerer(turn, chosen, dispatcher, pools)
+    routed = dispatcher.prepare(turn, record.decision)
+    cached = min(_cached(turn, routed, backend, dispatcher), recorded.prompt)
+    usage = with_cached(recorded, cached, turn.cache_life)
+    turn.facts.append(
+        Attempted(backend, None, turn.model, Caller.CLIENT, turn.now, 0, 200, [], usage=usage)
+    )
+    dispatcher.commit(turn, routed, backend, usage, is_whole=True)
+    return backend, usage
+
+
+def _answerer(
+    turn: Turn, chosen: Decision, dispatcher: Dispatcher, pools: Pools
+) -> tuple[Decision, Backend]:
+    """Return the decision that stands after the server's attempts, and the backend that answers.
+
+    A simulated backend refuses only a prompt that is too long for it.
+    """
+    config = dispatcher.config
+    first = chosen.chain(config)[0]
+    if not first.lacks and not _is_too_long(turn, first):
+        return chosen, first  # This is the usual case, in which the first attempt succeeds.
+    tiers = dispatcher.alternatives(turn, chosen)
     attempts = Attempts(turn, config, dispatcher.state, pools, lambda: turn.now, teaches=False)
-    for attempt in attempts.of_turn(decision, tiers):
-        backend = attempt.backend
-        decision = record.decision = attempts.decision
-        window = backend.catalog and backend.catalog.context_window
-        is_too_long = window and recorded.prompt > window
+    for attempt in attempts.of_turn(chosen, tiers):
+        has_other = tiers and has_roomier(config, tiers, attempts.decision.target)
         # The turn did take place, so where no tier has room it is priced all the same.
-        if is_too_long and tiers and has_roomier(config, tiers, decision.target):
-            attempts.ended(failures.of_broken_answer(ApiError(400, TOO_LONG).body()), [])
-            continue
-        attempts.ended(None, [])
-        routed = dispatcher.prepare(turn, decision)
-        cached = min(_cached(turn, routed, backend, dispatcher), recorded.prompt)
-        usage = with_cached(recorded, cached, turn.cache_life)
-        turn.facts.append(
-            Attempted(backend, None, turn.model, Caller.CLIENT, turn.now, 0, 200, [], usage=usage)
-        )
-        dispatcher.commit(turn, routed, backend, usage, is_whole=True)
-        return backend, usage
-    raise AssertionError("the last attempt of a replay always succeeds")
+        if not (has_other and _is_too_long(turn, attempt.backend)):
+            return attempts.decision, attempt.backend
+        attempts.ended(failures.of_broken_answer(ApiError(400, TOO_LONG).body()), [])
+    return chosen, first
+
+
+def _is_too_long(turn: Turn, backend: Backend) -> bool:
+    window = backend.catalog and backend.catalog.context_window
+    return bool(window and turn.size > window)
 
 
 def _cached(turn: Turn, routed: Routed, backend: Backend, dispatcher: Dispatcher) -> int:
@@ -156,12 +173,13 @@ class Replayer:
         state, keep_warm = self._dispatcher.state, self._keep_warm
         turn = _TurnOfTranscript(self._model, recorded, state, budget)
         record = Record(self._config, turn, tiers=self._tiers, status=200)
-        ended = keep_warm.before(recorded) if keep_warm else None
+        ended = keep_warm.refresh_until(recorded) if keep_warm else None
         backend, usage = await _serve(record, self._dispatcher, self._pools, recorded.usage)
         was_kept_warm = False
         if keep_warm:
-            cache = state.conversation(turn).cache
-            was_kept_warm = keep_warm.after(recorded, ended, cache, backend, usage.cache_read)
+            if ended:
+                was_kept_warm = keep_warm.resumed(ended, recorded, backend, usage.cache_read)
+            keep_warm.pause(recorded, state.conversation(turn).cache, backend)
 
         tier = record.tier
         has_changed = self._last_tiers.get(recorded.hints.agent) not in (None, tier)

@@ -110,7 +110,14 @@ class Line(Struct, rename="camel", gc=False):
             return [SAID if was_typed else REMINDED] if was_typed or self.rendered else []
         if self.origin and view(self.origin, Origin) == Origin("task-notification"):
             return [REMINDED]
-        return list(map(_outline, blocks_in(self.message.content))) if self.message else []
+        if self.message is None:
+            return []
+        blocks = blocks_in(self.message.content)
+        if self.type == "assistant":  # No router reads an answer's text.
+            return [
+                SAID if b.type == "text" else Block(b.type, id=b.id, name=b.name) for b in blocks
+            ]
+        return list(map(_outline, blocks))
 
 
 class _Kind(Struct):
@@ -125,12 +132,12 @@ def _outline(block: Block) -> Block:
         return REMINDED if block.is_reminder else _ASKED if block.says_ultrathink else SAID
     if block.type != "tool_result":
         return Block(block.type, id=block.id, name=block.name)
-    inner = blocks_in(block.content) if is_array(block.content) else ()
-    content = _TOOL_REFERENCE if any(b.type == "tool_reference" for b in inner) else ABSENT
-    content = _REFUSAL if block.was_denied else content
-    return Block(
-        "tool_result", tool_use_id=block.tool_use_id, is_error=block.failed, content=content
-    )
+    content, has_failed = ABSENT, block.failed
+    if has_failed and block.was_denied:
+        content = _REFUSAL
+    elif is_array(block.content) and "tool_reference" in [b.type for b in blocks_in(block.content)]:
+        content = _TOOL_REFERENCE
+    return Block("tool_result", tool_use_id=block.tool_use_id, is_error=has_failed, content=content)
 
 
 def read_lines(path: Path) -> Iterator[Line | None]:

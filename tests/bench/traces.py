@@ -83,15 +83,19 @@ def read_traces(path):
 
 
 def transcribe(turns, scribe, *, result="ok"):
-    start = scribe.now
+    """Writes a trace's turns as if Opus had answered them, and read its cache where it could."""
+    start, life, last = scribe.now, 3600 if scribe.ttl == "1h" else 300, None
     for turn in turns:
         scribe.now = start + turn["at"]
         if turn["compacted"]:
             scribe.compact()
         if turn["human"] or not scribe.lines:
             scribe.say()
-        calls, tokens = turn["calls"], {key: turn[key] for key in ("prompt", "output")}
-        scribe.call(*calls, opening=OPENING, result=result, **tokens)
+        is_warm = last and not turn["compacted"] and turn["at"] - last["at"] <= life
+        tokens = {key: turn[key] for key in ("prompt", "output")}
+        tokens["cached"] = min(last["prompt"], turn["prompt"]) if is_warm else 0
+        scribe.call(*turn["calls"], opening=OPENING, result=result, model=OPUS, **tokens)
+        last = turn
     return scribe
 
 

@@ -5,9 +5,9 @@ adds only a few kilobytes, so nearly all of that work has been done before. This
 
 1. The body is cut into *pieces* of about 16 KiB. The cuts depend on the text around them, so the
    next turn is cut in the same places, even behind an edit such as a moved cache marker.
-2. Each piece is deflated by itself, and may refer back to the piece before it. Its output ends on
+2. Each piece is deflated by itself, and may refer back to the two before it. Its output ends on
    a byte boundary, so the outputs can simply be joined into one ordinary gzip member.
-3. The output is cached under a digest of the piece, the piece before it, and the caller.
+3. The output is cached under a digest of the piece, the two before it, and the caller.
 
 The result depends on the body alone, and never on what is in the cache. A poor cut can cost time,
 but cannot change what the upstream inflates.
@@ -18,7 +18,7 @@ import os
 import re
 import struct
 import zlib
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -29,8 +29,9 @@ SMALLEST_BODY = 16 << 10  # a smaller body goes out in the first few packets any
 MAX_CACHED_BYTES = 16 << 20
 
 _LEVEL = 6
-_PIECE_BYTES = 16 << 10  # a piece is between this size and twice this size, unless it is the last
-_ENTRY_BYTES = 200  # what a cache entry takes in memory, besides its data
+_WINDOW_BYTES = 1 << zlib.MAX_WBITS  # how far back deflate can refer
+_PIECE_BYTES = _WINDOW_BYTES // 2  # a piece is of this size to twice this, unless it is the last
+_ENTRY_BYTES = 300  # what a cache entry takes in memory, besides its data
 
 # Each of these is about a millisecond or two of work. More than that is done in a thread.
 _CUT_INLINE_BYTES = 2 << 20
@@ -51,7 +52,7 @@ class _Piece(NamedTuple):
     """A stretch of a body, with the text that its deflated form may refer back to."""
 
     text: memoryview
-    previous: memoryview
+    window: memoryview
     key: bytes
 
 
@@ -132,11 +133,14 @@ def _take_apart(parts: Sequence[memoryview], owner: bytes) -> tuple[list[_Piece]
     owner_digest = hashlib.sha256(owner).digest()
     pieces = []
     for section in _sections(body):
-        previous, previous_digest = memoryview(b""), b""
-        for text in _cut(section):
-            digest = hashlib.sha256(text).digest()
-            pieces.append(_Piece(text, previous, owner_digest + previous_digest + digest))
-            previous, previous_digest = text, digest
+        # Two pieces are at least as long as the window, so the last three digests cover a piece
+        # and all that it may refer back to.
+        digests: deque[bytes] = deque(maxlen=3)
+        for start, end in _cut(section):
+            text = section[start:end]
+            window = section[max(start - _WINDOW_BYTES, 0) : start]
+            digests.append(hashlib.sha256(text).digest())
+            pieces.append(_Piece(text, window, b"".join([owner_digest, *digests])))
     return pieces, struct.pack("<II", zlib.crc32(body), len(body) & 0xFFFFFFFF)
 
 
@@ -154,14 +158,14 @@ def _sections(body: bytes) -> list[memoryview]:
     return [memoryview(body)[start:end] for start, end in pairwise(edges)]
 
 
-def _cut(section: memoryview) -> Iterator[memoryview]:
-    """Yield a section's pieces. Where it can, a piece ends between two JSON objects."""
+def _cut(section: memoryview) -> Iterator[tuple[int, int]]:
+    """Yield where each piece of a section starts and ends: between JSON objects, if possible."""
     start = 0
     while start < len(section):
         earliest, latest = start + _PIECE_BYTES, start + 2 * _PIECE_BYTES
         boundary = _BETWEEN_OBJECTS.search(section, earliest, latest)
         end = boundary.end() if boundary else latest
-        yield section[start:end]
+        yield start, end
         start = end
 
 
@@ -169,6 +173,6 @@ def _deflate_all(pieces: list[_Piece]) -> dict[bytes, bytes]:
     """Return each piece's deflate blocks by its key. They leave the stream open for more."""
     results = {}
     for piece in pieces:
-        deflater = zlib.compressobj(_LEVEL, wbits=-zlib.MAX_WBITS, zdict=piece.previous)
+        deflater = zlib.compressobj(_LEVEL, wbits=-zlib.MAX_WBITS, zdict=piece.window)
         results[piece.key] = deflater.compress(piece.text) + deflater.flush(zlib.Z_SYNC_FLUSH)
     return results

@@ -92,6 +92,16 @@ async def test_what_is_sent_inflates_to_the_request_as_its_history_grows_changes
     assert member == await compress(Compressor(), body)
 
 
+async def test_an_edit_is_noticed_by_every_piece_that_refers_back_to_it():
+    # The text repeats every 31 KB, which is nearly as far back as deflate can refer.
+    texts = [random.Random(seed).randbytes(490).hex() for seed in range(30)]
+    body, compressor = compact(request([user(text) for text in texts * 3])), Compressor()
+    await compress(compressor, body)
+    for at in range(0, len(body), 2500):
+        edited = body[:at] + b"#" + body[at + 1 :]
+        assert inflated(await compress(compressor, edited)) == edited
+
+
 @pytest.mark.parametrize("size", [0, 1, 16 << 10, 32 << 10, (32 << 10) + 1, 3 * MB])
 async def test_a_body_that_is_not_json_is_compressed_too(size):
     body = (random.Random(0).randbytes(5000) * 1000)[:size]

@@ -1,4 +1,8 @@
-"""The `shunt` command. Each verb is a module with a `main`, imported only when it is used."""
+"""The `shunt` command. Each verb is a module with a `main`, imported only when it is used.
+
+The other modules are what verbs share. `access` reaches a running gateway. `starting` makes sure
+that there is one, by way of `systemctl` or `detached`, and `stopping` ends it.
+"""
 
 import os
 import signal

@@ -95,7 +95,7 @@ class Policy:
 
     def why_stop(self, warming: Warming, now: float) -> NotKept | None:
         """Return why the refresh that is due should not be sent, or None if it should."""
-        if str(warming.backend) in self.suspended(now):
+        if warming.backend.id in self.suspended(now):
             return NotKept.SUSPENDED
         if warming.horizon is None:
             warming.horizon = self.pauses.horizon(warming.backend.prices)
@@ -108,11 +108,11 @@ class Policy:
     def hit(self, warming: Warming, began: float) -> None:
         """Note that a refresh, which started at `began`, has read the cache and so renewed it."""
         warming.prefix = warming.cache.renew(warming.prefix, began)
-        self._misses.pop(str(warming.backend), None)
+        self._misses.pop(warming.backend.id, None)
 
     def missed(self, backend: Backend, how: str, now: float) -> bool:
         """Note that a refresh did not just read the cache. Return whether a suspension begins."""
-        misses = self._misses.setdefault(str(backend), Misses())
+        misses = self._misses.setdefault(backend.id, Misses())
         if len(self._misses) > _MAX_BACKENDS:
             del self._misses[next(iter(self._misses))]
         if now < misses.suspended_until:
@@ -142,7 +142,7 @@ class Policy:
         pause = Pause(min(at - prefix.written_at, ENDLESS), prefix.cached)
         read = 0
         if pause.seconds > prefix.life and prefix.is_warm(at):
-            if backend.place == warming.backend.place:
+            if backend.id == warming.backend.id:
                 read = min(cache_read, prefix.cached)
             pause = replace(pause, share_read=read / prefix.cached)
         self.pauses.add(pause)

@@ -42,7 +42,7 @@ LOOKBACK = 20  # positions, a marker's own included, in which Anthropic looks fo
 PREFIXES_KEPT = 16  # for each backend; a rewind past them all counts as a loss of the cache
 _FINGERPRINTED_MESSAGES = 3  # an answer, its results, and a system message
 
-Holder = str  # `str` of a backend, as in saved state: "MODEL at UPSTREAM"
+Holder = str  # the `id` of a backend: "MODEL at UPSTREAM"
 # Stands for the capable model, had it served every turn.
 _BASELINE: Holder = ""
 
@@ -166,11 +166,11 @@ class PromptCache(Struct):
 
     def find(self, backend: Backend, prompt: Prompt) -> Prefix | None:
         """Return the newest prefix of `prompt` that `backend` still holds."""
-        return self._find(str(backend), prompt)
+        return self._find(backend.id, prompt)
 
     def left_behind(self, backend: Backend, prompt: Prompt) -> Prefix | None:
         """Return what `find` does, unless it is the last turn's, which needs no bookmark."""
-        if self.latest == str(backend):
+        if self.latest == backend.id:
             last = self.prefixes[self.latest][-1]
             if last.note_fingerprint == _text_fingerprint(prompt.system_note):
                 return None
@@ -178,7 +178,7 @@ class PromptCache(Struct):
 
     def last_tokens(self, backend: Backend, now: float) -> int:
         """Return the size of the last prompt that `backend` still holds, whatever was in it."""
-        prefixes = self.prefixes.get(str(backend), ())
+        prefixes = self.prefixes.get(backend.id, ())
         return prefixes[-1].tokens if prefixes and prefixes[-1].is_warm(now) else 0
 
     def has_expired(self, now: float) -> bool:
@@ -230,15 +230,15 @@ class PromptCache(Struct):
             if warm:
                 kept[name] = warm
         without_note = replace(prefix, note_fingerprint=_text_fingerprint(""))
-        for name, newest in ((str(backend), prefix), (_BASELINE, without_note)):
+        for name, newest in ((backend.id, prefix), (_BASELINE, without_note)):
             kept[name] = [*kept.get(name, ())[1 - PREFIXES_KEPT :], newest]
-        self.prefixes, self.latest, self.not_kept = kept, str(backend), None
+        self.prefixes, self.latest, self.not_kept = kept, backend.id, None
         return prefix
 
     def baseline(self, capable: Backend, backend: Backend, prompt: Prompt, usage: Usage) -> Usage:
         """Return what `usage` would be, had `capable` served every turn. Ask before `write`."""
         prefix = self._find(_BASELINE, replace(prompt, system_note=""))
-        if str(backend) == str(capable) and self.find(backend, prompt) == prefix:
+        if backend.id == capable.id and self.find(backend, prompt) == prefix:
             return usage
         # If the prompt has halved, the client has cut the history in a way that we did not see.
         cached = prefix.tokens if prefix and prefix.tokens <= 2 * usage.prompt else 0

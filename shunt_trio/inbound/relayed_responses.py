@@ -24,7 +24,7 @@ from shunt_trio.wire.response import ApiError, OverBudget, Response
 
 # Requests that name no session count as one. They then keep to one key of a pool, which is the
 # only one that knows their `previous_response_id` or can read their reasoning.
-_NAMELESS = b"openai-sdk"
+NAMELESS_SESSION = b"openai-sdk"
 
 
 class RelayWriter(Writer):
@@ -79,7 +79,7 @@ class OtherResponsesPaths(Protocol):
 
 def _hints(headers: Headers) -> Hints:
     hints = Hints().of_client(CODEX, headers)
-    session_id = hints.session_id or _NAMELESS
+    session_id = hints.session_id or NAMELESS_SESSION
     return replace(hints, session_id=session_id, session=digest(session_id))
 
 

@@ -7,9 +7,7 @@ from pathlib import PurePath, PureWindowsPath
 
 from msgspec import Struct, field
 
-from shunt_trio.config.resolved import Backend
-from shunt_trio.ledger.rows import Entry, Figures, Names, Row, Totals, agent_name, session_name
-from shunt_trio.routing.base import Turn
+from shunt_trio.ledger.rows import Entry, Figures, Names, Row, Totals, session_name
 from shunt_trio.text import printable, short_id
 from shunt_trio.wire.hints import digest
 
@@ -90,21 +88,6 @@ class Ledger:
             if len(self.sessions) > MAX_SESSIONS:
                 self.sessions.popitem(last=False)
         return self.sessions[key]
-
-    def last_prompt(self, turn: Turn, backend: Backend) -> int:
-        """The tokens of this agent's last prompt to that model, if they may still be cached.
-
-        Unlike the model of the prompt cache, the ledger also knows turns that no router saw.
-        """
-        session = None if turn.hints.compacted else self.sessions.get(turn.hints.session)
-        who = (agent_name(turn.hints), backend.model)
-        for entry in reversed(session.timeline) if session else ():
-            if turn.unix_time - entry.at > turn.cache_life:
-                break
-            is_same = (entry.agent, entry.backend or entry.target) == who
-            if is_same and entry.prompt and not entry.side:
-                return entry.prompt
-        return 0
 
     def budgeted(self, start: date, end: date) -> float:
         days = range(start.toordinal(), end.toordinal())

@@ -86,6 +86,15 @@ def _field(name: str, value: object) -> str:
     return f"{name}={one_word(str(value))}"
 
 
+def log_refresh(entry: Entry, session_name: str) -> None:
+    """Write the line for one of keep-warm's refreshes."""
+    log.info(
+        "refresh backend=%s status=%d cached=%d written=%d cost=%s session=%s",
+        *(entry.target, entry.status, entry.cache_read, entry.cache_write),
+        *(dollars(entry.cost, 4), session_name),
+    )
+
+
 _SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 _MAX_LINE = 2000
 MAX_WAITING_LINES = 1000

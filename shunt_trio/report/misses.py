@@ -5,7 +5,7 @@ from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.cost.prompt_cache import NotKept
 from shunt_trio.ledger.rows import Entry
 from shunt_trio.report import words
-from shunt_trio.text import counted, printable
+from shunt_trio.text import counted, dollars, printable, tier_names
 
 MAX_NAMES = 8  # of tools, for one miss
 
@@ -40,7 +40,6 @@ _SETTINGS = {
     Setting.SPEED: "the speed",
     Setting.CACHE_LIFE: "the cache's life",
 }
-# For the status line, after "cache miss +$0.47".
 BRIEFLY = {
     Cause.COMPACTED: "compaction",
     Cause.MODEL_CHANGED: "model changed",
@@ -59,6 +58,12 @@ def describe(found: Finding, entry: Entry | None = None) -> Miss:
     """Return the miss with its explanation. The turn's `entry` tells why it went where it did."""
     names = _tool_names(found.tools) if found.tools else ()
     return Miss(found.cause, found.tokens, found.dollars, _explanation(found, entry), names)
+
+
+def briefly(miss: Miss, *, is_paid: bool) -> str:
+    """Return a miss as the status line shows it. A subscription pays in tokens, not in dollars."""
+    size = f"+{dollars(miss.dollars)}" if is_paid else f"of {miss.tokens:,} tokens"
+    return f"cache miss {size} ({BRIEFLY[miss.cause]})"
 
 
 def _explanation(found: Finding, entry: Entry | None) -> str:
@@ -90,7 +95,7 @@ def _explanation(found: Finding, entry: Entry | None) -> str:
 
 
 def _model_changed(found: Finding, entry: Entry | None) -> str:
-    before, after = printable(found.before), printable(found.after)
+    before, after = tier_names(found.before, found.after)
     held = "only an earlier part of this session cached" if found.had_cache else None
     why = words.reason(entry).sentence if entry else ""
     sentences = (

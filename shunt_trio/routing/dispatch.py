@@ -18,6 +18,7 @@ from shunt_trio.config import routers as tables
 from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, Tiers
 from shunt_trio.cost.prompt_cache import Prompt
+from shunt_trio.routing import caching
 from shunt_trio.routing.base import (
     Decision,
     Key,
@@ -46,7 +47,7 @@ from shunt_trio.routing.routers.prefill_router import PrefillRouter
 from shunt_trio.routing.routers.random import RandomRouter
 from shunt_trio.routing.routers.stage_router import StageRouter
 from shunt_trio.routing.routers.subagents import FixedOverlayRouter
-from shunt_trio.routing.state import Context, Conversation, State
+from shunt_trio.routing.state import Context, State
 from shunt_trio.wire.request import Request
 from shunt_trio.wire.response import ApiError
 from shunt_trio.wire.usage import Usage
@@ -191,24 +192,22 @@ class Dispatcher:
     def commit(
         self, turn: Turn, routed: Routed, backend: Backend, usage: Usage, *, is_whole: bool
     ) -> None:
-        """Learn what `backend`'s answer teaches. One that did not come whole teaches nothing."""
+        """Learn what `backend`'s answer teaches.
+
+        An answer that did not come whole teaches only where the prompt is now cached.
+        """
         decision, bookmark = routed.decision, routed.bookmark
-        if decision.source is None:
-            return
         prompt = self.prompt(turn, decision)
-        conversation = Conversation() if turn.is_side else self.state.conversation(turn)
-        # Without the gateway, a job that has no tools, such as a title, goes to a small model.
-        is_small_job = turn.is_side and not turn.request.get("tools", list[Raw])
-        if not is_small_job and (tiers := self.tiers(turn.model)):
-            capable, baseline = self.config.chain(tiers.capable)[0], usage
-            if turn.key and not turn.is_side:
-                baseline = conversation.cache.baseline(capable, backend, prompt, usage)
-            turn.facts.append(Baseline(capable, baseline))
-        if turn.is_side or not is_whole:
+        if decision.source:
+            self._note_baseline(turn, backend, prompt, usage)
+        conversation = caching.note_answer(
+            self.state, turn, backend, prompt, usage, is_whole=is_whole
+        )
+        if conversation is None or decision.source is None:
             return
-        self.state.conversations.put(turn.conversation_key, conversation)
-        conversation.last_target, conversation.size = decision.target, turn.size
-        conversation.cache.write(backend, prompt, usage)
+        conversation.last_target = decision.target
+        if not is_whole:
+            return
         # A client that marks nothing has no cache for a bookmark to miss.
         has_cache = usage.prompt > usage.input and not usage.is_estimate
         if bookmark and bookmark.backend == backend and has_cache:
@@ -216,6 +215,18 @@ class Dispatcher:
         self.state.forget_refusals(turn, decision.target)
         if decision.on_answer:
             decision.on_answer()
+
+    def _note_baseline(self, turn: Turn, backend: Backend, prompt: Prompt, usage: Usage) -> None:
+        """Add the fact of what a routed turn would have used on the capable tier."""
+        tiers = self.tiers(turn.model)
+        # Without the gateway, a job that has no tools, such as a title, goes to a small model.
+        is_small_job = turn.is_side and not turn.request.get("tools", list[Raw])
+        if is_small_job or tiers is None:
+            return
+        capable, baseline = self.config.chain(tiers.capable)[0], usage
+        if turn.key and not turn.is_side:
+            baseline = self.state.conversation(turn).cache.baseline(capable, backend, prompt, usage)
+        turn.facts.append(Baseline(capable, baseline))
 
     def _is_diverted(self, turn: Turn) -> bool:
         return turn.model in self._overlays and turn.hints.delegated

@@ -13,6 +13,7 @@ from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import ModelId
 from shunt_trio.cost import allowances
 from shunt_trio.cost.allowances import Allowance
+from shunt_trio.cost.keep_warm import Policy
 from shunt_trio.ledger.record import Record
 from shunt_trio.ledger.rows import Row
 from shunt_trio.ledger.sessions import Ledger
@@ -20,7 +21,7 @@ from shunt_trio.net.client import OpenTransport
 from shunt_trio.net.transport import open_transport
 from shunt_trio.prefill.predictors import Predictors
 from shunt_trio.report import words
-from shunt_trio.report.log import log, log_turn
+from shunt_trio.report.log import log, log_refresh, log_turn
 from shunt_trio.report.metrics import Metrics
 from shunt_trio.report.status import ConfigStatus
 from shunt_trio.routing.base import Tier, whole_session
@@ -29,7 +30,8 @@ from shunt_trio.routing.state import State, wallet_keys
 from shunt_trio.server.admission import Capacity, Visitor
 from shunt_trio.server.captures import Captures
 from shunt_trio.server.exchange import Exchange
-from shunt_trio.server.keep_warm import KeepWarm, Paused
+from shunt_trio.server.keep_warm import KeepWarm, Surroundings
+from shunt_trio.server.misses import MissFinder
 from shunt_trio.server.project_pins import ProjectPinFile
 from shunt_trio.server.saving import Saving
 from shunt_trio.server.shutdown import Shutdown
@@ -73,13 +75,24 @@ class Gateway:
         self.captures = Captures()
         self.parse_cache = ParseCache()
         self.metrics = Metrics()
-        self.keep_warm = KeepWarm(self)
+        policy = Policy()
         self.saving = Saving(
-            lambda: self.runtime.config, lambda: self.runtime.dispatcher, self.keep_warm.pauses
+            lambda: self.runtime.config, lambda: self.runtime.dispatcher, policy.pauses
         )
         self.slots = Capacity("concurrent requests", self.metrics.shed.inc)
         self.buffers = Capacity("bytes of request bodies", self.metrics.shed.inc)
         self.running: dict[int, Record] = {}  # turns in progress
+        self.miss_finder = MissFinder()
+        surroundings = Surroundings(
+            dispatcher=lambda: self.runtime.dispatcher,
+            sender=self.sender,
+            pools=self.pools,
+            running=self.running.values(),
+            is_over_budget=lambda: any(window.used >= 1 for window in self.budget()),
+            enter=self._enter_refresh,
+            changed=self.saving.changed,
+        )
+        self.keep_warm = KeepWarm(policy, surroundings)
         self.refused_turns = 0  # for want of trust
         self.config_status = ConfigStatus("", built_in=False, loaded_at=0)
         self.claude_command = "shunt claude"  # as the user must type it to reach this gateway
@@ -100,11 +113,12 @@ class Gateway:
 
     def adopt(self, config: Config, predictors: Predictors | None = None) -> None:
         """Build the whole runtime, and only then swap. If building fails, nothing has changed."""
-        state = self.state.reloaded(self.runtime.config, config)
+        old = self.runtime.config
+        state = self.state.reloaded(old, config)
         self._swap(Runtime.build(config, state, predictors))
         self.pools.cooldowns.reloaded()
         self.sender.sockets.pool.reloaded(config.upstreams)
-        self.keep_warm.reloaded()
+        self.keep_warm.reloaded(old)
         self.saving.reloaded()
 
     def _swap(self, runtime: Runtime) -> None:
@@ -145,11 +159,12 @@ class Gateway:
             wallet.learn(each.backend, status, each.headers, each.began, is_turn=is_proof)
         self.saving.changed(*wallet_keys(wallet))
 
-    def record(self, record: Record, ended: Paused | None) -> None:
-        """`ended` is the pause that the turn ended."""
+    def record(self, record: Record) -> None:
+        """Put a finished turn into the ledger, the metrics and the log."""
         turn = record.turn
         row = record.row(round(time.time(), 1))
-        row.figures.spared = self.keep_warm.turn_ended(record, ended)
+        row.figures.spared = self.keep_warm.turn_ended(record)
+        row.entry.miss = self.miss_finder.explain(record, row.entry)
         if turn.hints.session:
             session = self.ledger.session(turn.hints.session)
             session.know_as(turn.hints.session_id)
@@ -166,3 +181,9 @@ class Gateway:
         """Into the ledger in memory at once, and into its store soon."""
         self.ledger.add(row)
         self.saving.add(row)
+
+    def _enter_refresh(self, row: Row) -> None:
+        self.enter(row)
+        self.metrics.add_refresh(self.runtime.config, row.model, row.entry)
+        session = self.ledger.session(row.session)
+        log_refresh(row.entry, session.names.name or session.id)

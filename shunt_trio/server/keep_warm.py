@@ -1,336 +1,403 @@
 """Keep-warm: reading a paused conversation's prompt cache again, before it expires.
 
 A read costs a small part of the write that would follow an expiry, and changes no answer. But it
-spends the user's money unasked, so most of this is about when not to. `cost/pauses.py` says for how
-long it pays.
+spends the user's money unasked, so most of this is about when not to. `cost/keep_warm.py` has the
+policy, which replay shares, and `refresh.py` sends one refresh. This module keeps the requests,
+waits for their times, and adds the reasons to stop that only a running gateway has.
 
-A request's bytes and its key are kept in memory only, and go as soon as refreshing stops. A
-subscription's login is never kept, and never sent.
+What is refreshed is the last request that the API accepted, so a turn that fails changes nothing.
+After a turn that failed over, the request before it is kept too, and only the one whose backend and
+account the next turn would try first is refreshed.
+
+A request's bytes and its key are kept in memory only, and go as soon as refreshing stops. A login
+is never kept, and never sent. Whenever a conversation gets no further refresh, the reason is noted
+in the model of its prompt cache, to explain the miss that may follow.
 """
 
 import math
-import time
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterator
 
-import httpx
 import trio
-from msgspec import Raw, Struct
-from msgspec.structs import replace
+from msgspec import Struct
 
 from shunt_trio import clock
-from shunt_trio.config.resolved import Backend
-from shunt_trio.cost.pauses import ENDLESS, INTERVAL, Pause, Pauses, rewrite_cost
-from shunt_trio.cost.prices import Payer
+from shunt_trio.attempts.pools import Pools
+from shunt_trio.config.resolved import Config
+from shunt_trio.config.routers import ModelId
+from shunt_trio.cost.keep_warm import Policy, Warming, why_not_kept
+from shunt_trio.cost.prompt_cache import NotKept
 from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.rows import Bill, Entry, Figures, Purpose, Row
-from shunt_trio.net.client import Cut, TooSlow, WaitLimits
+from shunt_trio.ledger.rows import Row
 from shunt_trio.report.log import log
-from shunt_trio.routing.base import Key, Turn
-from shunt_trio.server import faults
-from shunt_trio.text import dollars, printable, short_id
+from shunt_trio.routing.base import Key, Source
+from shunt_trio.routing.caching import Cached
+from shunt_trio.routing.dispatch import Dispatcher
+from shunt_trio.server import faults, refresh
+from shunt_trio.server.refresh import Refreshed, Result
+from shunt_trio.text import duration, printable
 from shunt_trio.upstream.call import Attempted
-from shunt_trio.upstream.credentials import signed
-from shunt_trio.wire.markers import SHORT_LIFE
-from shunt_trio.wire.monitor import Ending, usage_of
-from shunt_trio.wire.rawjson import members, view
+from shunt_trio.upstream.failures import Concern
+from shunt_trio.upstream.sender import Sender
 from shunt_trio.wire.request import Request
-from shunt_trio.wire.usage import Usage
-
-if TYPE_CHECKING:
-    from shunt_trio.server.gateway import Gateway
 
 MAX_CONVERSATIONS = 32
 MAX_BYTES = 64 << 20
 MAX_PAUSES = 1024  # that are being timed
-MISSES_IN_A_ROW = 2
-MARGIN_SECONDS = 15  # for a refresh to reach the provider before the cache expires
-REFRESH_SECONDS = 60
-MAX_ANSWER_BYTES = 1 << 20
+RETRY_SECONDS = 10  # after an error that may pass, or while a turn is running
 
 _ROUNDING = 0.001  # seconds by which the two clocks may disagree that a time has come
 
 Who = tuple[bytes, bytes]  # the digests of a session and of an agent
 
 
-class Paused(Struct):
-    """A conversation between two turns."""
+class Kept(Struct, eq=False):
+    """A request that the API has accepted, and that can be sent again as a refresh."""
 
-    key: Key
-    backend: Backend
-    tokens: int
-    since: float  # the start of its last turn
-    warmed_at: float  # the same, or that of the last refresh
-    slept: float
-    last: Attempted | None  # its request; None once refreshing has stopped
-    refreshes: int = 0
+    key: Key  # of its conversation
+    warming: Warming
+    attempt: Attempted
+    size: int  # in bytes
+    target: ModelId  # that the router had chosen, even if the other tier stood in
+    client: str | None  # the name of the caller's token
+    credential: bytes  # a digest of the caller's
+    slept: float  # `clock.slept` when it was accepted
+    retry_at: float = 0.0
+    has_failed: bool = False  # since its last hit
     is_refreshing: bool = False
 
     @property
-    def size(self) -> int:
-        return sum(map(len, self.last.sent.body)) if self.last and self.last.sent else 0
+    def due(self) -> float:
+        """The time for the next try at a refresh."""
+        return max(self.warming.due, self.retry_at)
 
 
-class _Options(Struct):
-    type: str = ""
-    format: Raw = Raw()
+class Surroundings(Struct, frozen=True):
+    """What keep-warm needs from the rest of the gateway."""
+
+    dispatcher: Callable[[], Dispatcher]  # of the config in force
+    sender: Sender
+    pools: Pools
+    running: Collection[Record]  # a live view of the turns in progress
+    is_over_budget: Callable[[], bool]
+    enter: Callable[[Row], None]  # takes a refresh into the ledger, the metrics and the log
+    changed: Callable[[Key], None]  # has a conversation's state saved
 
 
 class KeepWarm:
-    def __init__(self, gateway: "Gateway") -> None:
-        self.pauses = Pauses()
-        self.problem: str | None = None  # why it is off until a reload
-        self._gateway = gateway
-        self._paused: dict[Who, Paused] = {}  # oldest first
-        self._warm: dict[Who, Paused] = {}  # those of them that are being refreshed
-        self._ended_at: dict[bytes, float] = {}
-        self._misses = 0
+    """Refreshes the caches of paused conversations, for as long as `run` runs."""
+
+    def __init__(self, policy: Policy, surroundings: Surroundings) -> None:
+        self.policy = policy
+        self._around = surroundings
+        # Each conversation's pause is timed to its end, also after refreshing has stopped.
+        self._paused: dict[Who, tuple[Key, Warming]] = {}  # oldest first
+        self._kept: dict[Who, list[Kept]] = {}  # oldest first; one or two for a conversation
+        self._ended_at: dict[bytes, float] = {}  # by session
         self._is_closed = False
         self._wait = trio.CancelScope()
 
-    def turn_began(self, turn: Turn) -> Paused | None:
-        """Gives the pause that the turn ends."""
-        who = (turn.hints.session, turn.hints.agent)
-        if turn.is_probe or who not in self._paused:
-            return None
-        if turn.is_side and turn.hints.request_class != b"compaction":
-            return None
-        return self._forget(who)
+    @property
+    def _config(self) -> Config:
+        return self._around.dispatcher().config
 
-    def turn_ended(self, record: Record, ended: Paused | None) -> float:
-        """Start on the next pause. Gives the dollars that refreshes in the `ended` one spared."""
+    @property
+    def problem(self) -> str | None:
+        """Which backends get no refreshes at present and why, in words. None if all do."""
+        now = clock.now()
+        problems = [
+            f"keep-warm is suspended for {printable(backend)}, and resumes in"
+            f" {duration(misses.suspended_until - now)}: {misses.count} refreshes in a row missed,"
+            f" and the last {misses.last}"
+            for backend, misses in self.policy.suspended(now).items()
+        ]
+        return "; ".join(problems) or None
+
+    # What the gateway tells it.
+
+    def turn_ended(self, record: Record) -> float:
+        """End a conversation's pause and start its next. Return the dollars that refreshes spared.
+
+        A turn that the API did not accept does neither.
+        """
         turn, served = record.turn, record.served
-        if served and self._may_keep(record):
-            self._keep(record, served.backend, served.used)
-        if ended is None:
+        cached = next(iter(record.facts(Cached)), None)
+        if served is None:
             return 0.0
-        pause, read = Pause(min(turn.now - ended.since, ENDLESS), ended.tokens), 0
-        if served and pause.is_bridged(ended.refreshes):
-            if served.backend.place == ended.backend.place:
-                read = min(served.used.cache_read, ended.tokens)
-            pause = replace(pause, share_read=read / ended.tokens)
-        self.pauses.add(pause)
-        return rewrite_cost(ended.backend.prices, read)
+        is_compaction = turn.hints.request_class == b"compaction" and served.is_whole
+        if not cached and not is_compaction:
+            return 0.0
+        who = (turn.hints.session, turn.hints.agent)
+        spared = 0.0
+        if who in self._paused:
+            _, ended = self._paused[who]
+            spared = self.policy.resumed(ended, turn.now, served.backend, served.used.cache_read)
+        if not cached:
+            self._forget(who, NotKept.COMPACTED)
+            return spared
+        self._paused.pop(who, None)
+        earlier = self._kept.pop(who, [])
+        warming = Warming(cached.cache, served.backend, cached.prefix)
+        cached.cache.not_kept = self._why_not_kept(record, warming)
+        if cached.cache.not_kept is None:
+            self._keep(who, record, warming, earlier)
+        return spared
 
     def session_ended(self, session: bytes) -> None:
-        """Its last turn may be recorded only after this, so the time is kept for a while."""
+        """Stop refreshing a session's conversations."""
         for who in [who for who in self._paused if who[0] == session]:
-            self._forget(who)
-        self._ended_at = dict(
-            [*self._ended_at.items(), (session, clock.now())][-MAX_CONVERSATIONS:]
-        )
+            self._forget(who, NotKept.SESSION_ENDED)
+        # Its last turn may be recorded only after this, so the time is kept for a while.
+        ended = [*self._ended_at.items(), (session, clock.now())]
+        self._ended_at = dict(ended[-MAX_CONVERSATIONS:])
 
-    def reloaded(self) -> None:
-        """A request is not sent again to an upstream, or with a key, that the config has lost."""
-        self.problem, self._misses = None, 0
-        config = self._gateway.runtime.config
-        for who, paused in list(self._warm.items()):
-            upstream = paused.backend.upstream
-            if not config.server.keep_warm or config.upstreams.get(upstream.name) != upstream:
-                self._stop(who)
-
-    def _may_keep(self, record: Record) -> bool:
-        turn, hints, served = record.turn, record.turn.hints, record.served
-        assert served
-        backend, usage = served.backend, served.used
-        is_work = hints.from_claude_code and hints.session and not turn.is_side
-        is_attended = not hints.is_unattended and not hints.delegated
-        return bool(
-            is_work
-            and self._gateway.runtime.config.server.keep_warm
-            and backend.is_claude
-            and turn.wallet.spends_own_key(backend)
-            and served.ending in (None, Ending.COMPLETED)
-            and (is_attended or record.stop_reason == "tool_use")
-            and usage.prompt > usage.input
-            and not usage.is_estimate
-            and turn.cache_life == SHORT_LIFE
-            and turn.now > self._ended_at.get(hints.session, -math.inf)
-        )
-
-    def _keep(self, record: Record, backend: Backend, usage: Usage) -> None:
-        turn = record.turn
-        who, last = (turn.hints.session, turn.hints.agent), record.served
-        assert last and turn.conversation_key
-        if who in self._paused:  # turns that overlapped
-            self._forget(who)
-        elif len(self._paused) >= MAX_PAUSES:
-            self._forget(next(iter(self._paused)))
-        tokens = usage.prompt - usage.input
-        paused = self._paused[who] = Paused(
-            turn.conversation_key, backend, tokens, last.began, last.began, clock.slept(), None
-        )
-        is_current = self._gateway.runtime.config.upstreams.get(backend.upstream.name)
-        if not self.problem and is_current == backend.upstream:
-            paused.last, self._warm[who] = last, paused
-        while len(self._warm) > MAX_CONVERSATIONS or (
-            sum([each.size for each in self._warm.values()]) > MAX_BYTES
-        ):
-            self._stop(next(iter(self._warm)))
-        due = trio.current_time() + last.began + INTERVAL - clock.now()
-        if due < self._wait.deadline:
-            self._wait.deadline = due
-
-    def _stop(self, who: Who) -> None:
-        if paused := self._warm.pop(who, None):
-            paused.last = None
-
-    def _forget(self, who: Who) -> Paused:
-        self._stop(who)
-        return self._paused.pop(who)
+    def reloaded(self, old: Config) -> None:
+        """Let go of each request that the config in force, unlike `old`, would not send."""
+        self.policy.forget_misses()
+        config = self._config
+        for who, kept in self._all_kept():
+            if not config.server.keep_warm:
+                self._stop(who, kept, NotKept.TURNED_OFF)
+            elif not _is_still_allowed(old, config, kept.warming, kept.client):
+                self._stop(who, kept, NotKept.RELOADED)
 
     def close(self) -> None:
-        """No more refreshes begin, and `run` returns once those under way are in the ledger."""
+        """Begin no more refreshes. `run` returns once those under way are in the ledger."""
         self._is_closed = True
         self._wait.cancel()
 
+    # Which requests are kept.
+
+    def _why_not_kept(self, record: Record, warming: Warming) -> NotKept | None:
+        """Return why the prefix that a turn has just left gets no refresh, or None if it may."""
+        turn, hints, config = record.turn, record.turn.hints, self._config
+        backend = warming.backend
+        if not config.server.keep_warm:
+            return NotKept.TURNED_OFF
+        if not hints.session:
+            return NotKept.OTHER_CLIENT
+        if turn.wallet.is_guest:
+            return NotKept.GUEST
+        if backend.is_passthrough and hints.is_login:
+            return NotKept.LOGIN
+        awaits_tool = record.stop_reason == "tool_use"
+        reason = why_not_kept(hints, backend, warming.prefix, awaits_tool=awaits_tool)
+        if reason:
+            return reason
+        if not turn.wallet.spends_own_key(backend):
+            return NotKept.UNPRICED
+        if turn.now <= self._ended_at.get(hints.session, -math.inf):
+            return NotKept.SESSION_ENDED
+        if not _is_still_allowed(record.config, config, warming, record.client):
+            return NotKept.RELOADED
+        return None
+
+    def _keep(self, who: Who, record: Record, warming: Warming, earlier: list[Kept]) -> None:
+        """Keep a turn's request. `earlier` are the conversation's requests that were kept."""
+        turn, attempt = record.turn, record.served
+        assert turn.conversation_key and attempt and attempt.sent
+        if len(self._paused) >= MAX_PAUSES:
+            self._forget(next(iter(self._paused)), NotKept.NO_ROOM)
+        self._paused[who] = (turn.conversation_key, warming)
+        target = self._target_to_return_to(record)
+        kept = Kept(
+            turn.conversation_key,
+            warming,
+            attempt,
+            sum(map(len, attempt.sent.body)),
+            target,
+            record.client,
+            turn.hints.credential,
+            clock.slept(),
+        )
+        # If this turn failed over, the next may well return to where an earlier one was served.
+        passed_over = [
+            each
+            for each in earlier
+            if (each.key, each.target, each.credential) == (kept.key, target, kept.credential)
+            and each.warming.backend.id != warming.backend.id
+            and not turn.hints.compacted
+        ]
+        self._kept[who] = [*passed_over[:1], kept]
+        while len(self._kept) > MAX_CONVERSATIONS or self._size() > MAX_BYTES:
+            oldest = next(iter(self._kept))
+            self._stop(oldest, self._kept[oldest][0], NotKept.NO_ROOM)
+        due = trio.current_time() + kept.due - clock.now()
+        if due < self._wait.deadline:
+            self._wait.deadline = due
+
+    def _target_to_return_to(self, record: Record) -> ModelId:
+        """Return the target that served a turn, unless it only stood in for a tier in trouble.
+
+        One that stood in because of the history, as for an image, will do so on the next turn too.
+        """
+        tiers, decision, turn = record.tiers, record.decision, record.turn
+        if not (tiers and decision and decision.source is Source.FALLBACK):
+            return record.target
+        chosen = tiers.other(record.target)
+        has_failed = any(
+            each.failure and each.failure.concern is not Concern.CONVERSATION
+            for each in record.attempts
+        )
+        chain = record.config.chain(chosen)
+        is_out = self._around.pools.is_out(chain, turn.hints.credential, turn.now)
+        return chosen if has_failed or is_out else record.target
+
+    def _size(self) -> int:
+        return sum([kept.size for requests in self._kept.values() for kept in requests])
+
+    def _all_kept(self) -> list[tuple[Who, Kept]]:
+        return [(who, kept) for who, requests in self._kept.items() for kept in requests]
+
+    def _stop(self, who: Who, kept: Kept, reason: NotKept) -> None:
+        """Let go of a request, unless a later turn has replaced it, and note the reason."""
+        requests = self._kept.get(who, [])
+        if kept not in requests:
+            return
+        requests.remove(kept)
+        if not requests:
+            del self._kept[who]
+        if kept.warming is self._paused[who][1]:
+            kept.warming.cache.not_kept = reason
+            self._around.changed(kept.key)
+
+    def _forget(self, who: Who, reason: NotKept) -> None:
+        """Stop refreshing a conversation, and stop timing its pause."""
+        for kept in list(self._kept.get(who, ())):
+            self._stop(who, kept, reason)
+        self._paused.pop(who, None)
+
+    # When they are sent.
+
     async def run(self) -> None:
+        """Send each refresh when it is due, until `close` is called."""
         async with trio.open_nursery() as refreshes:
             while not self._is_closed:
                 self._wait = trio.CancelScope()
                 now = clock.now() + _ROUNDING
-                for who, paused in list(self._paused.items()):
-                    if now - paused.since >= ENDLESS:
-                        self._forget(who)
-                        self.pauses.add(Pause(ENDLESS, paused.tokens))
-                        self._gateway.saving.changed()
-                    elif paused.last and not paused.is_refreshing and now >= _due(paused):
-                        if request := self._next_refresh(paused, now):
-                            paused.is_refreshing = True
-                            refreshes.start_soon(self._refresh, who, paused, paused.last, request)
-                        else:
-                            self._stop(who)
+                for who, kept, request in self._due(now):
+                    kept.is_refreshing = True
+                    refreshes.start_soon(self._refresh, who, kept, request)
+                for who, (key, warming) in list(self._paused.items()):
+                    if now >= warming.abandoned_at:
+                        self._forget(who, NotKept.HORIZON)
+                        self.policy.abandoned(warming)
+                        self._around.changed(key)
                 self._schedule()
                 with self._wait:
                     await trio.sleep_forever()
 
     def _schedule(self) -> None:
-        times = [paused.since + ENDLESS for paused in self._paused.values()]
-        times += [_due(paused) for paused in self._warm.values() if not paused.is_refreshing]
+        """Have `run` wake at the next time that something is due."""
+        times = [warming.abandoned_at for _, warming in self._paused.values()]
+        times += [kept.due for _, kept in self._all_kept() if not kept.is_refreshing]
         self._wait.deadline = trio.current_time() + min(times, default=math.inf) - clock.now()
 
-    def _next_refresh(self, paused: Paused, now: float) -> Request | None:
-        """None if there is to be none."""
-        may_have_expired = now - paused.warmed_at > SHORT_LIFE - MARGIN_SECONDS
-        if may_have_expired or clock.slept() != paused.slept:
-            return None
-        if any(window.used >= 1 for window in self._gateway.budget()):
-            return None
-        if paused.refreshes >= self.pauses.horizon(paused.backend.prices):
-            return None
-        runtime = self._gateway.runtime
-        chains = map(runtime.config.chain, runtime.dispatcher.next_targets(paused.key, now))
-        if not any(each.place == paused.backend.place for chain in chains for each in chain):
-            return None  # a pin by hand or a reload has sent the next turn elsewhere
-        assert paused.last and paused.last.sent
-        return _as_refresh(Request(members(b"".join(paused.last.sent.body))))
+    def _due(self, now: float) -> Iterator[tuple[Who, Kept, Request]]:
+        """Yield the refreshes to send now, and stop or put off the others that are due."""
+        for who, kept in self._all_kept():
+            if kept.is_refreshing or now < kept.due:
+                continue
+            reason = self._why_stop(kept, now)
+            if reason:
+                self._stop(who, kept, reason)
+            elif self._has_running_turn(who):
+                # If the API accepts that turn, it renews the cache by itself.
+                kept.retry_at = now + RETRY_SECONDS
+            elif not self._goes_first(kept, now):
+                self._stop(who, kept, NotKept.FAILED if kept.has_failed else NotKept.ELSEWHERE)
+            else:
+                request = refresh.as_refresh(kept.attempt)
+                if request:
+                    yield who, kept, request
+                else:
+                    self._stop(who, kept, NotKept.UNSUPPORTED_REQUEST)
 
-    async def _refresh(self, who: Who, paused: Paused, last: Attempted, request: Request) -> None:
-        """The next turn neither waits for it nor cancels it, since it is paid for either way."""
-        began = clock.now()
-        # If no answer comes in time, or before the gateway stops, the read is still likely billed.
-        status, usage = 504, Usage(cache_read=paused.tokens, is_estimate=True)
+    def _why_stop(self, kept: Kept, now: float) -> NotKept | None:
+        if clock.slept() != kept.slept:
+            return NotKept.SLEPT
+        if self._around.is_over_budget():
+            return NotKept.BUDGET
+        reason = self.policy.why_stop(kept.warming, now)
+        return NotKept.FAILED if reason is NotKept.TOO_LATE and kept.has_failed else reason
+
+    def _goes_first(self, kept: Kept, now: float) -> bool:
+        """Whether a turn that came now would first try the backend and account that `kept` has."""
+        dispatcher, pools, config = self._around.dispatcher(), self._around.pools, self._config
+        targets = dispatcher.next_targets(kept.key, now)
+        if kept.target not in targets and len(targets) != 1:
+            return False  # A reload has changed the router.
+        target = kept.target if kept.target in targets else targets[0]
+        tiers = dispatcher.tiers(kept.key.model)
+        can_fall_back = tiers and target in tiers and tiers.other(target) in targets
+        if tiers and can_fall_back and pools.is_out(config.chain(target), kept.credential, now):
+            target = tiers.other(target)
+        backend = pools.in_order(config.chain(target), kept.credential, now)[0]
+        if backend.id != kept.warming.backend.id:
+            return False
+        threshold = config.server.pool.hard_threshold
+        return pools.accounts(backend, kept.key.session, threshold, now)[0] == kept.attempt.account
+
+    def _has_running_turn(self, who: Who) -> bool:
+        turns = (record.turn for record in self._around.running)
+        return any(
+            (turn.hints.session, turn.hints.agent) == who
+            and not turn.is_probe
+            and (not turn.is_side or turn.hints.request_class == b"compaction")
+            for turn in turns
+        )
+
+    async def _refresh(self, who: Who, kept: Kept, request: Request) -> None:
+        """Send one refresh. A turn neither waits for it nor cancels it: it is paid for anyway."""
+        began, tokens = clock.now(), kept.warming.prefix.cached
+        around, config, last = self._around, self._config, kept.attempt
+        refreshed = refresh.unanswered(tokens)  # This stands if the gateway stops meanwhile.
         try:
+            may_gzip = around.pools.cooldowns.allows_gzip(last.backend.upstream, began)
             try:
-                with suppress(TooSlow, Cut):
-                    status, usage = await self._send(last, request)
+                refreshed = await refresh.send(
+                    around.sender, config, last, request, tokens, may_gzip=may_gzip
+                )
             finally:
-                self._enter(paused, last, status, usage)
-        except Exception as error:  # this task must not take the process with it
+                around.enter(refresh.row_for(config, kept.key, last, refreshed))
+        except Exception as error:  # This task must not take the process with it.
             faults.log_fault(error)
-            status, usage = 500, Usage()
-        paused.is_refreshing = False
-        if why := _why_missed(status, usage):
-            self._missed(who, paused, why)
-        else:
-            self._misses, paused.refreshes, paused.warmed_at = 0, paused.refreshes + 1, began
-            conversation = self._gateway.state.conversations.get(paused.key)
-            last_turn = conversation.cache.last_turn if conversation else None
-            if conversation and last_turn and self._paused.get(who) is paused:
-                conversation.cache.renew(last_turn.prefix, began)
-                self._gateway.saving.changed(paused.key)
+            refreshed = Refreshed(Result.REFUSED, 500)
+        kept.is_refreshing = False
+        self._learn(who, kept, refreshed, began)
         self._schedule()
 
-    def _missed(self, who: Who, paused: Paused, why: str) -> None:
-        if self._paused.get(who) is paused:
-            self._stop(who)
-        self._misses += 1
-        if self._misses >= MISSES_IN_A_ROW and not self.problem:
-            self.problem = f"keep-warm is off until a reload: two refreshes missed; the last {why}"
-            log.warning("%s", self.problem)
-            for each in list(self._warm):
-                self._stop(each)
-
-    async def _send(self, last: Attempted, request: Request) -> tuple[int, Usage]:
-        assert last.sent
-        upstream, http = last.backend.upstream, self._gateway.sender.http
-        headers = signed(last.sent.headers, upstream, last.account)
-        address, wait_limits = (
-            upstream.base_url + last.sent.path,
-            WaitLimits(*[REFRESH_SECONDS] * 2),
-        )
-        try:
-            incoming = await http.call(
-                upstream.network, address, headers, request.parts(), wait_limits, "POST"
-            )
-            try:
-                body = await incoming.read_all(REFRESH_SECONDS, MAX_ANSWER_BYTES)
-            finally:
-                await incoming.aclose()
-        except httpx.TransportError:
-            return 502, Usage()
-        return incoming.status, usage_of(body, Usage())
-
-    def _enter(self, paused: Paused, last: Attempted, status: int, usage: Usage) -> None:
-        gateway, backend = self._gateway, paused.backend
-        model, account = printable(backend.model), last.account.name if last.account else ""
-        usage = replace(usage, cache_creation_1h=usage.cache_creation_1h or 0)
-        bill = Bill(Purpose.REFRESH, model, backend.upstream.name, account, Payer.KEY, usage)
-        figures = Figures(is_refresh=True)
-        figures.take_amounts([bill.priced(gateway.runtime.config)])
-        cost = figures.baseline = figures.cost  # or it would count against routing's saving
-        entry = Entry(
-            n=0,
-            at=round(time.time(), 1),
-            target=model,
-            status=status,
-            prompt=usage.prompt,
-            output=usage.output,
-            cost=cost,
-            baseline=cost,
-            estimated=usage.is_estimate,
-        )
-        gateway.enter(
-            Row(paused.key.session, printable(paused.key.model), False, entry, figures, [bill])
-        )
-        gateway.metrics.add_refresh(gateway.runtime.config, paused.key.model, entry)
-        log.info(
-            "refresh backend=%s status=%d cached=%d written=%d cost=%s session=%s",
-            *(model, status, usage.cache_read, usage.cache_creation, dollars(cost, 4)),
-            short_id(paused.key.session),
-        )
+    def _learn(self, who: Who, kept: Kept, refreshed: Refreshed, began: float) -> None:
+        """Act on how a refresh went."""
+        now = clock.now()
+        kept.has_failed = refreshed.result is not Result.HIT
+        match refreshed.result:
+            case Result.HIT:
+                self.policy.hit(kept.warming, began)
+                self._around.changed(kept.key)
+            case Result.TRY_AGAIN:
+                kept.retry_at = now + max(refreshed.retry_in or 0, RETRY_SECONDS)
+                if kept.retry_at > kept.warming.deadline:
+                    self._stop(who, kept, NotKept.FAILED)
+            case Result.REFUSED:
+                self._stop(who, kept, NotKept.FAILED)
+            case Result.MISSED:
+                self._stop(who, kept, NotKept.MISSED)
+                if self.policy.missed(kept.warming.backend, refreshed.how, now):
+                    log.warning("%s", self.problem)
 
 
-def _due(paused: Paused) -> float:
-    return paused.warmed_at + INTERVAL
+def _is_still_allowed(old: Config, new: Config, warming: Warming, client: str | None) -> bool:
+    """Whether `new` has the same upstream as `old`, keys included, and gives the caller as much."""
+    if new is old:
+        return True
+    upstream = warming.backend.upstream
+    is_same_upstream = new.upstreams.get(upstream.name) == upstream
+    return is_same_upstream and _rights(old, client) == _rights(new, client)
 
 
-def _why_missed(status: int, usage: Usage) -> str | None:
-    """None for a refresh that only read the cache."""
-    if status != 200:
-        return f"failed with status {status}"
-    if usage.output:  # a proxy may take `max_tokens: 0` for no limit
-        return "was answered in full"
-    return None if usage.cache_read and not usage.cache_creation else "found no cache to read"
-
-
-def _as_refresh(request: Request) -> Request | None:
-    """None for a request that the API would refuse with `max_tokens: 0`."""
-    thinking, choice, output = (
-        view(request.raw(name), _Options) or _Options()
-        for name in ("thinking", "tool_choice", "output_config")
-    )
-    is_refused = thinking.type == "enabled" or choice.type in ("any", "tool") or output.format
-    if is_refused or request.fields.keys() & {"compaction", "thread"}:
+def _rights(config: Config, client: str | None) -> object:
+    """Return all that a config says about the caller with this token's name, for comparison."""
+    auth = config.server.auth
+    if auth is None:
         return None
-    return request.replace(max_tokens=0, stream=None)
+    return (config.tokens.get(client), auth.models.get(client)) if client else ()

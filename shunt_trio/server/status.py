@@ -14,7 +14,7 @@ from shunt_trio.config.secrets import shown
 from shunt_trio.config.upstreams import Account
 from shunt_trio.cost.allowances import Allowance
 from shunt_trio.ledger.sessions import DAYS, MAX_SESSIONS
-from shunt_trio.report import metrics
+from shunt_trio.report import metrics, misses
 from shunt_trio.report.page import live_page
 from shunt_trio.report.status import (
     AccountState,
@@ -88,7 +88,10 @@ async def statusline(gateway: Gateway, exchange: Exchange) -> None:
         if not is_string(info.session_id):
             raise ApiError(400, "the input must be a JSON object with a session_id")
         key = control.learn_names(gateway, info)
-        line = status_line(gateway.ledger.sessions.get(key), _overview(gateway), _pin(gateway, key))
+        session, miss = gateway.ledger.sessions.get(key), gateway.miss_finder.costly_miss(key)
+        line = status_line(session, _overview(gateway), _pin(gateway, key))
+        if session and miss:
+            line += f" · {misses.briefly(miss, is_paid=session.totals.paid > 0)}"
         code = 200
     except ApiError as error:
         code, line = error.status, f"shunt · {error.message}"

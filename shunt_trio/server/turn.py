@@ -13,6 +13,7 @@ from shunt_trio.cost.wallet import Wallet
 from shunt_trio.inbound.protocol import Arrival, Protocol
 from shunt_trio.ledger.record import Record
 from shunt_trio.report.capture import captured
+from shunt_trio.routing import caching
 from shunt_trio.routing.base import Decision, Turn
 from shunt_trio.routing.dispatch import Dispatcher, Routed
 from shunt_trio.server import faults
@@ -58,7 +59,6 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
             visitor.may_reach,
             teaches=arrival.api.is_turn,
         )
-        pause = gateway.keep_warm.turn_began(turn)
         captures = gateway.captures.claim(turn, visitor)
         gateway.running[id(record)] = record
         try:
@@ -115,7 +115,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
             gateway.learn_who_pays(record, is_turn=arrival.api.is_turn)
             if arrival.api.is_turn or record.has_used_tokens:
                 record.seconds = trio.current_time() - exchange.arrived
-                gateway.record(record, pause)
+                gateway.record(record)
                 if record.served and not turn.is_side:
                     gateway.parse_cache.keep((turn.hints.session, turn.hints.agent), turn.request)
 
@@ -167,7 +167,7 @@ def _call(
         turn.facts,
         nursery,
         exchange.method,
-        cached_at=partial(gateway.ledger.last_prompt, turn),
+        cached_at=partial(caching.likely_cached, gateway.state, turn),
         owner=repr(owner).encode(),
         conversation=history.session + history.agent if history else b"",
     )

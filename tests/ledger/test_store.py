@@ -200,9 +200,9 @@ async def test_the_pauses_that_keep_warm_goes_by_outlive_a_restart(path, suspend
         await rig.route()
         suspend(500)
         await rig.route("text")
-    [pause] = rig.gateway.keep_warm.pauses.past
+    [pause] = rig.gateway.keep_warm.policy.pauses.past
     async with running(path) as rig:
-        assert rig.gateway.keep_warm.pauses.past == [pause]
+        assert rig.gateway.keep_warm.policy.pauses.past == [pause]
 
 
 async def test_with_a_budget_the_start_waits_for_a_slow_store(path, monkeypatch):

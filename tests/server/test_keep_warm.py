@@ -10,7 +10,7 @@ from shunt_trio.cost.pauses import ENOUGH_PAUSES, FIRST_HORIZON, MAX_REFRESHES
 from shunt_trio.server import keep_warm
 from shunt_trio.server.keep_warm import MAX_CONVERSATIONS
 from tests.routing.rig import FAILING, Rig, after, overlay
-from tests.support.anthropic_streams import error, frames, message, reply, tool_use
+from tests.support.anthropic_streams import frames, message, reply, tool_use
 from tests.support.configs import CAPABLE, OPUS, SONNET, TODAYS, router, table, tiers, upstream
 from tests.support.conversation import MARKER, headers, history, request
 from tests.support.upstream import CUT, sse_answer
@@ -124,7 +124,7 @@ OTHER_LOGIN = {"x-api-key": None, "authorization": "Bearer x", "anthropic-beta":
         ),
     ],
 )
-async def test_only_a_whole_turn_of_claude_code_on_a_key_is_kept_warm(
+async def test_only_a_cached_turn_of_claude_code_on_a_key_is_kept_warm(
     warm, autojump_clock, body, said, answer, count
 ):
     rig = warm(answer=answer)
@@ -154,11 +154,6 @@ async def out_of_budget(rig, suspend):
     rig.reload(table("[budget]", day=0.0001) + ADAPTIVE)
 
 
-async def failed(rig, suspend):
-    rig.answer = error(400)
-    await rig.ask("text")
-
-
 async def pin(rig, tier):
     await rig.request("POST", "/pin", {"tier": tier, "session_id": "session-1"})
 
@@ -179,7 +174,6 @@ async def routed_elsewhere(rig, suspend):
         suspended,
         turned_off,
         out_of_budget,
-        failed,
         pinned_elsewhere,
         routed_elsewhere,
     ],
@@ -215,33 +209,6 @@ async def test_an_answer_that_took_nearly_the_caches_life_gets_no_refresh(warm, 
 
 WRITE = {"input_tokens": 0, "cache_creation_input_tokens": 1000, "output_tokens": 0}
 READ = {"input_tokens": 0, "cache_read_input_tokens": 1000, "output_tokens": 0}
-
-
-@pytest.mark.parametrize(
-    ("miss", "why"),
-    [
-        (lambda seen: error(529), "status 529"),
-        (lambda seen: reply(seen, [], WRITE), "no cache"),
-        (lambda seen: reply(seen, "ok", READ | {"output_tokens": 400}), "answered in full"),
-    ],
-)
-async def test_after_two_misses_it_is_off_until_a_reload_and_says_so(
-    warm, autojump_clock, miss, why
-):
-    rig = warm(strict=False)
-    rig.answer = lambda seen: (
-        miss(seen) if seen.json["max_tokens"] == 0 else reply(seen, "ok", WRITE)
-    )
-    for expected in (1, 2, 2):
-        await rig.route()
-        await trio.sleep(2000)
-        assert len(refreshes(rig)) == expected
-    assert "keep-warm off" in await rig.line()
-    assert why in (await rig.status())["keep_warm_problem"]
-    rig.reload(ADAPTIVE)
-    await rig.route()
-    await trio.sleep(2000)
-    assert len(refreshes(rig)) == 3
 
 
 async def test_a_turn_does_not_wait_for_a_refresh(warm, autojump_clock):
@@ -314,11 +281,9 @@ async def test_a_turn_that_outlasts_its_session_is_not_kept_warm(warm, autojump_
 
 
 @pytest.mark.parametrize(
-    ("model", "cut", "count"), [(OPUS, False, 1), (OPUS, True, 0), ("kimi-k2", False, 0)]
+    ("model", "cut", "count"), [(OPUS, False, 1), (OPUS, True, 1), ("kimi-k2", False, 0)]
 )
-async def test_a_priced_cache_is_kept_only_at_claude_and_after_a_whole_answer(
-    warm, autojump_clock, model, cut, count
-):
+async def test_a_priced_cache_is_kept_only_at_claude(warm, autojump_clock, model, cut, count):
     prices = {"input_price": 4, "output_price": 20, "cache_read_price": 0.2, "cache_write_price": 5}
     *events, last = frames(message(usage=READ | {"output_tokens": 5}))
     answer = sse_answer([*events, CUT if cut else last])
@@ -338,7 +303,7 @@ def refreshes_in(pauses):
             for pause in pauses:
                 await rig.route()
                 before, entry = len(refreshes(rig)), rig.gateway.runtime.config.catalog[SONNET]
-                horizon = rig.gateway.keep_warm.pauses.horizon(entry)
+                horizon = rig.gateway.keep_warm.policy.pauses.horizon(entry)
                 await trio.sleep(pause)
                 counts.append((len(refreshes(rig)) - before, horizon))
             nursery.cancel_scope.cancel()

@@ -15,8 +15,9 @@ JUMP_SECONDS = 600  # by which SIGUSR1 moves this process's wall clock on
 
 _QUICKER = {
     "cost.pauses.INTERVAL": 0.5,
-    "server.keep_warm.INTERVAL": 0.5,
-    "server.keep_warm.ENDLESS": 10,
+    "cost.keep_warm.INTERVAL": 0.5,
+    "cost.keep_warm.ENDLESS": 10,
+    "server.keep_warm.RETRY_SECONDS": 0.1,
     # Pauses this short would teach it that no refresh pays.
     "cost.pauses.ENOUGH_PAUSES": sys.maxsize,
 }
@@ -26,6 +27,8 @@ _BOUNDS = (
     "routing.state.pins.CAPACITY",
     "attempts.pools.MAX_ENTRIES",
     "wire.parse_cache.MAX_BYTES",
+    "server.misses.MAX_BYTES",
+    "server.misses.MAX_BODIES",
 )
 
 

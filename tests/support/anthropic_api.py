@@ -2,6 +2,7 @@
 
 import inspect
 
+from shunt_trio import clock
 from tests.support import anthropic_binding, anthropic_rules
 from tests.support.anthropic_billing import Billing, count_tokens
 from tests.support.anthropic_streams import error, limit_headers, reply
@@ -31,16 +32,25 @@ class Anthropic:
             return error(400, complaint)
         if seen.path.endswith("/count_tokens"):
             return json_answer({"input_tokens": count_tokens(seen.json)})
+        began = clock.now()
         played = [] if seen.json.get("max_tokens") == 0 else self.script(seen)
         played = await played if inspect.isawaitable(played) else played
         if isinstance(played, Answer) or played is CUT:
             return played
         content = anthropic_binding.signed(seen.json, played)
-        answer = reply(seen, content, self.billing.charge(seen.json, content).usage)
+        charge = self.billing.charge(seen.json, content, workspace_of(seen), began)
+        answer = reply(seen, content, charge.usage)
         if seen.headers.get("authorization", "").removeprefix("Bearer ") in self.subscriptions:
             answer.headers |= {} if self.headers else limit_headers(h5=(0, 5 * 3600))
         answer.headers |= self.headers
         return answer
+
+
+def workspace_of(seen):
+    """Each key at each host is a workspace of its own. A login keeps its own with a new token."""
+    is_login = "oauth-" in seen.headers.get("anthropic-beta", "")
+    key = seen.headers.get("x-api-key") or seen.headers.get("authorization")
+    return f"{seen.headers.get('host')} {'login' if is_login else key}"
 
 
 def in_order(*plays):

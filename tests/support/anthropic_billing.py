@@ -88,15 +88,15 @@ class _Prefix:
     position: int  # a run of calls, or of results, takes one
 
 
-def _prefixes(body):
+def _prefixes(body, workspace=""):
     parts = [("tools", tool) for tool in body.get("tools", ()) if not tool.get("defer_loading")]
     parts += [("prompt", block) for block in blocks_of(body.get("system", []))]
     parts += [
         (m["role"], block) for m in body["messages"] for block in blocks_of(m.get("content", []))
     ]
-    running, tokens, prefixes = hashlib.sha256(body["model"].encode()), 0, []
+    running, tokens, prefixes = hashlib.sha256(f"{workspace} {body['model']}".encode()), 0, []
     # A change of one of these loses the cache of the messages, and not that of what precedes them.
-    settings = [body.get(name) for name in ("thinking", "tool_choice", "speed")]
+    settings = [body.get("thinking"), body.get("tool_choice"), body.get("speed", "standard")]
     if not any("output_config" in message for message in body["messages"]):
         settings.append(body.get("output_config", {}).get("effort"))
     position, previous = 0, None
@@ -147,8 +147,9 @@ class Billing:
     def total(self):
         return sum(charge.dollars for charge in self.charges)
 
-    def charge(self, body, content):
-        prefixes, now = _prefixes(body), clock.now()
+    def charge(self, body, content, workspace="", began=None):
+        """Each workspace has its own cache, and an entry lives from when its request `began`."""
+        prefixes, now = _prefixes(body, workspace), clock.now() if began is None else began
         marked = [at for at, prefix in enumerate(prefixes) if prefix.marker]
         if not self._bookmarks:
             fixed = [at for at in marked[:-1] if prefixes[at].role in ("tools", "prompt")]
@@ -157,7 +158,9 @@ class Billing:
         written, covered = dict.fromkeys(_LIVES, 0), read
         for prefix in (prefixes[at] for at in marked):
             ttl = prefix.marker.get("ttl", "5m")
-            self._entries[prefix.digest] = (now, _LIVES[ttl])
+            used, life = self._entries.get(prefix.digest, (now, 0))
+            life = life if now - used <= life else 0
+            self._entries[prefix.digest] = (max(now, used), max(life, _LIVES[ttl]))
             written[ttl] += max(prefix.tokens - covered, 0)
             covered = max(covered, prefix.tokens)
         output = len(json.dumps(content)) // 4
@@ -167,11 +170,13 @@ class Billing:
         return charge
 
     def _look_back(self, prefixes, now):
+        """A one-hour marker does not find what was cached for five minutes."""
+        asked = _LIVES[prefixes[-1].marker.get("ttl", "5m")]
         for prefix in reversed(
             [p for p in prefixes if prefixes[-1].position - p.position < LOOKBACK]
         ):
             used, life = self._entries.get(prefix.digest, (now, -1))
-            if now - used <= life:
-                self._entries[prefix.digest] = (now, life)
+            if now - used <= life and life >= asked:
+                self._entries[prefix.digest] = (max(now, used), life)
                 return prefix.tokens
         return 0

@@ -1,0 +1,158 @@
+"""Finds and explains the cache miss of a turn, once its answer is over.
+
+To name a cause takes the conversation's previous request. So the body of each conversation's last
+request is kept, as a reference to the bytes that were sent: nothing is copied, hashed or parsed
+unless the next turn misses. Bodies stay in memory only, and within a limit. Without one, as after
+a restart, a miss gets only the causes that the model of the prompt cache shows.
+"""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from shunt_trio.config.upstreams import Account
+from shunt_trio.cost.causes import Finding, Switch, find_miss
+from shunt_trio.cost.changes import first_change
+from shunt_trio.cost.miss import Cause, Miss
+from shunt_trio.cost.pauses import ENDLESS
+from shunt_trio.cost.prompt_cache import PromptCache
+from shunt_trio.inbound.relayed_responses import NAMELESS_SESSION
+from shunt_trio.ledger.record import Record
+from shunt_trio.ledger.rows import Entry
+from shunt_trio.report.misses import describe
+from shunt_trio.routing.base import Key, Turn, whole_session
+from shunt_trio.routing.caching import Cached
+from shunt_trio.routing.state.table import SessionTable
+from shunt_trio.wire.hints import account_of
+
+MAX_BYTES = 32 << 20  # of all bodies; the conversation that has waited longest loses its own first
+MAX_BODIES = 256
+LARGEST_BODY = 8 << 20  # to compare larger ones would hold up other streams
+COSTLY_DOLLARS = 0.10  # the status line shows a miss from this price on
+
+
+class _Signer(NamedTuple):
+    """Tells one credential from another, and holds no secret."""
+
+    account: str | None  # its name in the config; None if the credential is the client's
+    checksum: int
+
+
+class _LastRequest(NamedTuple):
+    cache: PromptCache  # of the model id that it asked for
+    upstream: str
+    signer: _Signer
+
+
+class _Body(NamedTuple):
+    parts: list[memoryview]
+    size: int
+    sent_at: float
+
+
+class MissFinder:
+    """Remembers the last request of each history, whichever model id it asked for."""
+
+    def __init__(self) -> None:
+        self._last: SessionTable[_LastRequest] = SessionTable()
+        self._bodies: OrderedDict[Key, _Body] = OrderedDict()  # oldest first
+        self._size = 0
+        self._costly: SessionTable[Miss] = SessionTable()
+
+    def explain(self, record: Record, entry: Entry) -> Miss | None:
+        """Return the miss of a finished turn, or None if it had none. Call once for each turn."""
+        turn, miss = record.turn, self._find(record, entry)
+        session = whole_session(turn.hints.session)
+        shown = self._costly.get(session)
+        if shown and not turn.is_side and not turn.hints.delegated and turn.history.is_human_turn:
+            self._costly.drop(session)
+            shown = None
+        least = shown.dollars if shown and shown.dollars else COSTLY_DOLLARS
+        if miss and miss.dollars and miss.dollars >= least:
+            self._costly.put(session, miss)
+        return miss
+
+    def costly_miss(self, session: bytes) -> Miss | None:
+        """Return a session's costliest miss since its last prompt, if that is worth showing."""
+        return self._costly.get(whole_session(session))
+
+    def _find(self, record: Record, entry: Entry) -> Miss | None:
+        """Return a turn's miss, and keep its request for the sake of the next turn."""
+        turn, served, key = record.turn, record.served, record.turn.history_key
+        cached = next(iter(record.facts(Cached)), None)
+        # Conversations without an id cannot be told apart, so none has a known last turn.
+        is_nameless = turn.is_nameless_child or turn.hints.session_id == NAMELESS_SESSION
+        if served is None or cached is None or key is None or is_nameless:
+            return None
+        assert served.sent
+        this = _LastRequest(
+            cached.cache, served.backend.upstream.name, _signer(turn, served.account)
+        )
+        body = _Body(served.sent.body, sum(map(len, served.sent.body)), turn.now)
+        previous, previous_body = self._last.get(key), self._drop_body(key)
+        self._last.put(key, this)
+        self._keep_body(key, body)
+
+        last, had_cache = cached.last, cached.had_cache
+        if previous and previous.cache is not cached.cache:  # The user has chosen another model.
+            last = previous.cache.last_turn
+            had_cache |= previous.cache.find(served.backend, cached.prompt) is not None
+            had_cache |= bool(cached.last and cached.last.prefix.is_warm(turn.now))
+
+        def compare(miss: Finding) -> Finding:
+            if last and previous_body and body.size <= LARGEST_BODY:
+                before, after = b"".join(previous_body.parts), b"".join(body.parts)
+                has_longer_life = cached.prefix.life > last.prefix.life
+                changed = first_change(miss, before, after, has_longer_life=has_longer_life)
+            else:
+                changed = miss
+            if changed.cause is Cause.COMPACTED or previous is None:
+                return changed
+            return _account_change(miss, previous, this) or changed
+
+        found = find_miss(
+            last, served.backend, cached.prompt, served.used, had_cache=had_cache, compare=compare
+        )
+        return describe(found, entry) if found else None
+
+    def _keep_body(self, key: Key, body: _Body) -> None:
+        """Keep a body, and let go of those that are over the limits or older than any cache."""
+        if body.size > LARGEST_BODY:
+            return
+        self._bodies[key] = body
+        self._size += body.size
+        while self._bodies:
+            oldest_key, oldest = next(iter(self._bodies.items()))
+            has_room = self._size <= MAX_BYTES and len(self._bodies) <= MAX_BODIES
+            if has_room and body.sent_at - oldest.sent_at <= ENDLESS:
+                break
+            self._drop_body(oldest_key)
+
+    def _drop_body(self, key: Key) -> _Body | None:
+        body = self._bodies.pop(key, None)
+        self._size -= body.size if body else 0
+        return body
+
+
+def _signer(turn: Turn, account: Account | None) -> _Signer:
+    """Return what tells whose cache a request used. A login keeps its cache with a new token."""
+    if account:
+        return _Signer(account.name, hash(account.key))
+    identity = account_of(turn.request) if turn.hints.is_login else turn.hints.credential
+    return _Signer(None, hash(identity))
+
+
+def _account_change(miss: Finding, previous: _LastRequest, this: _LastRequest) -> Finding | None:
+    """Return `miss` as a change of credential at one upstream, or None if there was none."""
+    before, after = previous.signer, this.signer
+    if before == after or previous.upstream != this.upstream:
+        return None
+    if before.account is None and after.account is None:
+        switch = Switch.CLIENT_CREDENTIAL
+    elif before.account and after.account and before.account != after.account:
+        switch = Switch.POOL_ACCOUNT
+    else:
+        switch = Switch.CONFIGURED_KEY
+    changed = replace(miss, cause=Cause.ACCOUNT_CHANGED, switch=switch)
+    return replace(changed, before=before.account or "", after=after.account or "")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from shunt_trio.cli.access import Access
-from shunt_trio.ledger.rows import Entry, Totals
+from shunt_trio.ledger.rows import TimelineEntry, Totals
 from shunt_trio.report import words
 from shunt_trio.report.status import BUDGET_SHOWN_FROM, AccountState, Overview, PinStatus
 from shunt_trio.routing.base import Tier
@@ -30,9 +30,9 @@ class _Session(Totals, kw_only=True):
     project: str
     title: str
     pin: PinStatus | None
-    latest: Entry | None
+    latest: TimelineEntry | None
     latest_reason: words.Reason | None
-    timeline: list[Entry]
+    timeline: list[TimelineEntry]
 
 
 class _Report(Totals, kw_only=True):

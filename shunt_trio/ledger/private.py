@@ -9,7 +9,7 @@ import secrets
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shunt_trio.ledger.rows import Entry, Row
+from shunt_trio.ledger.rows import LedgerRow, TimelineEntry
 from shunt_trio.text import printable
 
 MAX_TURNS = 2000
@@ -30,7 +30,7 @@ class PrivateDetails:
     def __init__(self) -> None:
         self._by_id: dict[int, Private] = {}
 
-    def take_from(self, row: Row) -> None:
+    def take_from(self, row: LedgerRow) -> None:
         """Move a turn's private details out of `row`, which keeps only an id to find them by."""
         entry = row.entry
         names = entry.miss.names if entry.miss else ()
@@ -47,6 +47,6 @@ class PrivateDetails:
         if len(self._by_id) > MAX_TURNS:
             del self._by_id[next(iter(self._by_id))]
 
-    def of(self, entry: Entry) -> Private:
+    def of(self, entry: TimelineEntry) -> Private:
         """Return a turn's private details, which are empty if they are not kept."""
         return self._by_id.get(entry.private_id, Private())

@@ -17,7 +17,7 @@ from shunt_trio.config.resolved import Config
 from shunt_trio.cost.miss import Cause
 from shunt_trio.cost.parts import Parts
 from shunt_trio.cost.prices import Payer
-from shunt_trio.ledger.rows import Bill, Entry, Names, Purpose
+from shunt_trio.ledger.rows import CallBill, Names, Purpose, TimelineEntry
 from shunt_trio.ledger.sessions import MAX_SESSIONS
 from shunt_trio.ledger.store import LocalDay, Store
 from shunt_trio.text import short_id
@@ -149,7 +149,7 @@ class SessionUse(Struct):
 
     use: Use
     breakdown: Breakdown
-    entries: list[Entry] = []  # of its latest turns, oldest first
+    entries: list[TimelineEntry] = []  # of its latest turns, oldest first
 
 
 class _DaySums(Struct):
@@ -271,7 +271,7 @@ def session_use(store: Store, config: Config, session: bytes, most_turns: int) -
         WHERE id {among} ORDER BY id DESC LIMIT ?"""
     rows = store.execute(query, listed, most_turns).fetchall()
     for number, (text, cost, read, written) in enumerate(reversed(rows), use.turns - len(rows) + 1):
-        entry = view(text.encode(), Entry)
+        entry = view(text.encode(), TimelineEntry)
         if entry:
             entry.n, entry.cost, entry.cache_read, entry.cache_write = number, cost, read, written
             found.entries.append(entry)
@@ -316,7 +316,7 @@ def _add_calls_without_parts(
             cache_creation_1h=written_1h,
             searches=searches,
         )
-        calls = Bill(Purpose(purpose), model, "", "", Payer(payer), usage, dollars)
+        calls = CallBill(Purpose(purpose), model, "", "", Payer(payer), usage, dollars)
         found.spendings.append(
             Spending(calls.payer, None, bool(is_large), 0, calls.split(config, None))
         )

@@ -16,13 +16,13 @@ from shunt_trio.cost.prices import Payer, by_model
 from shunt_trio.ledger.limit_use import WindowReading
 from shunt_trio.ledger.rows import (
     CLIENT_LEFT,
-    Bill,
-    Entry,
-    Failure,
-    Figures,
+    CallBill,
+    FailedAttempt,
+    LedgerRow,
     Purpose,
-    Row,
     Stay,
+    Subtotal,
+    TimelineEntry,
     agent_name,
 )
 from shunt_trio.routing.base import Decision, Source, Tier, Turn
@@ -46,7 +46,7 @@ MAX_FAILURES = 4  # named for one turn
 _IDENTIFIER = re.compile(r"[\w.:-]{1,100}", re.ASCII)
 
 
-class Record(Struct):
+class TurnRecord(Struct):
     """All that is known of a turn while it runs, its request included. It is never stored."""
 
     config: Config
@@ -118,22 +118,22 @@ class Record(Struct):
             next((tier for tier in Tier if tier.of(tiers) == self.target), None) if tiers else None
         )
 
-    def row(self, at: float) -> Row:
+    def row(self, at: float) -> LedgerRow:
         """Return what the ledger keeps of the turn, which ended at Unix time `at`."""
         turn, hints, served = self.turn, self.turn.hints, self.served
         bills = [bill.priced(self.config) for bill in self._bills(served)]
         judged = next(iter(self.facts(Judged)), None)
-        figures = Figures(
+        subtotal = Subtotal(
             tier=None if turn.is_side else self.tier,
             judge=judged.outcome if judged else None,
             bookmark_hit=next((fact.hit for fact in self.facts(Bookmarked)), None),
         )
-        figures.take_amounts(bills)
+        subtotal.take_amounts(bills)
         model = served.backend.model if served else self.target
         failed = self._failures()
         scored = next(iter(self.facts(Scored)), None)
         pace = scored.pace if scored else None
-        entry = Entry(
+        entry = TimelineEntry(
             n=0,
             at=at,
             target=printable(self.target),
@@ -142,8 +142,8 @@ class Record(Struct):
             output=served.used.output if served else 0,
             cache_read=served.used.cache_read if served else 0,
             cache_write=served.used.cache_creation if served else 0,
-            cost=figures.cost,
-            baseline=figures.baseline,
+            cost=subtotal.cost,
+            baseline=subtotal.baseline,
             backend=printable(model) if model != self.target else None,
             side=turn.is_side,
             ending=served.ending if served and served.ending is not Ending.COMPLETED else None,
@@ -154,7 +154,7 @@ class Record(Struct):
             pace=pace if pace and pace.room is not Room.NOT_PACED else None,
             tier_names=tier_names(*self.tiers) if self.tiers else None,
             signals=scored.signals if scored else None,
-            judge=figures.judge,
+            judge=subtotal.judge,
             judge_failed_before=bool(judged and judged.has_failed_before),
             stay=self._stay(),
             failures=failed,
@@ -168,7 +168,7 @@ class Record(Struct):
             estimated=any(bill.usage.is_estimate for bill in bills),
         )
         is_main = not hints.delegated and not turn.is_side
-        row = Row(hints.session, printable(turn.model), is_main, entry, figures, bills)
+        row = LedgerRow(hints.session, printable(turn.model), is_main, entry, subtotal, bills)
         self._add_ending(row, served)
         if served and entry.payer is Payer.SUBSCRIPTION and not turn.wallet.is_guest:
             row.readings = self._readings(served)
@@ -189,7 +189,7 @@ class Record(Struct):
             return Detail.BUDGET if all(map(self.turn.wallet.bars, chosen)) else None
         return scored.detail if scored else None
 
-    def _add_ending(self, row: Row, served: Attempted | None) -> None:
+    def _add_ending(self, row: LedgerRow, served: Attempted | None) -> None:
         """Note the id of the request that ended the turn, and the provider's error if it failed."""
         entry, last = row.entry, served or self._attempt_told_of()
         if last is None:
@@ -224,7 +224,7 @@ class Record(Struct):
             for window in allowances.of_subscription(served.headers, time.time())
         ]
 
-    def _bills(self, served: Attempted | None) -> Iterator[Bill]:
+    def _bills(self, served: Attempted | None) -> Iterator[CallBill]:
         for answer in self.attempts:
             if answer.usage is None:
                 continue
@@ -232,7 +232,9 @@ class Record(Struct):
             purpose = Purpose.ANSWER if answer is served else purpose
             yield from self._bills_of(purpose, answer.backend, answer.usage, answer.account_name)
         if served is None:
-            yield Bill(Purpose.ANSWER, printable(self.target), "", "", Payer.NOBODY, Usage(), 0.0)
+            yield CallBill(
+                Purpose.ANSWER, printable(self.target), "", "", Payer.NOBODY, Usage(), 0.0
+            )
             return
         # A request that no router with two tiers handled is its own baseline.
         baseline = next(reversed(self.facts(Baseline)), Baseline(served.backend, served.used))
@@ -242,19 +244,21 @@ class Record(Struct):
 
     def _bills_of(
         self, purpose: Purpose, backend: Backend, usage: Usage, account: str = ""
-    ) -> Iterator[Bill]:
+    ) -> Iterator[CallBill]:
         payer = self.turn.wallet.paid_by(backend)
         for model, used in by_model(backend.priced_as, usage):
             if used.cache_creation_1h is None:
                 is_long = used.cache_creation and self.turn.cache_life == LONG_LIFE
                 used = replace(used, cache_creation_1h=used.cache_creation if is_long else 0)
             cost = 0.0 if _is_free(backend, used) else None
-            yield Bill(purpose, printable(model), backend.upstream.name, account, payer, used, cost)
+            yield CallBill(
+                purpose, printable(model), backend.upstream.name, account, payer, used, cost
+            )
             purpose = purpose if purpose is Purpose.BASELINE else Purpose.PASS
 
-    def _failures(self) -> tuple[Failure, ...]:
+    def _failures(self) -> tuple[FailedAttempt, ...]:
         failed = (
-            Failure(printable(each.backend.id), 0 if failure.is_unreached else failure.status)
+            FailedAttempt(printable(each.backend.id), 0 if failure.is_unreached else failure.status)
             for each in self.attempts
             if (failure := each.failure) and each.caller is Caller.CLIENT
         )

@@ -1,4 +1,13 @@
-"""What is kept of a turn, and the sums of that. None of it is text of a conversation."""
+"""What is kept of a turn, and the sums of that. No text of a conversation is stored.
+
+A finished turn becomes one `LedgerRow`, which has three sides:
+
+| Type | Holds | For |
+|---|---|---|
+| `TimelineEntry` | Where the turn went, why, and how it ended | The status line, the page, `why` |
+| `CallBill` | The tokens and dollars of one call. A turn has several if it had a judge | Pricing |
+| `Subtotal` | What the turn adds to `Totals` | Sums and budgets |
+"""
 
 import re
 from datetime import date
@@ -29,6 +38,8 @@ NAME_LENGTH = 8
 
 
 class Purpose(StrEnum):
+    """Why a call was made."""
+
     ANSWER = auto()  # every turn has one, of no tokens if it got none
     PASS = auto()  # a compaction or an advisor's pass, inside another call
     JUDGE = auto()
@@ -37,7 +48,7 @@ class Purpose(StrEnum):
     BASELINE = auto()  # no call, but what the capable model would have used
 
 
-class Bill(Struct):
+class CallBill(Struct):
     """What one call used."""
 
     purpose: Purpose
@@ -77,7 +88,9 @@ class Stay(Struct, frozen=True, omit_defaults=True):
     batches_left: int = 0  # without a failure, for `Release.CLEAN_BATCHES`
 
 
-class Failure(Struct, frozen=True):
+class FailedAttempt(Struct, frozen=True):
+    """A backend that was tried, and gave no answer."""
+
     backend: str
     status: int  # 0 for no response at all
 
@@ -95,10 +108,11 @@ def session_name(session_id: bytes) -> str:
 
 
 def agent_name(hints: Hints) -> str | None:
+    """Return how a sub-agent is shown, or None for the main conversation."""
     return (printable(hints.agent_type, 40) or short_id(hints.agent)) if hints.agent else None
 
 
-class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
+class TimelineEntry(Struct, gc=False, omit_defaults=True, kw_only=True):
     """One turn of a timeline."""
 
     n: int  # counts the turns of all sessions
@@ -122,7 +136,7 @@ class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
     judge: Outcome | None = None
     judge_failed_before: bool = False
     stay: Stay | None = None
-    failures: tuple[Failure, ...] = ()
+    failures: tuple[FailedAttempt, ...] = ()
     upstream: str | None = None  # that had the last word, if any attempt failed
     payer: Payer = Payer.KEY
     console_login: bool = False  # it was paid for with a Console sign-in, and not with a key
@@ -144,12 +158,12 @@ class Entry(Struct, gc=False, omit_defaults=True, kw_only=True):
 
     @property
     def has_failed(self) -> bool:
-        """A client that leaves, as on Esc, is no failure."""
+        """Whether the turn ended in an error. A client that leaves, as on Esc, is no failure."""
         is_error = self.status >= 400 and self.status != CLIENT_LEFT
         return is_error or self.ending in (Ending.ERROR_EVENT, Ending.UPSTREAM_CUT)
 
 
-class Figures(Struct, gc=False):
+class Subtotal(Struct, gc=False):
     """What one turn adds to the sums, or `count` turns that differ only in their amounts."""
 
     cost: Dollars = 0.0
@@ -164,7 +178,8 @@ class Figures(Struct, gc=False):
     is_refresh: bool = False
     count: int = 1
 
-    def take_amounts(self, bills: list[Bill]) -> None:
+    def take_amounts(self, bills: list[CallBill]) -> None:
+        """Set the dollar amounts to the sums of a turn's `bills`."""
         self.cost = self.paid = self.subscription = self.budgeted = 0.0
         if any(bill.purpose is Purpose.BASELINE for bill in bills):
             self.baseline = 0.0
@@ -180,15 +195,15 @@ class Figures(Struct, gc=False):
                 self.paid += bill.dollars or 0
 
 
-class Row(Struct, gc=False):
+class LedgerRow(Struct, gc=False):
     """A turn, or a refresh of a prompt cache."""
 
     session: bytes  # a digest, or empty
     model: str  # as requested
     is_main: bool  # a step of the main conversation
-    entry: Entry
-    figures: Figures
-    bills: list[Bill] = []
+    entry: TimelineEntry
+    subtotal: Subtotal
+    bills: list[CallBill] = []
     readings: list[WindowReading] = []  # of the subscription that answered it
     error_text: str = ""  # the provider's. It may quote the prompt, so it is never stored or logged
 
@@ -209,6 +224,8 @@ class Row(Struct, gc=False):
 
 
 class Totals(Struct, kw_only=True):
+    """The sums of a session, of a project's day, or of all recent turns."""
+
     turns: int = 0
     spend: Dollars = 0.0
     baseline: Dollars = 0.0
@@ -227,30 +244,31 @@ class Totals(Struct, kw_only=True):
     refresh_cost: float = 0.0  # it is in `spend` and in `baseline` alike
     refresh_spared: float = 0.0
 
-    def add(self, figures: Figures) -> None:
-        count = figures.count
-        if figures.is_refresh:
+    def add(self, subtotal: Subtotal) -> None:
+        """Add a turn, or a group of like turns."""
+        count = subtotal.count
+        if subtotal.is_refresh:
             self.refreshes += count
-            self.refresh_cost += figures.cost or 0
+            self.refresh_cost += subtotal.cost or 0
         else:
             self.turns += count
-        self.spend = plus(self.spend, figures.cost)
-        self.baseline = plus(self.baseline, figures.baseline)
-        self.paid += figures.paid
-        self.subscription += figures.subscription
-        self.refresh_spared += figures.spared
-        if figures.cost is None:
+        self.spend = plus(self.spend, subtotal.cost)
+        self.baseline = plus(self.baseline, subtotal.baseline)
+        self.paid += subtotal.paid
+        self.subscription += subtotal.subscription
+        self.refresh_spared += subtotal.spared
+        if subtotal.cost is None:
             self.unpriced_turns += count
-        elif figures.baseline is not None:
-            self.priced_spend += figures.cost
-            self.priced_baseline += figures.baseline
-        if figures.tier:
+        elif subtotal.baseline is not None:
+            self.priced_spend += subtotal.cost
+            self.priced_baseline += subtotal.baseline
+        if subtotal.tier:
             self.tiered_turns += count
-            self.capable_turns += count * (figures.tier is Tier.CAPABLE)
-        if judge := figures.judge:
+            self.capable_turns += count * (subtotal.tier is Tier.CAPABLE)
+        if judge := subtotal.judge:
             self.judge_outcomes[judge] = self.judge_outcomes.get(judge, 0) + count
-        self.bookmark_hits += count * (figures.bookmark_hit is True)
-        self.bookmark_misses += count * (figures.bookmark_hit is False)
+        self.bookmark_hits += count * (subtotal.bookmark_hit is True)
+        self.bookmark_misses += count * (subtotal.bookmark_hit is False)
 
 
 class Names(Struct, kw_only=True):

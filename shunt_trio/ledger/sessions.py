@@ -7,7 +7,7 @@ from pathlib import PurePath, PureWindowsPath
 
 from msgspec import Struct, field
 
-from shunt_trio.ledger.rows import Entry, Figures, Names, Row, Totals, session_name
+from shunt_trio.ledger.rows import LedgerRow, Names, Subtotal, TimelineEntry, Totals, session_name
 from shunt_trio.text import printable, short_id
 from shunt_trio.wire.hints import digest
 
@@ -22,8 +22,8 @@ class Session(Struct):
     id: str  # the start of its id's digest
     model: str = ""
     totals: Totals = field(default_factory=Totals)
-    latest: Entry | None = None  # of the main conversation
-    timeline: deque[Entry] = field(default_factory=lambda: deque(maxlen=MAX_TURNS))
+    latest: TimelineEntry | None = None  # of the main conversation
+    timeline: deque[TimelineEntry] = field(default_factory=lambda: deque(maxlen=MAX_TURNS))
     names: Names = field(default_factory=Names)
     title: str = ""  # it tells of the conversation, so it is never stored
     ended_at: float | None = None  # by `clock.now`, until it is resumed
@@ -56,30 +56,30 @@ class Ledger:
         self.days: dict[int, Day] = {}
         self.unpriced: set[str] = set()
 
-    def add(self, row: Row) -> None:
+    def add(self, row: LedgerRow) -> None:
         session = self.session(row.session) if row.session else None
-        self.count(row.figures, row.day, session.names.project if session else "", session)
+        self.count(row.subtotal, row.day, session.names.project if session else "", session)
         if len(self.unpriced) < MAX_UNPRICED:
             self.unpriced.update(bill.model for bill in row.bills if bill.dollars is None)
-        if not row.figures.is_refresh:
+        if not row.subtotal.is_refresh:
             row.entry.n = self.totals.turns
             if session:
                 self.sessions.move_to_end(row.session)
                 show(session, row)
 
-    def count(self, figures: Figures, day: int, project: str, session: Session | None) -> None:
+    def count(self, subtotal: Subtotal, day: int, project: str, session: Session | None) -> None:
         if day not in self.days:
             # With room to spare, so that a turn under a wrong date pushes out no day of a budget.
             if len(self.days) >= 2 * DAYS:
                 del self.days[max(self.days, key=lambda n: abs(day - n))]
             self.days[day] = Day()
-        self.days[day].budgeted += figures.budgeted
+        self.days[day].budgeted += subtotal.budgeted
         projects = self.days[day].projects
         if project not in projects:
             project = project if len(projects) < MAX_PROJECTS else ""
             projects.setdefault(project, Totals())
         for totals in (self.totals, projects[project], *([session.totals] if session else ())):
-            totals.add(figures)
+            totals.add(subtotal)
 
     def session(self, key: bytes) -> Session:
         """Made if there is none."""
@@ -94,7 +94,7 @@ class Ledger:
         return sum([self.days[day].budgeted for day in days if day in self.days])
 
 
-def show(session: Session, row: Row) -> None:
+def show(session: Session, row: LedgerRow) -> None:
     """Put a turn on its session's timeline."""
     session.timeline.append(row.entry)
     session.model = row.model if row.is_main else session.model or row.model

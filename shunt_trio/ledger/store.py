@@ -18,7 +18,7 @@ from shunt_trio.config.resolved import Config
 from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.database import Database
 from shunt_trio.ledger.limit_use import Meter
-from shunt_trio.ledger.rows import Bill, Entry, Figures, Names, Purpose, Row
+from shunt_trio.ledger.rows import CallBill, LedgerRow, Names, Purpose, Subtotal, TimelineEntry
 from shunt_trio.ledger.sessions import MAX_SESSIONS, MAX_UNPRICED, Ledger, show
 from shunt_trio.routing.base import Key, Outcome, Tier
 from shunt_trio.routing.state.saved import Saved
@@ -54,7 +54,7 @@ GROUP BY +session, tier, judge, bookmark_hit, is_refresh, cost IS NULL, baseline
 class Batch(NamedTuple):
     """All that is written in one transaction."""
 
-    rows: list[Row]
+    rows: list[LedgerRow]
     names: dict[bytes, Names]
     state: list[Saved]
 
@@ -104,18 +104,18 @@ class Store(Database):
                 [(s.table, *s.key) for s in batch.state if s.value is None],
             )
 
-    def _write_turn(self, row: Row) -> None:
-        figures, entry = row.figures, row.entry
+    def _write_turn(self, row: LedgerRow) -> None:
+        subtotal, entry = row.subtotal, row.entry
         columns = {
             "at": entry.at,
             "day": row.day,
             "session": row.session,
-            **_amounts(figures),
-            "spared": figures.spared,
-            "tier": figures.tier,
-            "judge": figures.judge,
-            "bookmark_hit": figures.bookmark_hit,
-            "is_refresh": figures.is_refresh,
+            **_amounts(subtotal),
+            "spared": subtotal.spared,
+            "tier": subtotal.tier,
+            "judge": subtotal.judge,
+            "bookmark_hit": subtotal.bookmark_hit,
+            "is_refresh": subtotal.is_refresh,
             "is_estimate": entry.estimated,
             "is_main": row.is_main,
             "model": row.model,
@@ -123,8 +123,8 @@ class Store(Database):
         }
         turn = self.insert("turns", columns)
         # A baseline's tokens are needed only until it has a price.
-        kept = [b for b in row.bills if b.purpose != Purpose.BASELINE or figures.baseline is None]
-        is_priced = figures.cost is not None
+        kept = [b for b in row.bills if b.purpose != Purpose.BASELINE or subtotal.baseline is None]
+        is_priced = subtotal.cost is not None
         for n, bill in enumerate(kept):
             shared = {"turn": turn, "n": n, "at": entry.at, "payer": bill.payer}
             self.insert("bills", shared | _bill_columns(bill))
@@ -137,7 +137,7 @@ class Store(Database):
                 }
                 self.insert("parts", shared | asdict(bill.parts) | more)
 
-    def _write_limit_use(self, row: Row) -> None:
+    def _write_limit_use(self, row: LedgerRow) -> None:
         """Move on the meter of each window that a turn reported, and note whose any rise was."""
         at = row.entry.at
         for reading in row.readings:
@@ -147,7 +147,7 @@ class Store(Database):
             if meter is None:
                 meter = Meter.starting_at(reading, at)
             else:
-                shares = meter.count(reading, row.session, row.figures.subscription, at)
+                shares = meter.count(reading, row.session, row.subtotal.subscription, at)
                 self.execute_many(
                     "INSERT INTO limit_use VALUES (?, ?, ?, ?)",
                     [(at, share.session, reading.name, share.fraction) for share in shares],
@@ -201,7 +201,7 @@ class Store(Database):
                 show(ledger.sessions[row.session], row)
         return ledger
 
-    def _latest_rows(self, since: float, wanted: list[int]) -> list[Row]:
+    def _latest_rows(self, since: float, wanted: list[int]) -> list[LedgerRow]:
         found = self.execute(
             """SELECT session, model, is_main, entry, cost, baseline FROM turns
             WHERE id IN (SELECT value FROM json_each(?1)) OR id IN (
@@ -211,9 +211,9 @@ class Store(Database):
         )
         rows = []
         for session, model, is_main, text, cost, baseline in found:
-            if entry := view(text.encode(), Entry):
+            if entry := view(text.encode(), TimelineEntry):
                 entry.cost, entry.baseline = cost, baseline
-                rows.append(Row(session, model, bool(is_main), entry, Figures()))
+                rows.append(LedgerRow(session, model, bool(is_main), entry, Subtotal()))
         return rows
 
     def load_state(self, now: float) -> list[Saved]:
@@ -255,14 +255,14 @@ class Store(Database):
     def _price_turn(self, turn: int, config: Config) -> None:
         found = self.named_rows("SELECT * FROM bills WHERE turn = ?", turn)
         bills = {row["n"]: _bill(row).priced(config) for row in found}
-        figures = Figures(baseline=self.one("SELECT baseline FROM turns WHERE id = ?", turn))
-        figures.take_amounts(list(bills.values()))
+        subtotal = Subtotal(baseline=self.one("SELECT baseline FROM turns WHERE id = ?", turn))
+        subtotal.take_amounts(list(bills.values()))
         self.execute_many(
             "UPDATE bills SET dollars = ? WHERE turn = ? AND n = ?",
             [(bill.dollars, turn, n) for n, bill in bills.items()],
         )
         self.execute("DELETE FROM day_sums WHERE start <= ?1 AND ?1 < end", found[0]["at"])
-        amounts = _amounts(figures)
+        amounts = _amounts(subtotal)
         assignments = ", ".join(f"{column} = ?" for column in amounts)
         self.execute(f"UPDATE turns SET {assignments} WHERE id = ?", *amounts.values(), turn)
 
@@ -309,20 +309,20 @@ class Store(Database):
         return [model for model in models[:-1] if self.one(query, model) >= since]
 
 
-def _amounts(figures: Figures) -> dict[str, object]:
+def _amounts(subtotal: Subtotal) -> dict[str, object]:
     """Return the columns of `turns` that change when a turn is given a price."""
     return {
-        "cost": figures.cost,
-        "baseline": figures.baseline,
-        "paid": figures.paid,
-        "subscription": figures.subscription,
-        "budgeted": figures.budgeted,
+        "cost": subtotal.cost,
+        "baseline": subtotal.baseline,
+        "paid": subtotal.paid,
+        "subscription": subtotal.subscription,
+        "budgeted": subtotal.budgeted,
     }
 
 
-def _figures(sums: sqlite3.Row) -> Figures:
+def _figures(sums: sqlite3.Row) -> Subtotal:
     hit = sums["bookmark_hit"]
-    return Figures(
+    return Subtotal(
         cost=sums["cost"],
         baseline=sums["baseline"],
         paid=sums["paid"],
@@ -337,7 +337,7 @@ def _figures(sums: sqlite3.Row) -> Figures:
     )
 
 
-def _bill_columns(bill: Bill) -> dict[str, object]:
+def _bill_columns(bill: CallBill) -> dict[str, object]:
     return {
         "dollars": bill.dollars,
         "purpose": bill.purpose,
@@ -348,9 +348,9 @@ def _bill_columns(bill: Bill) -> dict[str, object]:
     }
 
 
-def _bill(row: sqlite3.Row) -> Bill:
+def _bill(row: sqlite3.Row) -> CallBill:
     usage = Usage(**{name: row[name] for name in _USAGE_COLUMNS})
     purpose, payer = Purpose(row["purpose"]), Payer(row["payer"])
-    return Bill(
+    return CallBill(
         purpose, row["model"], row["upstream"], row["account"], payer, usage, row["dollars"]
     )

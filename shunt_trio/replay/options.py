@@ -16,7 +16,7 @@ from shunt_trio.config.schema import Budget, Model
 from shunt_trio.cost.allowances import of_budget
 from shunt_trio.cost.prices import Dollars, by_model, plus, price
 from shunt_trio.cost.prompt_cache import with_cached
-from shunt_trio.ledger.rows import Entry
+from shunt_trio.ledger.rows import TimelineEntry
 from shunt_trio.replay.keep_warm import AddedKeepWarm, Billed, Refreshes, SimulatedKeepWarm
 from shunt_trio.replay.requests import RecordedTurn
 from shunt_trio.replay.simulation import Replayer
@@ -117,7 +117,7 @@ class ModelAlone:
 class TurnRow(Struct, gc=False):
     """One turn under a router, for a table or a timeline."""
 
-    entry: Entry
+    entry: TimelineEntry
     calls: str  # those whose results the turn brought, with `!` after a failure
     plain_cost: Dollars  # without keep-warm
 

@@ -23,8 +23,8 @@ from shunt_trio.config.upstreams import Account
 from shunt_trio.cost.allowances import Allowance
 from shunt_trio.cost.prompt_cache import Prompt, with_cached
 from shunt_trio.cost.wallet import Wallet
-from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.rows import Entry
+from shunt_trio.ledger.record import TurnRecord
+from shunt_trio.ledger.rows import TimelineEntry
 from shunt_trio.replay.keep_warm import SimulatedKeepWarm
 from shunt_trio.replay.requests import RecordedTurn
 from shunt_trio.routing.base import Decision, Tier, Turn
@@ -53,14 +53,14 @@ def why_not_replayable(model: Model) -> str | None:
 class Served(Struct, gc=False):
     """How a router served one recorded turn."""
 
-    record: Record
+    record: TurnRecord
     backend: Backend
     usage: Usage  # as that backend would have billed it
     tier: Tier | None
     is_flip: bool  # the conversation changed its tier
     was_kept_warm: bool  # without keep-warm, it would have read nothing from the cache
 
-    def entry(self) -> Entry:
+    def entry(self) -> TimelineEntry:
         """Return the turn as a timeline shows it. This is slow, and the sums do not need it."""
         return self.record.row(self.record.turn.unix_time).entry
 
@@ -91,7 +91,7 @@ class _TurnOfTranscript(Turn):
 
 
 async def _serve(
-    record: Record, dispatcher: Dispatcher, pools: Pools, recorded: Usage
+    record: TurnRecord, dispatcher: Dispatcher, pools: Pools, recorded: Usage
 ) -> tuple[Backend, Usage]:
     """Answer a turn with its recorded token counts. Return who answered, and what was billed."""
     turn = record.turn
@@ -172,7 +172,7 @@ class Replayer:
         """Route the session's next turn, at a time when a budget has these windows."""
         state, keep_warm = self._dispatcher.state, self._keep_warm
         turn = _TurnOfTranscript(self._model, recorded, state, budget)
-        record = Record(self._config, turn, tiers=self._tiers, status=200)
+        record = TurnRecord(self._config, turn, tiers=self._tiers, status=200)
         ended = keep_warm.refresh_until(recorded) if keep_warm else None
         backend, usage = await _serve(record, self._dispatcher, self._pools, recorded.usage)
         was_kept_warm = False

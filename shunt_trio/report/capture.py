@@ -8,7 +8,7 @@ import re
 from msgspec import Struct
 
 from shunt_trio.inbound.protocol import Head
-from shunt_trio.ledger.record import Record
+from shunt_trio.ledger.record import TurnRecord
 from shunt_trio.ledger.rows import session_name
 from shunt_trio.upstream.call import Attempted, Caller
 from shunt_trio.upstream.credentials import signed
@@ -54,7 +54,7 @@ class CapturedTurn(Struct):
     attempts: list[CapturedAttempt]
 
 
-def captured(record: Record, head: Head, body: Buffer) -> CapturedTurn:
+def captured(record: TurnRecord, head: Head, body: Buffer) -> CapturedTurn:
     """A finished turn as it is captured. `head` and `body` are the client's request."""
     turn, method = record.turn, head.method
     return CapturedTurn(

@@ -14,8 +14,8 @@ from queue import SimpleQueue
 from shunt_trio.attempts.cooldowns import NO_GZIP_SECONDS
 from shunt_trio.attempts.facts import GzipRefused
 from shunt_trio.cost.prices import Payer
-from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.rows import Entry, session_name
+from shunt_trio.ledger.record import TurnRecord
+from shunt_trio.ledger.rows import TimelineEntry, session_name
 from shunt_trio.report.log_file import rotate_if_full
 from shunt_trio.routing.facts import Bookmarked, Judged, PredictionFailed
 from shunt_trio.text import dollars, one_word, printable, short_id
@@ -24,7 +24,7 @@ from shunt_trio.upstream.websocket.client import SocketTurn
 log = logging.getLogger("shunt")
 
 
-def log_turn(record: Record, entry: Entry) -> None:
+def log_turn(record: TurnRecord, entry: TimelineEntry) -> None:
     """Write a finished turn's line, after a warning for each trouble that it met."""
     model, hints, served = printable(record.turn.model), record.turn.hints, record.served
     session = session_name(hints.session_id)
@@ -86,7 +86,7 @@ def _field(name: str, value: object) -> str:
     return f"{name}={one_word(str(value))}"
 
 
-def log_refresh(entry: Entry, session_name: str) -> None:
+def log_refresh(entry: TimelineEntry, session_name: str) -> None:
     """Write the line for one of keep-warm's refreshes."""
     log.info(
         "refresh backend=%s status=%d cached=%d written=%d cost=%s session=%s",

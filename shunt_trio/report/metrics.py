@@ -6,8 +6,8 @@ from prometheus_client.exposition import generate_latest
 from shunt_trio.attempts.facts import FailoverStep, Retried, Rotated
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import public_id
-from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.rows import Entry
+from shunt_trio.ledger.record import TurnRecord
+from shunt_trio.ledger.rows import TimelineEntry
 from shunt_trio.routing.facts import Bookmarked, Flipped, Judged, Scored
 from shunt_trio.upstream.call import Attempted
 from shunt_trio.upstream.websocket.client import SocketTurn
@@ -66,7 +66,7 @@ class Metrics:
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def add(self, record: Record, entry: Entry) -> None:
+    def add(self, record: TurnRecord, entry: TimelineEntry) -> None:
         model = _label(record.config, record.turn.model)
         for fact in record.turn.facts:
             self._count(fact, record, model)
@@ -78,11 +78,11 @@ class Metrics:
             self._ttft.labels(served.backend.upstream.name, model).observe(milliseconds)
         self._add_dollars(model, entry)
 
-    def add_refresh(self, config: Config, model: str, entry: Entry) -> None:
+    def add_refresh(self, config: Config, model: str, entry: TimelineEntry) -> None:
         self._refreshes.labels(_label(config, model)).inc()
         self._add_dollars(_label(config, model), entry)
 
-    def _add_dollars(self, model: str, entry: Entry) -> None:
+    def _add_dollars(self, model: str, entry: TimelineEntry) -> None:
         if entry.cost is None or entry.baseline is None:
             self._unpriced.labels(model).inc()
         else:
@@ -99,7 +99,7 @@ class Metrics:
         if attempt.usage and attempt.ending:
             self._streams.labels(provider, model, attempt.ending).inc()
 
-    def _count(self, fact: Fact, record: Record, model: str) -> None:
+    def _count(self, fact: Fact, record: TurnRecord, model: str) -> None:
         match fact:
             case FailoverStep():
                 self._failover.labels(fact.upstream, fact.step).inc()

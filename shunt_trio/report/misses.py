@@ -3,7 +3,7 @@
 from shunt_trio.cost.causes import Finding, Setting, Switch, ToolChanges
 from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.cost.prompt_cache import NotKept
-from shunt_trio.ledger.rows import Entry
+from shunt_trio.ledger.rows import TimelineEntry
 from shunt_trio.report import words
 from shunt_trio.text import counted, dollars, printable, tier_names
 
@@ -54,7 +54,7 @@ BRIEFLY = {
 }
 
 
-def describe(found: Finding, entry: Entry | None = None) -> Miss:
+def describe(found: Finding, entry: TimelineEntry | None = None) -> Miss:
     """Return the miss with its explanation. The turn's `entry` tells why it went where it did."""
     names = _tool_names(found.tools) if found.tools else ()
     return Miss(found.cause, found.tokens, found.dollars, _explanation(found, entry), names)
@@ -66,7 +66,7 @@ def briefly(miss: Miss, *, is_paid: bool) -> str:
     return f"cache miss {size} ({BRIEFLY[miss.cause]})"
 
 
-def _explanation(found: Finding, entry: Entry | None) -> str:
+def _explanation(found: Finding, entry: TimelineEntry | None) -> str:
     """Return the sentences for a miss. They quote nothing from a request, so they may be stored."""
     match found.cause:
         case Cause.COMPACTED:
@@ -94,7 +94,7 @@ def _explanation(found: Finding, entry: Entry | None) -> str:
             return "The cause cannot be told, since the previous request was not there to compare."
 
 
-def _model_changed(found: Finding, entry: Entry | None) -> str:
+def _model_changed(found: Finding, entry: TimelineEntry | None) -> str:
     before, after = tier_names(found.before, found.after)
     held = "only an earlier part of this session cached" if found.had_cache else None
     why = words.reason(entry).sentence if entry else ""
@@ -106,7 +106,7 @@ def _model_changed(found: Finding, entry: Entry | None) -> str:
     return " ".join(filter(None, sentences))
 
 
-def _account_changed(found: Finding, entry: Entry | None) -> str:
+def _account_changed(found: Finding, entry: TimelineEntry | None) -> str:
     before, after = printable(found.before), printable(found.after)
     if found.switch is Switch.CLIENT_CREDENTIAL:
         return "The client sent another key or login, which has a cache of its own."

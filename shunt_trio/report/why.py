@@ -13,7 +13,7 @@ from shunt_trio.cost.prices import Dollars
 from shunt_trio.ledger import finding, queries
 from shunt_trio.ledger.finding import Sessions
 from shunt_trio.ledger.private import Private
-from shunt_trio.ledger.rows import Entry
+from shunt_trio.ledger.rows import TimelineEntry
 from shunt_trio.ledger.sessions import Session
 from shunt_trio.ledger.store import Store
 from shunt_trio.report import spending, words
@@ -95,7 +95,7 @@ def read_why(
     config: Config,
     question: Question,
     in_use: Sessions,
-    private: Callable[[Entry], Private] = lambda entry: Private(),
+    private: Callable[[TimelineEntry], Private] = lambda entry: Private(),
 ) -> Why:
     """Return the report on the session that `question` means. It blocks.
 
@@ -168,7 +168,7 @@ def _notes(used: queries.SessionUse) -> Iterator[str]:
         yield f"The sums count every turn, but only the last {MAX_TURNS:,} are listed."
 
 
-def _turn(entry: Entry, private: Private) -> WhyTurn:
+def _turn(entry: TimelineEntry, private: Private) -> WhyTurn:
     miss = None
     if entry.miss:
         names = f" ({', '.join(private.names)})" if private.names else ""
@@ -193,7 +193,7 @@ def _turn(entry: Entry, private: Private) -> WhyTurn:
     )
 
 
-def _error(entry: Entry, text: str) -> str:
+def _error(entry: TimelineEntry, text: str) -> str:
     """Return what a failed turn met: the provider's own words if they are kept, or its code."""
     said = f'"{text}"' if text else entry.error_type
     if entry.error_status:

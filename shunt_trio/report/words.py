@@ -14,7 +14,7 @@ from datetime import date
 from typing import NamedTuple
 
 from shunt_trio.config.routers import Tiers
-from shunt_trio.ledger.rows import CLIENT_LEFT, Entry, Failure, Stay, Totals
+from shunt_trio.ledger.rows import CLIENT_LEFT, FailedAttempt, Stay, TimelineEntry, Totals
 from shunt_trio.routing.base import Outcome, Release, Source, Tier
 from shunt_trio.routing.facts import Detail
 from shunt_trio.routing.pace import Pace, Room
@@ -167,7 +167,7 @@ _STATUSES = {
 }
 
 
-def reason(entry: Entry) -> Reason:
+def reason(entry: TimelineEntry) -> Reason:
     """Return why a turn went where it did, or why it failed."""
     failures = "; ".join(f"{each.backend}: {_cause(each)}" for each in entry.failures)
     if entry.over_budget:
@@ -176,7 +176,7 @@ def reason(entry: Entry) -> Reason:
         how = "broke off" if entry.ending is Ending.UPSTREAM_CUT else "ended in an error"
         return Reason("stream failed", f"The answer {how}.")
     if entry.has_failed:
-        cause = _cause(next(iter(entry.failures), Failure("", entry.status)))
+        cause = _cause(next(iter(entry.failures), FailedAttempt("", entry.status)))
         return Reason(f"failed: {cause}", f"No answer. {failures or cause.capitalize()}.")
     names = _names(entry)
     brief, sentence = (text.format_map(names) for text in _choice(entry))
@@ -190,14 +190,14 @@ def reason(entry: Entry) -> Reason:
     return Reason(brief, sentence)
 
 
-def _second_try(entry: Entry, answered: str) -> str:
+def _second_try(entry: TimelineEntry, answered: str) -> str:
     """Return the word for how a turn was answered after a failure."""
     if entry.source is Source.FALLBACK:
         return "fallback"
     return "retried" if all(each.backend == answered for each in entry.failures) else "failover"
 
 
-def _names(entry: Entry) -> dict[str, str]:
+def _names(entry: TimelineEntry) -> dict[str, str]:
     """Return the names that fill in a reason. Older entries do not have those of the tiers."""
     capable, efficient = entry.tier_names or UNNAMED.values()
     names = {"capable": capable, "efficient": efficient}
@@ -207,7 +207,7 @@ def _names(entry: Entry) -> dict[str, str]:
     return names | {"this": this, "other": other}
 
 
-def _choice(entry: Entry) -> Reason:
+def _choice(entry: TimelineEntry) -> Reason:
     """Return the router's reason, with the places for names not yet filled in."""
     source, pace = entry.source, entry.pace
     if pace and source in (Source.ON_PACE, Source.OFF_PACE, Source.NEAR_LIMIT):
@@ -294,7 +294,7 @@ def _staying(stay: Stay) -> Reason:
     )
 
 
-def _cause(failure: Failure) -> str:
+def _cause(failure: FailedAttempt) -> str:
     return _STATUSES.get(failure.status, f"error {failure.status}")
 
 

@@ -14,8 +14,8 @@ from shunt_trio.config.routers import ModelId
 from shunt_trio.cost import allowances
 from shunt_trio.cost.allowances import Allowance
 from shunt_trio.cost.keep_warm import Policy
-from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.rows import Row
+from shunt_trio.ledger.record import TurnRecord
+from shunt_trio.ledger.rows import LedgerRow
 from shunt_trio.ledger.sessions import Ledger
 from shunt_trio.net.client import OpenTransport
 from shunt_trio.net.transport import open_transport
@@ -81,7 +81,7 @@ class Gateway:
         )
         self.slots = Capacity("concurrent requests", self.metrics.shed.inc)
         self.buffers = Capacity("bytes of request bodies", self.metrics.shed.inc)
-        self.running: dict[int, Record] = {}  # turns in progress
+        self.running: dict[int, TurnRecord] = {}  # turns in progress
         self.miss_finder = MissFinder()
         surroundings = Surroundings(
             dispatcher=lambda: self.runtime.dispatcher,
@@ -150,7 +150,7 @@ class Gateway:
         budget = self.runtime.config.file.budget
         return allowances.of_budget(budget, self.ledger.budgeted, clock.now())
 
-    def learn_who_pays(self, record: Record, *, is_turn: bool) -> None:
+    def learn_who_pays(self, record: TurnRecord, *, is_turn: bool) -> None:
         """Show the turn's wallet every answer that the turn got, and save what it learns."""
         wallet = record.turn.wallet
         for each in record.attempts:
@@ -159,11 +159,11 @@ class Gateway:
             wallet.learn(each.backend, status, each.headers, each.began, is_turn=is_proof)
         self.saving.changed(*wallet_keys(wallet))
 
-    def record(self, record: Record) -> None:
+    def record(self, record: TurnRecord) -> None:
         """Put a finished turn into the ledger, the metrics and the log."""
         turn = record.turn
         row = record.row(round(time.time(), 1))
-        row.figures.spared = self.keep_warm.turn_ended(record)
+        row.subtotal.spared = self.keep_warm.turn_ended(record)
         row.entry.miss = self.miss_finder.explain(record, row.entry)
         if turn.hints.session:
             session = self.ledger.session(turn.hints.session)
@@ -177,12 +177,12 @@ class Gateway:
         self.metrics.add(record, row.entry)
         log_turn(record, row.entry)
 
-    def enter(self, row: Row) -> None:
+    def enter(self, row: LedgerRow) -> None:
         """Into the ledger in memory at once, and into its store soon."""
         self.ledger.add(row)
         self.saving.add(row)
 
-    def _enter_refresh(self, row: Row) -> None:
+    def _enter_refresh(self, row: LedgerRow) -> None:
         self.enter(row)
         self.metrics.add_refresh(self.runtime.config, row.model, row.entry)
         session = self.ledger.session(row.session)

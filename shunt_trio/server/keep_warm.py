@@ -26,8 +26,8 @@ from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import ModelId
 from shunt_trio.cost.keep_warm import Policy, Warming, why_not_kept
 from shunt_trio.cost.prompt_cache import NotKept
-from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.rows import Row
+from shunt_trio.ledger.record import TurnRecord
+from shunt_trio.ledger.rows import LedgerRow
 from shunt_trio.report.log import log
 from shunt_trio.routing.base import Key, Source
 from shunt_trio.routing.caching import Cached
@@ -77,9 +77,9 @@ class Surroundings(Struct, frozen=True):
     dispatcher: Callable[[], Dispatcher]  # of the config in force
     sender: Sender
     pools: Pools
-    running: Collection[Record]  # a live view of the turns in progress
+    running: Collection[TurnRecord]  # a live view of the turns in progress
     is_over_budget: Callable[[], bool]
-    enter: Callable[[Row], None]  # takes a refresh into the ledger, the metrics and the log
+    enter: Callable[[LedgerRow], None]  # takes a refresh into the ledger, the metrics and the log
     changed: Callable[[Key], None]  # has a conversation's state saved
 
 
@@ -114,7 +114,7 @@ class KeepWarm:
 
     # What the gateway tells it.
 
-    def turn_ended(self, record: Record) -> float:
+    def turn_ended(self, record: TurnRecord) -> float:
         """End a conversation's pause and start its next. Return the dollars that refreshes spared.
 
         A turn that the API did not accept does neither.
@@ -167,7 +167,7 @@ class KeepWarm:
 
     # Which requests are kept.
 
-    def _why_not_kept(self, record: Record, warming: Warming) -> NotKept | None:
+    def _why_not_kept(self, record: TurnRecord, warming: Warming) -> NotKept | None:
         """Return why the prefix that a turn has just left gets no refresh, or None if it may."""
         turn, hints, config = record.turn, record.turn.hints, self._config
         backend = warming.backend
@@ -191,7 +191,7 @@ class KeepWarm:
             return NotKept.RELOADED
         return None
 
-    def _keep(self, who: Who, record: Record, warming: Warming, earlier: list[Kept]) -> None:
+    def _keep(self, who: Who, record: TurnRecord, warming: Warming, earlier: list[Kept]) -> None:
         """Keep a turn's request. `earlier` are the conversation's requests that were kept."""
         turn, attempt = record.turn, record.served
         assert turn.conversation_key and attempt and attempt.sent
@@ -225,7 +225,7 @@ class KeepWarm:
         if due < self._wait.deadline:
             self._wait.deadline = due
 
-    def _target_to_return_to(self, record: Record) -> ModelId:
+    def _target_to_return_to(self, record: TurnRecord) -> ModelId:
         """Return the target that served a turn, unless it only stood in for a tier in trouble.
 
         One that stood in because of the history, as for an image, will do so on the next turn too.

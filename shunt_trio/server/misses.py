@@ -18,8 +18,8 @@ from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.cost.pauses import ENDLESS
 from shunt_trio.cost.prompt_cache import PromptCache
 from shunt_trio.inbound.relayed_responses import NAMELESS_SESSION
-from shunt_trio.ledger.record import Record
-from shunt_trio.ledger.rows import Entry
+from shunt_trio.ledger.record import TurnRecord
+from shunt_trio.ledger.rows import TimelineEntry
 from shunt_trio.report.misses import describe
 from shunt_trio.routing.base import Key, Turn, whole_session
 from shunt_trio.routing.caching import Cached
@@ -60,7 +60,7 @@ class MissFinder:
         self._size = 0
         self._costly: SessionTable[Miss] = SessionTable()
 
-    def explain(self, record: Record, entry: Entry) -> Miss | None:
+    def explain(self, record: TurnRecord, entry: TimelineEntry) -> Miss | None:
         """Return the miss of a finished turn, or None if it had none. Call once for each turn."""
         turn, miss = record.turn, self._find(record, entry)
         session = whole_session(turn.hints.session)
@@ -77,7 +77,7 @@ class MissFinder:
         """Return a session's costliest miss since its last prompt, if that is worth showing."""
         return self._costly.get(whole_session(session))
 
-    def _find(self, record: Record, entry: Entry) -> Miss | None:
+    def _find(self, record: TurnRecord, entry: TimelineEntry) -> Miss | None:
         """Return a turn's miss, and keep its request for the sake of the next turn."""
         turn, served, key = record.turn, record.served, record.turn.history_key
         cached = next(iter(record.facts(Cached)), None)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from shunt_trio.config.resolved import Config
 from shunt_trio.cost.prices import Payer
-from shunt_trio.ledger.rows import Bill, Entry, Figures, Purpose, Row
+from shunt_trio.ledger.rows import CallBill, LedgerRow, Purpose, Subtotal, TimelineEntry
 from shunt_trio.routing.base import Key
 from shunt_trio.text import printable
 from shunt_trio.upstream.apis import RESENT_API
@@ -127,26 +127,26 @@ def _by_usage(usage: Usage) -> Refreshed:
     return Refreshed(Result.HIT, 200, usage)
 
 
-def row_for(config: Config, key: Key, last: Attempted, refreshed: Refreshed) -> Row:
+def row_for(config: Config, key: Key, last: Attempted, refreshed: Refreshed) -> LedgerRow:
     """Return the ledger's row for a refresh of the conversation `key`."""
     backend = last.backend
     model, account = printable(backend.model), last.account_name
     usage = replace(refreshed.usage, cache_creation_1h=refreshed.usage.cache_creation_1h or 0)
-    bill = Bill(Purpose.REFRESH, model, backend.upstream.name, account, Payer.KEY, usage)
-    figures = Figures(is_refresh=True)
-    figures.take_amounts([bill.priced(config)])
-    figures.baseline = figures.cost  # Otherwise it would count against routing's saving.
-    entry = Entry(
+    bill = CallBill(Purpose.REFRESH, model, backend.upstream.name, account, Payer.KEY, usage)
+    subtotal = Subtotal(is_refresh=True)
+    subtotal.take_amounts([bill.priced(config)])
+    subtotal.baseline = subtotal.cost  # Otherwise it would count against routing's saving.
+    entry = TimelineEntry(
         n=0,
         at=round(time.time(), 1),
         target=model,
         status=refreshed.status,
         prompt=usage.prompt,
         output=usage.output,
-        cost=figures.cost,
-        baseline=figures.baseline,
+        cost=subtotal.cost,
+        baseline=subtotal.baseline,
         estimated=usage.is_estimate,
         cache_read=usage.cache_read,
         cache_write=usage.cache_creation,
     )
-    return Row(key.session, printable(key.model), False, entry, figures, [bill])
+    return LedgerRow(key.session, printable(key.model), False, entry, subtotal, [bill])

@@ -6,7 +6,7 @@ have learnt what this answer teaches. So the relay has two steps, with the commi
 
 import trio
 
-from shunt_trio.ledger.record import Record
+from shunt_trio.ledger.record import TurnRecord
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.upstream.reply import Reply
 from shunt_trio.wire.headers import legal
@@ -16,7 +16,7 @@ from shunt_trio.wire.response import Response
 class Relay:
     """Writes one turn's response, and notes its status and timing in the turn's record."""
 
-    def __init__(self, exchange: Exchange, record: Record) -> None:
+    def __init__(self, exchange: Exchange, record: TurnRecord) -> None:
         self._exchange = exchange
         self._record = record
         self._has_begun = False

@@ -27,7 +27,7 @@ from shunt_trio.cost.pauses import Pause, Pauses
 from shunt_trio.ledger.database import TROUBLE, is_damage, is_lock
 from shunt_trio.ledger.private import PrivateDetails
 from shunt_trio.ledger.queries import sum_some_days
-from shunt_trio.ledger.rows import Row
+from shunt_trio.ledger.rows import LedgerRow
 from shunt_trio.ledger.sessions import DAYS, Ledger
 from shunt_trio.ledger.store import Batch, Store
 from shunt_trio.report.log import log
@@ -79,7 +79,7 @@ class Saving:
         self._replaced_at = -math.inf  # when the file was last renamed, deleted or set aside
 
         # What has yet to be written.
-        self._rows: deque[Row] = deque(maxlen=MAX_UNSAVED)
+        self._rows: deque[LedgerRow] = deque(maxlen=MAX_UNSAVED)
         self._keys: dict[Key, None] = {}
         self._named: set[bytes] = set()
         self._saved_pauses: list[Pause] = []
@@ -97,9 +97,9 @@ class Saving:
     @property
     def unsaved_turns(self) -> int:
         """How many turns are waiting to be written."""
-        return sum(not row.figures.is_refresh for row in self._rows)
+        return sum(not row.subtotal.is_refresh for row in self._rows)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: LedgerRow) -> None:
         """Save a turn or a refresh soon. Its private details are taken out of it at once."""
         row.split_bills(self._config())
         self.private.take_from(row)
@@ -332,10 +332,10 @@ class Saving:
         self.ledger = ledger
         self.complete_since = self._replaced_at
 
-    def _queue(self, row: Row) -> None:
+    def _queue(self, row: LedgerRow) -> None:
         """Add a row to those that wait to be written. If too many wait, the oldest is lost."""
         if len(self._rows) == self._rows.maxlen:
-            self._lost_turns += not self._rows[0].figures.is_refresh
+            self._lost_turns += not self._rows[0].subtotal.is_refresh
         self._rows.append(row)
 
     async def _write(self) -> None:
@@ -366,6 +366,6 @@ class Saving:
             self._keys, self._named = keys | self._keys, named | self._named
             raise
         except Exception:  # a batch that causes a fault would do so for ever
-            self._lost_turns += sum(not row.figures.is_refresh for row in rows)
+            self._lost_turns += sum(not row.subtotal.is_refresh for row in rows)
             raise
         self._saved_pauses = pauses

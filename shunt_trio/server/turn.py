@@ -11,7 +11,7 @@ from shunt_trio.attempts.machine import Attempts
 from shunt_trio.config.routers import public_id
 from shunt_trio.cost.wallet import Wallet
 from shunt_trio.inbound.protocol import Arrival, Protocol
-from shunt_trio.ledger.record import Record
+from shunt_trio.ledger.record import TurnRecord
 from shunt_trio.report.capture import captured
 from shunt_trio.routing import caching
 from shunt_trio.routing.base import Decision, Turn
@@ -48,7 +48,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
             raise visitor.refusal()
 
         tiers = dispatcher.tiers(turn.model)
-        record = Record(config, turn, visitor.name, dispatcher.algorithm(turn), tiers)
+        record = TurnRecord(config, turn, visitor.name, dispatcher.algorithm(turn), tiers)
         relay = Relay(exchange, record)
         attempts = Attempts(
             turn,
@@ -151,7 +151,7 @@ def _call(
     exchange: Exchange,
     arrival: Arrival,
     visitor: Visitor,
-    record: Record,
+    record: TurnRecord,
     nursery: trio.Nursery,
 ) -> Call:
     """The request as the sender sees it."""
@@ -173,7 +173,7 @@ def _call(
     )
 
 
-def _commit_held(dispatcher: Dispatcher, record: Record, decision: Decision) -> None:
+def _commit_held(dispatcher: Dispatcher, record: TurnRecord, decision: Decision) -> None:
     """Learn from the held answer that `decision` gives the client, if that is what it gives."""
     assert decision.answer
     record.status = decision.answer.status

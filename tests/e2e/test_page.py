@@ -439,7 +439,7 @@ async def test_a_loss_reads_as_more_and_is_an_estimate_with_the_capable_share(pa
 async def test_keep_warm_is_shown_net_and_is_no_part_of_routings_estimate(page, show_stored):
     session, project, [turn] = stored(FIRST, "api")
     refresh = made_up.row(session, turn.entry.at, 0.25, 0.25, tier=None)
-    refresh.figures.is_refresh, turn.figures.spared = True, 1.0
+    refresh.subtotal.is_refresh, turn.subtotal.spared = True, 1.0
     await show_stored((session, project, [refresh, turn]))
     assert page.texts(".figure") == ["$1.25", "50% less"]
     assert "Keep-warm saved $0.75 net" in page.text(".paid")
@@ -661,7 +661,7 @@ async def test_each_days_value_is_reached_by_keyboard(page, show_stored):
 async def test_every_source_and_judge_outcome_is_in_the_gateways_plain_words(page, show_stored):
     rows = [made_up.row(FIRST, time.time(), 1.0, 2.0, source=source) for source in Source]
     for row, outcome in zip(rows, Outcome, strict=False):
-        row.figures.judge = outcome
+        row.subtotal.judge = outcome
     await show_stored((FIRST, "api", rows))
     page.value("document.querySelector('.timeline').focus()")
     page.press("Home")

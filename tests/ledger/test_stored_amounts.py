@@ -10,7 +10,7 @@ from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.cost.prices import Payer, price
 from shunt_trio.ledger import store as store_module
 from shunt_trio.ledger.queries import Grouping
-from shunt_trio.ledger.rows import Bill, Figures, Purpose
+from shunt_trio.ledger.rows import CallBill, Purpose, Subtotal
 from shunt_trio.ledger.store import Batch, Store
 from shunt_trio.report.usage import read_usage
 from shunt_trio.wire.usage import Usage
@@ -33,14 +33,14 @@ def store():
 
 
 def call(model=OPUS, used=A_DOLLAR, purpose=Purpose.ANSWER, payer=Payer.KEY):
-    return Bill(purpose, model, "anthropic", "", payer, used).priced(BEFORE)
+    return CallBill(purpose, model, "anthropic", "", payer, used).priced(BEFORE)
 
 
 def write(store, *calls, miss=None, at=None, **amounts):
     row = made_up.row("session", at or time.time(), 0, 0)
     row.entry.miss = miss
-    row.bills, row.figures = list(calls), Figures(**amounts)
-    row.figures.take_amounts(row.bills)
+    row.bills, row.subtotal = list(calls), Subtotal(**amounts)
+    row.subtotal.take_amounts(row.bills)
     row.split_bills(BEFORE)
     store.write(Batch([row], {}, []), time.time())
 

@@ -7,7 +7,7 @@ import pytest
 from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.queries import Grouping
-from shunt_trio.ledger.rows import Bill, Figures, Purpose
+from shunt_trio.ledger.rows import CallBill, Purpose, Subtotal
 from shunt_trio.report import why as why_module
 from shunt_trio.wire.usage import Usage
 from tests.ledger.reports import ADAPTIVE, SESSION, name, text_of, usage, why
@@ -24,10 +24,10 @@ def enter(rig, used, miss=None, payer=Payer.KEY, purpose=Purpose.ANSWER, ago=0, 
     row = made_up.row(SESSION, time.time() - ago, 0, 0)
     row.entry.miss = miss
     row.bills = [
-        Bill(purpose, OPUS, "anthropic", "", payer, used).priced(rig.gateway.runtime.config)
+        CallBill(purpose, OPUS, "anthropic", "", payer, used).priced(rig.gateway.runtime.config)
     ]
-    row.figures = Figures(is_refresh=purpose is Purpose.REFRESH, spared=spared)
-    row.figures.take_amounts(row.bills)
+    row.subtotal = Subtotal(is_refresh=purpose is Purpose.REFRESH, spared=spared)
+    row.subtotal.take_amounts(row.bills)
     rig.gateway.enter(row)
 
 

@@ -8,7 +8,7 @@ from contextlib import closing
 from shunt_trio.config.load import parse
 from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.cost.prices import Payer
-from shunt_trio.ledger.rows import Bill, Entry, Figures, Names, Purpose, Row
+from shunt_trio.ledger.rows import CallBill, LedgerRow, Names, Purpose, Subtotal, TimelineEntry
 from shunt_trio.ledger.store import Batch, Store, default_path
 from shunt_trio.routing.base import Source, Tier
 from shunt_trio.routing.signals import Signals
@@ -28,17 +28,17 @@ def row(session, at, cost, baseline, payer=Payer.KEY, tier=Tier.EFFICIENT, **fie
     model = OPUS if tier is Tier.CAPABLE else SONNET
     read = 0 if fields.get("miss") else 117_000
     usage = Usage(0, 500, read, 120_000 - read)
-    bills = [Bill(Purpose.ANSWER, model, "anthropic", "", payer, usage, cost)]
+    bills = [CallBill(Purpose.ANSWER, model, "anthropic", "", payer, usage, cost)]
     bills[0].budgeted = cost if cost and payer is Payer.KEY else 0.0
-    figures = Figures(baseline=baseline, tier=tier)
-    figures.take_amounts(bills)
+    subtotal = Subtotal(baseline=baseline, tier=tier)
+    subtotal.take_amounts(bills)
     usual = {"status": 200, "source": Source.FALL_OPEN, "prompt": usage.prompt, "output": 500}
     usual |= {"cache_read": read, "cache_write": usage.cache_creation}
-    entry = Entry(
+    entry = TimelineEntry(
         **usual | fields, n=0, at=at, target=model, cost=cost, baseline=baseline, tier=tier
     )
     entry.payer, is_main = payer, not (entry.agent or entry.side)
-    made = Row(digest(session.encode()), "claude-auto", is_main, entry, figures, bills)
+    made = LedgerRow(digest(session.encode()), "claude-auto", is_main, entry, subtotal, bills)
     made.split_bills(_CONFIG)
     return made
 

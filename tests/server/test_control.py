@@ -5,7 +5,7 @@ import re
 import pytest
 import trio
 
-from shunt_trio.ledger.rows import Entry
+from shunt_trio.ledger.rows import TimelineEntry
 from shunt_trio.report.words import reason
 from shunt_trio.routing.base import Source
 from tests.routing.rig import FAILING, QUIET, Rig, after, capability, escalation, overlay
@@ -158,7 +158,7 @@ async def why(rig):
 def test_every_source_has_words():
     fields = {"n": 1, "at": 0, "target": "", "status": 200, "prompt": 0, "output": 0}
     for source in Source:
-        brief, sentence = reason(Entry(**fields, cost=0, baseline=0, source=source))
+        brief, sentence = reason(TimelineEntry(**fields, cost=0, baseline=0, source=source))
         assert not set("_{}") & set(brief + sentence) and sentence.endswith(".")
 
 

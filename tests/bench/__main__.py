@@ -18,7 +18,7 @@ import socket
 from functools import partial
 from statistics import median
 
-from tests.bench import large, line, measure, mock
+from tests.bench import agents, large, line, measure, mock
 from tests.bench.gateways import built_in, running, shunt, shunt_with_judge, switchyard
 from tests.bench.sessions import KB, MB, changing_tier, sessions, unseen
 
@@ -49,6 +49,13 @@ BESIDE_SWITCHYARD = {
         ("chat", "To Chat Completions", "openai_chat"),
         ("responses", "To Responses", "responses"),
     ]
+}
+# name: (label, the client's protocol, the workload)
+TRANSLATED = {
+    "codex": ("From Responses", agents.as_responses, sessions),
+    "opencode": ("From Chat Completions", agents.as_chat, sessions),
+    "codex_unseen": ("From Responses, not seen before", agents.as_responses, unseen),
+    "opencode_unseen": ("From Chat Completions, not seen before", agents.as_chat, unseen),
 }
 # name: (label, trigger, source)
 JUDGED = {
@@ -122,6 +129,18 @@ class Bench:
                     f" | {theirs.delay_ms / ours.delay_ms:.1f}"
                     f" | {ours.cpu_ms:.2f} | {theirs.cpu_ms:.2f} | {ours.turns}"
                 )
+
+    def translated(self):
+        yield agents.HEAD
+        for name, (label, written_as, workload) in TRANSLATED.items():
+            for size in ("120k", "2m"):
+                if self._wants(name, size) or self._wants("agents", size):
+                    pair, turns = (
+                        [built_in(self._url), switchyard(self._url)],
+                        workload(SIZES[size]),
+                    )
+                    cells = agents.row(self._port, pair, turns, written_as, self._seconds)
+                    yield f"{label} | {_label(size)} | {cells}"
 
     def judged(self):
         yield (
@@ -221,7 +240,7 @@ def _print_table(lines):
 
 def _arguments():
     names = ["uplink", *UPLINK, "pause", "compression", *BESIDE_SWITCHYARD, *JUDGED]
-    names += ["store", "streams", "large", "start"]
+    names += ["agents", *TRANSLATED, "store", "streams", "large", "start"]
     known = {*names, *SIZES, *(f"{name}-{size}" for name in names for size in SIZES)}
     parser = argparse.ArgumentParser("python -m tests.bench", description=__doc__)
     parser.add_argument(
@@ -255,7 +274,7 @@ def main():
         f" load {os.getloadavg()[0]:.1f} at the start."
     )
     tables = "uplink pause compression beside_switchyard judged store streams large crowded burst"
-    for table in [*tables.split(), "start"]:
+    for table in [*tables.split(), "translated", "start"]:
         _print_table(getattr(bench, table)())
 
 

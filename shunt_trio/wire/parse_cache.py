@@ -10,7 +10,7 @@ Whatever is odd is left to `Request.parse`, so the result is always the same as 
 
 import secrets
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -97,25 +97,56 @@ def _copied(messages: list[Raw]) -> _Kept:
 
 
 def _parse_after(kept: list[_Kept], body: Buffer) -> Request | None:
-    start = end = body.find(_OPENING) + len(_OPENING)
-    reused = []
-    for each in kept:
-        if not body.startswith(each.text, end) or not body.startswith(b",", end + len(each.text)):
-            break
-        reused.append(each)
-        end += len(each.text) + 1
-    if not reused:
-        return None
-    whole = memoryview(body)
-    short = b"".join((whole[:start], _STAND_IN, whole[end:]))
+    reused = kept[: count_known(body, "messages", [each.text for each in kept])]
     room = MAX_VALUES - sum([each.values for each in reused])
-    if len(short) >= room and rawjson.most_values(short) >= room:
+    split = split_after(body, "messages", [each.text for each in reused], room)
+    if split is None:
+        return None
+    segments = [*(each.segment for each in reused), Segment(split.new)]
+    return Request(split.fields, body, segments).checked()
+
+
+class Split(NamedTuple):
+    """A body whose history begins with known elements."""
+
+    fields: dict[str, Raw]  # all of the body's
+    new: Raw  # an array of the history's other elements
+
+
+def count_known(body: Buffer, name: str, texts: Sequence[bytes | memoryview]) -> int:
+    """Return how many of `texts` seem to open the array `name`, each with a comma after it."""
+    position = _array_start(body, name)
+    for count, text in enumerate(texts):
+        if not body.startswith(text, position) or not body.startswith(b",", position + len(text)):
+            return count
+        position += len(text) + 1
+    return len(texts)
+
+
+def split_after(
+    body: Buffer, name: str, known: Sequence[bytes | memoryview], max_values: int = MAX_VALUES
+) -> Split | None:
+    """Parse a body without reading the `known` texts, which `count_known` has found in it.
+
+    Returns None if there are none, if they were not in the real array `name` after all, or if the
+    rest may have `max_values` values. Raises `ApiError` if the rest is not JSON.
+    """
+    if not known:
+        return None
+    start, whole = _array_start(body, name), memoryview(body)
+    end = start + sum(map(len, known)) + len(known)
+    short = b"".join((whole[:start], _STAND_IN, whole[end:]))
+    if len(short) >= max_values and rawjson.most_values(short) >= max_values:
         return None
     fields = rawjson.members(short)
-    array = memoryview(fields.get("messages", rawjson.ABSENT))
+    array = memoryview(fields.get(name, rawjson.ABSENT))
     if array[1 : 1 + len(_STAND_IN)] != _STAND_IN:
         return None
     rest = array[1 + len(_STAND_IN) :]
-    fields["messages"] = Raw(whole[start - 1 : end + len(rest)])
-    segments = [*(each.segment for each in reused), Segment(b"[" + rest)]
-    return Request(fields, body, segments).checked()
+    fields[name] = Raw(whole[start - 1 : end + len(rest)])
+    return Split(fields, Raw(b"[" + rest))
+
+
+def _array_start(body: Buffer, name: str) -> int:
+    opening = b'"%b":[' % name.encode()
+    return body.find(opening) + len(opening)

@@ -107,7 +107,7 @@ async def test_reasoning_and_searches_of_openais_own_do_not_fail_a_turn():
     reasoning = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "gAAAA"}
     search = {"type": "web_search_call", "id": "ws_1", "action": {"query": "q"}}
     body = await sent(RESPONSES, [RESPONSES.say("Go."), reasoning, search, RESPONSES.say("On.")])
-    assert outline(body)[1] == ['[called web_search with {"query": "q"}]']
+    assert outline(body)[1] == ['[called web_search with {"query":"q"}]']
 
 
 @both

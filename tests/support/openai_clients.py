@@ -15,7 +15,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from shunt_trio.wire import sse
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic
-from tests.support.anthropic_streams import blocks_of, error
+from tests.support.anthropic_streams import blocks_of, compact, error
 from tests.support.gateway import gateway_with
 
 KEY = "sk-ant-api03-dummy"
@@ -106,7 +106,7 @@ class _Protocol:
     async def post(self, gateway, items, *, headers=None, **fields):
         body = {"model": "claude-auto", self.history_field: items, "stream": True} | fields
         sent = {"authorization": f"Bearer {KEY}", self.session_header: "s-1"} | (headers or {})
-        return await gateway.request("POST", self.path, body, sent)
+        return await gateway.request("POST", self.path, compact(body), sent)
 
     async def ask(self, gateway, items, **options):
         received = await self.post(gateway, items, **options)

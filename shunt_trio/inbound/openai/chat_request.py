@@ -52,7 +52,7 @@ class _Message(Struct, gc=False):
 
 def read_fields(fields: dict[str, Raw]) -> Asked:
     """Return what a Chat Completions request asks for. Raises `ApiError` for a malformed one."""
-    body = decode_fields(fields, _Body, but="messages")
+    body = decode_fields(fields, _Body)
     messages = decode(fields.get("messages", Raw(b"[]")), list[Raw], "messages")
     refuse_fields(
         "it gives one answer, as text and without probabilities",
@@ -66,7 +66,9 @@ def read_fields(fields: dict[str, Raw]) -> Asked:
     return Asked(
         common=body,
         items=messages,
-        tools=read_tools(body.tools, adds_search=is_given(body.web_search_options)),
+        tools=read_tools(
+            fields.get("tools", ABSENT), adds_search=is_given(body.web_search_options)
+        ),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         effort=body.reasoning_effort,
         format=body.response_format,
@@ -76,8 +78,8 @@ def read_fields(fields: dict[str, Raw]) -> Asked:
 
 
 def read_steps(items: list[Raw], start: int, client: Client, memory: Memory) -> list[Step]:
-    """Translate the messages from `start` on, where a step begins."""
-    messages = [decode(items[at], _Message, f"messages[{at}]") for at in range(start, len(items))]
+    """Translate the last messages of a history. They begin a step, at the position `start`."""
+    messages = [decode(item, _Message, f"messages[{at}]") for at, item in enumerate(items, start)]
     next_results = _next_results(messages)
     builders = [StepBuilder(client, is_first=start == 0)]
     for offset, message in enumerate(messages):
@@ -88,7 +90,7 @@ def read_steps(items: list[Raw], start: int, client: Client, memory: Memory) -> 
             if not goes_on:
                 step = StepBuilder(client, is_first=False)
                 builders.append(step)
-        step.items.append(items[start + offset])
+        step.items.append(items[offset])
         try:
             _add(step, message)
         except ApiError as error:

@@ -16,6 +16,7 @@ from shunt_trio.wire.response import ApiError
 T = TypeVar("T")
 Object = dict[str, Any]
 
+_LARGE_FIELDS = ("input", "messages", "tools")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _IMAGE_PARTS = ("image_url", "input_image")
 _FILE_PARTS = ("file", "input_file")
@@ -65,10 +66,10 @@ def decode(data: rawjson.Json, shape: type[T], where: str) -> T:
     return decoded
 
 
-def decode_fields(fields: dict[str, Raw], shape: type[T], *, but: str) -> T:
-    """Decode the fields of a request as `shape`, all `but` the one that holds its history."""
-    others = {name: value for name, value in fields.items() if name != but}
-    return decode(rawjson.encode(others), shape, "the request body")
+def decode_fields(fields: dict[str, Raw], shape: type[T]) -> T:
+    """Decode the fields of a request as `shape`, but for the large ones, which are read apart."""
+    small = {name: value for name, value in fields.items() if name not in _LARGE_FIELDS}
+    return decode(rawjson.encode(small), shape, "the request body")
 
 
 def unsupported(what: str, name: str) -> ApiError:

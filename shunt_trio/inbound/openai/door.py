@@ -8,6 +8,7 @@ headers is sent on, except its name and an Anthropic API key.
 """
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import Raw
@@ -19,7 +20,7 @@ from shunt_trio.inbound.openai import chat_request, responses_request
 from shunt_trio.inbound.openai.answer import AnswerWriter
 from shunt_trio.inbound.openai.chat_answer import ChatWriter
 from shunt_trio.inbound.openai.content import text_blocks
-from shunt_trio.inbound.openai.history import MARKER, Step, messages_of, unchanged
+from shunt_trio.inbound.openai.history import MARKER, Step, messages_of
 from shunt_trio.inbound.openai.options import Asked, options_of
 from shunt_trio.inbound.openai.reasoning import MAX_REMEMBERED_BYTES, Memory
 from shunt_trio.inbound.openai.responses_answer import ResponsesWriter
@@ -32,84 +33,106 @@ from shunt_trio.wire import rawjson
 from shunt_trio.wire.clients import CLIENTS, OTHER, Client
 from shunt_trio.wire.headers import CREDENTIALS, JSON, Headers, bare_credential, find
 from shunt_trio.wire.hints import COMPACTION, Hints, digest
-from shunt_trio.wire.message import blocks_in
-from shunt_trio.wire.parse_cache import ParseCache
+from shunt_trio.wire.message import blocks_in, string
+from shunt_trio.wire.parse_cache import ParseCache, count_known, split_after
 from shunt_trio.wire.request import Buffer, Request, read_object
+from shunt_trio.wire.response import ApiError
 
 ANTHROPIC_KEY_PREFIX = b"sk-ant-api"
 MAX_KEPT_BYTES = 48 << 20  # of translated histories, for all conversations
-
-
-class _Translation(NamedTuple):
-    """The three parts in which the two protocols differ."""
-
-    read_fields: Callable[[dict[str, Raw]], Asked]
-    read_steps: Callable[[list[Raw], int, Client, Memory], list[Step]]
-    writer: Callable[[Asked, Memory, str], AnswerWriter]
 
 
 class _Kept(NamedTuple):
     """A conversation's last turn."""
 
     steps: list[Step]
+    size: int = 0
     is_being_compacted: bool = False
 
 
 class _Door(Protocol):
     """What both protocols do with a request. It remembers the turns of recent conversations."""
 
-    def __init__(self, translation: _Translation) -> None:
-        self._translation = translation
+    def __init__(
+        self,
+        history_field: str,
+        read_fields: Callable[[dict[str, Raw]], Asked],
+        read_steps: Callable[[list[Raw], int, Client, Memory], list[Step]],
+        new_writer: Callable[[Asked, Memory, str], AnswerWriter],
+    ) -> None:
+        self._history_field = history_field
+        self._read_fields = read_fields
+        self._read_steps = read_steps
+        self._new_writer = new_writer
         self._histories: Store[_Kept] = Store(MAX_KEPT_BYTES)
         self._answers: Store[bytes] = Store(MAX_REMEMBERED_BYTES)
 
-    def _translate(
-        self, head: Head, fields: dict[str, Raw], config: Config, parsed: ParseCache
-    ) -> Arrival:
-        asked = self._translation.read_fields(fields)
+    def read(self, head: Head, body: Buffer, config: Config, parsed: ParseCache) -> Arrival:
         headers = headers_to_send(head.headers)
         client = next((c for c in CLIENTS if find(head.headers, c.session_header)), OTHER)
         hints = Hints.read(headers).of_client(client, head.headers)
         conversation = _conversation(hints, head.headers)
-        memory = Memory(self._answers, conversation)
-
         kept = self._histories.get(conversation) or _Kept([])
-        steps = unchanged(kept.steps, asked.items)
-        start = sum([len(step.items) for step in steps])
-        steps += self._translation.read_steps(asked.items, start, client, memory)
+        known, fields, body = self._without_known_steps(body, kept.steps)
+        if self._is_relayed(fields, config):
+            return relayed(
+                head, (Request.parse(body) if known else Request(fields, body)).checked()
+            )
 
+        asked, memory = self._read_fields(fields), Memory(self._answers, conversation)
+        start = sum([step.count for step in known])
+        steps = known + self._read_steps(asked.items, start, client, memory)
         system = _system(asked, steps[0])
         modes = (step.is_planning for step in reversed(steps) if step.is_planning is not None)
+        request_class = hints.class_of(_first_text(system))
         hints = replace(
             hints,
-            request_class=hints.class_of(_first_text(system)),
+            request_class=request_class,
             is_planning=next(modes, False),
+            compacted=self._keep(conversation, kept, steps, request_class),
         )
-        if not hints.request_class:
-            has_shrunk = kept.is_being_compacted and _size(steps) < _size(kept.steps)
-            hints = replace(hints, compacted=has_shrunk)
-            self._histories.put(conversation, _Kept(steps), _size(steps))
-        elif hints.request_class == COMPACTION:
-            self._histories.put(conversation, _Kept(kept.steps, True), _size(kept.steps))
 
-        body = _messages_body(asked, system, steps, hints)
-        request = parsed.parse((hints.session, hints.agent), body).as_translated()
+        translated = _messages_body(asked, system, steps, hints)
+        request = parsed.parse((hints.session, hints.agent), translated).as_translated()
         advice = "" if find(headers, b"x-api-key") else _advice_on_keys(request.model, config)
-        writer = self._translation.writer(asked, memory, advice)
-        return Arrival(request, hints, headers, MESSAGES, writer)
+        return Arrival(request, hints, headers, MESSAGES, self._new_writer(asked, memory, advice))
+
+    def _is_relayed(self, fields: dict[str, Raw], config: Config) -> bool:
+        return False
+
+    def _without_known_steps(
+        self, body: Buffer, earlier: list[Step]
+    ) -> tuple[list[Step], dict[str, Raw], Buffer]:
+        """Return the steps that are as they were, the fields without them, and the mended body.
+
+        The last step that matches is read again, because the client may have added to it.
+        """
+        name, texts = self._history_field, [step.text for step in earlier]
+        count = max(count_known(body, name, texts) - 1, 0)
+        with suppress(ApiError):  # Whatever is odd is left to a reading of the whole body.
+            split = split_after(body, name, texts[:count])
+            if split:
+                return earlier[:count], split.fields | {name: split.new}, body
+        return [], *read_object(body)
+
+    def _keep(
+        self, conversation: Hashable, kept: _Kept, steps: list[Step], request_class: bytes
+    ) -> bool:
+        """Remember a turn for the next one. Return whether it is the first after a compaction."""
+        if request_class == COMPACTION:
+            self._histories.put(conversation, kept._replace(is_being_compacted=True), kept.size)
+        if request_class:
+            return False
+        size = sum([step.size for step in steps])
+        self._histories.put(conversation, _Kept(steps, size), size)
+        return kept.is_being_compacted and size < kept.size
 
 
 class ChatCompletions(_Door):
     """OpenAI's Chat Completions API, which is always translated."""
 
     def __init__(self) -> None:
-        super().__init__(
-            _Translation(chat_request.read_fields, chat_request.read_steps, ChatWriter)
-        )
-
-    def read(self, head: Head, body: Buffer, config: Config, parsed: ParseCache) -> Arrival:
-        fields, _ = read_object(body)
-        return self._translate(head, fields, config, parsed)
+        super().__init__("messages", chat_request.read_fields, chat_request.read_steps, ChatWriter)
 
 
 class Responses(_Door):
@@ -117,13 +140,10 @@ class Responses(_Door):
 
     def __init__(self) -> None:
         reader = responses_request
-        super().__init__(_Translation(reader.read_fields, reader.read_steps, ResponsesWriter))
+        super().__init__("input", reader.read_fields, reader.read_steps, ResponsesWriter)
 
-    def read(self, head: Head, body: Buffer, config: Config, parsed: ParseCache) -> Arrival:
-        request = Request(*read_object(body)).checked()
-        if is_relayed(request.model, config):
-            return relayed(head, request)
-        return self._translate(head, request.fields, config, parsed)
+    def _is_relayed(self, fields: dict[str, Raw], config: Config) -> bool:
+        return is_relayed(string(fields.get("model", rawjson.ABSENT)), config)
 
 
 def headers_to_send(headers: Headers) -> Headers:
@@ -137,10 +157,6 @@ def headers_to_send(headers: Headers) -> Headers:
 def _conversation(hints: Hints, headers: Headers) -> Hashable:
     """Return whose history this is. Without a session, each credential has one."""
     return hints.session or digest(find(headers, b"authorization")), hints.agent
-
-
-def _size(steps: list[Step]) -> int:
-    return sum([step.size for step in steps])
 
 
 def _system(asked: Asked, opening: Step) -> list[Raw]:

@@ -36,14 +36,15 @@ MARKER = {"type": "ephemeral"}
 
 _CONTINUE = {"type": "text", "text": "Continue."}
 _NO_RESULT = "The call was interrupted, and has no result."
-_BYTES_AN_ITEM = 150  # in memory, beside its text
+_BYTES_A_STEP = 600  # in memory, beside its text
 _runs_a_search = re.compile(rb"\b(?:rg|grep)\b").search
 
 
 class Step(Struct, frozen=True):
     """One translated step, with the client's items that it was made from."""
 
-    items: list[Raw]
+    text: bytes  # the items, with commas between them
+    count: int  # of the items
     messages: list[Raw]
     system: list[Raw]  # only the first step has these blocks
     is_planning: bool | None  # None if the step does not change the mode
@@ -148,10 +149,10 @@ class StepBuilder:
             reply = [_CONTINUE]
         sides = (("assistant", answer), ("user", reply))
         messages = [raw({"role": role, "content": blocks}) for role, blocks in sides if blocks]
-        items = [item.copy() for item in self.items]
+        text = b",".join(self.items)
         system = [raw(block) for block in self._system]
-        size = sum([len(each) + _BYTES_AN_ITEM for each in (*items, *messages, *system)])
-        return Step(items, messages, system, self._is_planning, size)
+        size = _BYTES_A_STEP + len(text) + sum(map(len, messages + system))
+        return Step(text, len(self.items), messages, system, self._is_planning, size)
 
 
 def _as_blocks(content: Raw | list[Object]) -> list[Object]:
@@ -170,20 +171,6 @@ def call_input(arguments: str) -> object:
     if view(text, dict[str, Raw]) is None:
         return {"invalid_arguments": arguments}
     return Raw(text)
-
-
-def unchanged(earlier: list[Step], items: list[Raw]) -> list[Step]:
-    """Return the steps of an earlier turn that need not be translated again for `items`.
-
-    The last step that matches is left out, because the client may have added to it.
-    """
-    count = position = 0
-    for step in earlier:
-        end = position + len(step.items)
-        if items[position:end] != step.items:
-            break
-        count, position = count + 1, end
-    return earlier[: max(count - 1, 0)]
 
 
 def messages_of(steps: list[Step], *, is_cached: bool) -> list[Raw]:

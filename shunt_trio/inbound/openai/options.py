@@ -40,7 +40,6 @@ class Common(Struct, kw_only=True):
 
     model: str
     stream: bool | None = None
-    tools: Raw = ABSENT
     tool_choice: Raw = ABSENT
     parallel_tool_calls: bool | None = None
     temperature: float | None = None
@@ -52,7 +51,7 @@ class Asked(Struct, kw_only=True):
     """A request of either protocol, with its history still untranslated."""
 
     common: Common
-    items: list[Raw]
+    items: list[Raw]  # those that are not known from an earlier turn
     tools: Tools
     max_tokens: int | None
     effort: str | None

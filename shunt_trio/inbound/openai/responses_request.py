@@ -58,7 +58,7 @@ class _Item(Struct, gc=False):
 
 def read_fields(fields: dict[str, Raw]) -> Asked:
     """Return what a Responses request asks for. Raises `ApiError` for a malformed one."""
-    body = decode_fields(fields, _Body, but="input")
+    body = decode_fields(fields, _Body)
     refuse_fields(
         "the gateway stores nothing, so send the whole history as `input`",
         previous_response_id=body.previous_response_id,
@@ -75,7 +75,7 @@ def read_fields(fields: dict[str, Raw]) -> Asked:
     return Asked(
         common=body,
         items=items,
-        tools=read_tools(body.tools),
+        tools=read_tools(fields.get("tools", ABSENT)),
         max_tokens=body.max_output_tokens,
         effort=body.reasoning.effort if body.reasoning else None,
         format=body.text.format if body.text else None,
@@ -85,11 +85,11 @@ def read_fields(fields: dict[str, Raw]) -> Asked:
 
 
 def read_steps(items: list[Raw], start: int, client: Client, memory: Memory) -> list[Step]:
-    """Translate the input items from `start` on, where a step begins."""
+    """Translate the last items of a history. They begin a step, at the position `start`."""
     steps: list[Step] = []
     step = StepBuilder(client, is_first=start == 0)
-    for position in range(start, len(items)):
-        item = decode(items[position], _Item, f"input[{position}]")
+    for position, original in enumerate(items, start):
+        item = decode(original, _Item, f"input[{position}]")
         own_id = _own_item(item.id or "")
         is_from_model = item.type in _FROM_THE_MODEL or item.role == "assistant"
         # After a stream was cut, one answer follows another with nothing between them.
@@ -97,7 +97,7 @@ def read_steps(items: list[Raw], start: int, client: Client, memory: Memory) -> 
         if is_from_model and (step.is_answer_over or opens_answer):
             steps.append(step.build())
             step = StepBuilder(client, is_first=False)
-        step.items.append(items[position])
+        step.items.append(original)
         try:
             _add(step, item, is_own=bool(own_id))
         except ApiError as error:

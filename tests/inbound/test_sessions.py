@@ -240,7 +240,7 @@ async def test_the_other_tier_stands_in_for_one_that_is_out(api):
 
 
 @both
-@pytest.mark.parametrize(("last", "refreshes"), [("Done.", 0)])
+@pytest.mark.parametrize(("last", "refreshes"), [(tool_use("run"), 1), ("Done.", 0)])
 async def test_a_session_is_kept_warm_only_while_a_call_is_pending(
     api, nursery, autojump_clock, last, refreshes
 ):

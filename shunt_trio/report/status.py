@@ -85,9 +85,10 @@ class Window(Struct):
 class Running(Struct):
     """A turn in progress."""
 
-    session: str
+    session: str  # the `id` of its session
     target: str
     since: float
+    name: str = ""  # by which people know that session
 
 
 class PinStatus(Struct):

@@ -13,6 +13,7 @@ from shunt_trio.attempts.pools import Standing
 from shunt_trio.config.secrets import shown
 from shunt_trio.config.upstreams import Account
 from shunt_trio.cost.allowances import Allowance
+from shunt_trio.ledger.rows import session_name
 from shunt_trio.ledger.sessions import DAYS, MAX_SESSIONS
 from shunt_trio.report import metrics, misses
 from shunt_trio.report.page import live_page
@@ -28,6 +29,7 @@ from shunt_trio.report.status import (
     status_json,
     status_line,
 )
+from shunt_trio.routing.base import Turn
 from shunt_trio.server import control
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
@@ -155,6 +157,13 @@ def _refused_key(upstream: str, account: Account) -> str:
     return f"{upstream} refused its key {account.name}".strip()
 
 
+def _running(turn: Turn, target: str) -> Running:
+    """Return a turn that is in progress, as `/status` gives it."""
+    hints = turn.hints
+    name = session_name(hints.session_id) if hints.session else ""
+    return Running(short_id(hints.session), printable(target), turn.unix_time, name)
+
+
 def _overview(gateway: Gateway) -> Overview:
     """Return all that `/status` and the status line show besides the ledger."""
     now, state = clock.now(), gateway.state
@@ -187,7 +196,7 @@ def _overview(gateway: Gateway) -> Overview:
             if now >= window.resets_at and not key.agent
         ],
         running=[
-            Running(short_id(each.turn.hints.session), printable(each.target), each.turn.unix_time)
+            _running(each.turn, each.target)
             for each in gateway.running.values()
             if not each.turn.is_probe
         ],

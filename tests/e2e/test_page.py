@@ -18,7 +18,7 @@ from shunt_trio.ledger.store import TURNS_LOADED
 from shunt_trio.report import words
 from shunt_trio.report.spending import LABELS
 from shunt_trio.routing.base import Outcome, Source, Tier
-from shunt_trio.text import counted, dollars
+from shunt_trio.text import counted, dollars, model_name
 from tests.cli.commands import AS_ON_MACOS, User
 from tests.replay import scribe
 from tests.report import made_up
@@ -111,17 +111,17 @@ async def test_turns_appear_as_they_happen_and_only_new_ones_are_fetched(page, s
     page.wait_for("No turns yet")
     await shunt.turn(request("Read"), headers())
     page.wait("document.querySelector('.timeline path')", hurry=False)
-    assert page.text(".latest .model") == "↓ sonnet-4-6"
+    assert page.text(".latest .model") == "↓ Sonnet 4.6"
     assert page.text(".routing .figure") == "40% less"
     await shunt.turn(request("Read Bash! Bash!"), headers())
-    page.wait_for("↑ opus-4-8")
+    page.wait_for("↑ Opus 4.8")
 
     page.point_at(".timeline", 3)
-    assert "claude-sonnet-4-6" in page.text("#tip")
+    assert "Sonnet 4.6" in page.text("#tip")
     page.point_at(".timeline", 12)
     for shown in (
         "Turn 2",
-        "claude-opus-4-8",
+        "Opus 4.8",
         "failed twice",
         "Opus alone",
         "serious tool failures",
@@ -285,10 +285,11 @@ async def test_a_first_turn_shows_while_it_runs(page, start, nursery, session, r
     page.wait_for("1 turn in progress")
     assert "No turns yet" not in page.text()
     assert ["answering" in row for row in page.texts(".session")] == [True] * rows
+    assert page.texts(".who code") == ["aaaa1111"] * rows
     may_answer.set()
     await shunt.logged("status=200")
     page.wait_until_gone("in progress")
-    assert page.texts(".session .latest") == ["↓ sonnet-4-6routine"] * rows
+    assert page.texts(".session .latest") == ["↓ Sonnet 4.6routine"] * rows
 
 
 async def test_turns_without_a_session_give_figures_and_no_blank_panel(page, start):
@@ -362,7 +363,7 @@ async def test_a_row_says_what_a_pin_will_change_and_not_pinned_after_auto(page,
     page.click("[value=capable]")
     page.wait_for("next turn: pinned to Opus")
     await shunt.turn(request(), headers())
-    page.wait_for("↑ opus-4-8")
+    page.wait_for("↑ Opus 4.8")
     assert page.text(".why").startswith("pinned")
     page.click("[value=auto]")
     page.wait_for("next turn: auto")
@@ -482,6 +483,9 @@ async def test_a_subscriber_sees_windows_and_no_dollars(page, start):
     await shunt.turn(request(**fields), {k: v for k, v in (headers() | said).items() if v})
     page.wait_for("was reset")
     assert page.texts(".limits .meter") == ["5 hours0%", "7 days13%"]
+    page.wait("document.querySelector('.projects').textContent.includes('about 1% of the week')")
+    page.click(".opener")
+    page.wait("document.querySelector('.explanation').textContent.includes('1% of the week')")
 
 
 async def test_history_and_budgets_never_add_subscription_use_to_what_was_paid(page, show_stored):
@@ -617,6 +621,12 @@ async def test_half_a_cent_is_rounded_as_the_commands_round_it(page, show_stored
     costs = (2.675, 1.005, 0.375, 0.125)
     await show_stored(*(stored(f"{n}-session", "", cost=cost) for n, cost in enumerate(costs)))
     assert sorted(page.texts(".amount"), reverse=True) == [dollars(cost) for cost in costs]
+
+
+async def test_models_have_the_names_that_the_commands_give_them(page, show_stored):
+    models = ["claude-haiku-4-5-20251001", "claude-sonnet-4-20250514", "claude-opus-5-6", "a/b-1"]
+    await show_stored(*(stored(model[::-1], "", backend=model) for model in reversed(models)))
+    assert page.texts(".latest .model") == [f"↓ {model_name(model)}" for model in models]
 
 
 async def test_overage_is_not_said_to_be_paid_with_keys(page, show_stored):

@@ -82,9 +82,9 @@ function merge(report, earlierSessions) {
  * so until then one is made up from the running turn.
  */
 function sessionsToShow({ sessions, running, pinnable_models: pinnable }) {
-  const ids = new Set(running.map(({ session }) => session).filter(Boolean));
-  for (const { id } of sessions) ids.delete(id);
-  const newcomers = [...ids].map((id) => ({ id, name: id, turns: 0, timeline: [], isMadeUp: true }));
+  const names = new Map(running.filter(({ session }) => session).map(({ session, name }) => [session, name]));
+  for (const { id } of sessions) names.delete(id);
+  const newcomers = [...names].map(([id, name]) => ({ id, name, turns: 0, timeline: [], isMadeUp: true }));
   return [...newcomers, ...sessions].map((session) => {
     const hasTiers = session.latest ? pinnable.includes(session.model) : pinnable.length > 0;
     return {
@@ -96,16 +96,18 @@ function sessionsToShow({ sessions, running, pinnable_models: pinnable }) {
 }
 
 /** Returns a banner for each problem that the gateway reports. */
-function banners({ config, refused_turns: refused, store_problem: store, keep_warm_problem: keepWarm }) {
+function banners(report) {
+  const { config, refused_turns: refused, store_problem: store } = report;
   const stillInUse = " The last good one is still in use.";
   const whyRefused = " for want of a token, or as another user's.";
-  const warnings = [...config.warnings, keepWarm].filter(Boolean);
+  const incomplete = report.is_budget_incomplete && "the budget is incomplete, as earlier spend could not be read";
+  const warnings = [...report.refused_credentials, incomplete, ...config.warnings, report.keep_warm_problem];
   return [
     config.error && banner("severe", "✕ Config refused.", stillInUse, element("pre", config.error)),
     store && banner("mild", "The ledger is not being saved:", ` ${store}`),
     refused > 0 && banner("mild", `${plural(refused, "turn")} refused`, whyRefused),
     restartedAt && banner("mild", "The gateway restarted", ` on ${moment(restartedAt)}.`),
-    ...warnings.map((warning) => banner("mild", "Warning:", ` ${warning}`)),
+    ...warnings.filter(Boolean).map((warning) => banner("mild", "Warning:", ` ${warning}`)),
   ];
 }
 

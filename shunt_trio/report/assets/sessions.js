@@ -54,12 +54,12 @@ function nextTurnWords(session, turn) {
 function latestTurn(session) {
   const { latest, timeline, running = [] } = session;
   const turn = latest ?? timeline.at(-1);
-  if (!turn) return running.length ? line("p.model", shortName(running[0].target)) : line("p.quiet", "no turns yet");
+  if (!turn) return running.length ? line("p.model", modelName(running[0].target)) : line("p.quiet", "no turns yet");
   const [brief, sentence] = turn.reason;
   const why = hasFailed(turn) ? element("p.why.bad", `✕ ${brief}`) : element("p.why.quiet", brief);
   const next = !hasFailed(turn) && nextTurnWords(session, turn);
   return [
-    line("p.model", tierArrow(turn), shortName(answerer(turn))),
+    line("p.model", tierArrow(turn), modelName(answerer(turn))),
     next ? element("p.why.quiet", next) : withAttributes(why, { title: printable(sentence) }),
   ];
 }

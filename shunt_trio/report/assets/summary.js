@@ -23,12 +23,12 @@ function limitsPanel({ allowances: open, reset_allowances: reset, sessions }) {
   const allowances = [...reset, ...open];
   const logins = new Set(allowances.map(({ upstream }) => upstream).filter(Boolean));
   const { capable } = tierNames(sessions);
-  const limit = ({ name, used, resets_at: resetsAt, has_room: hasRoom, upstream, dollars: budget }) => {
+  const limit = ({ name, used, resets_at: resetsAt, has_room: hasRoom, upstream, dollars: budget, models }) => {
     const where = logins.size > 1 && upstream && `at ${upstream}`;
     const amount = !upstream && `${cents(used * budget)} of ${cents(budget)}`;
-    const pace = upstream && secondsSince(resetsAt) < 0 && `${hasRoom ? "room" : "no room"} for ${capable}`;
+    const pace = upstream && !models.length && secondsSince(resetsAt) < 0 && `${hasRoom ? "room" : "no room"} for ${capable}`;
     const when = `${secondsSince(resetsAt) > 0 ? "was reset" : "resets"} ${moment(resetsAt)}`;
-    const label = upstream ? (WINDOWS[name] ?? name) : `${name} budget`;
+    const label = upstream ? models.map(modelName).join(", ") || (WINDOWS[name] ?? name) : `${name} budget`;
     return [
       meter(label, used, used >= NEARLY_USED ? "nearly-used" : "plain", percent(used)),
       element("p.quiet", joined(where, amount, pace, when)),
@@ -88,7 +88,7 @@ function modelsPanel({ sessions }) {
     ranked.push({ name: `${rest.length} others`, turns: rest.reduce((sum, m) => sum + m.turns, 0) });
   }
   const meters = ranked.map(({ name, tier, turns }) =>
-    meter(shortName(name), turns / answered, tier ?? "untiered", percent(turns / answered)),
+    meter(modelName(name), turns / answered, tier ?? "untiered", percent(turns / answered)),
   );
   return answered > 0 && panel("models", "Who answered the turns below", element(".meters", meters));
 }

@@ -93,9 +93,14 @@ const fineCents = numbers({ ...currency, minimumFractionDigits: 4 });
 const percent = (share) => `${count(share * 100)}%`;
 const dollars = (amount, format = cents) => (amount == null ? "unknown" : format(amount));
 const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
-const shortName = (model) => model.replace(/^claude-/, "");
 const capitalized = (text) => text.replace(/^the /, "The ");
 const joined = (...parts) => parts.filter(Boolean).join(" · ");
+
+/** Returns a name such as "Opus 5.6" for a Claude id, as the commands do. Any other id stays. */
+function modelName(model) {
+  const [, family, version] = model.match(/^claude-([a-z]+)-(\d\d?(?:-\d\d?)?)(?:-\d{8})?$/) ?? [];
+  return family ? `${family[0].toUpperCase()}${family.slice(1)} ${version.replace("-", ".")}` : model;
+}
 
 // Every time is shown with its date and on the 24-hour clock, which the gateway's sentences use too.
 const dates = (options) => {

@@ -65,7 +65,7 @@ function describe(turn, number, tiers) {
   const missPrice = miss && isPaid && miss.dollars != null && `, +${fineCents(miss.dollars)}`;
   return [
     element("p.quiet", joined(`Turn ${count(number)}`, moment(turn.at), who)),
-    element("p.model", tierArrow(turn), answerer(turn)),
+    element("p.model", tierArrow(turn), modelName(answerer(turn))),
     hasFailed(turn) && element("p.bad", `✕ ${brief}`),
     turn.status === CLIENT_LEFT && element("p", "The client left before the answer."),
     element("p.reason", sentence),

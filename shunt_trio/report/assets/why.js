@@ -27,7 +27,7 @@ function explained(why) {
   const labels = {
     ...PARTS,
     rewrites: `${PARTS.rewrites}, ${plural(why.misses, "time")}`,
-    keep_warm: `${PARTS.keep_warm}, which spared ${cents(why.keep_warm_spared)}`,
+    keep_warm: PARTS.keep_warm + (why.keep_warm_spared ? `, which spared ${cents(why.keep_warm_spared)}` : ""),
   };
   const amounts = [why.paid > 0 && `${cents(why.paid)} paid`, why.subscription > 0 && `${cents(why.subscription)} of subscription use`];
   const heading = joined("Where the money went", ...amounts, why.limit_words);

@@ -1,5 +1,7 @@
 """Splits a cost into the parts that `shunt why` shows. Nothing here does I/O."""
 
+import operator
+
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
@@ -21,7 +23,7 @@ class Parts(Struct, frozen=True, gc=False):
     other: float = 0.0  # judges, discarded answers and web searches
 
     def __add__(self, more: "Parts") -> "Parts":
-        return Parts(*(a + b for a, b in zip(astuple(self), astuple(more), strict=True)))
+        return Parts(*map(operator.add, astuple(self), astuple(more)))
 
     @property
     def total(self) -> float:

@@ -86,11 +86,13 @@ class Pauses(Struct):
         shares = [1.0, *(pause.share_read for pause in self.past if pause.share_read is not None)]
         usual = sum(shares) / len(shares)
         gains = [0.0] * (MAX_REFRESHES + 1)  # at [n], what the nth refresh would have gained
+        tokens = [0] * (MAX_REFRESHES + 1)  # at [n], of the pauses that have time for n refreshes
         for pause in self.past:
-            for nth in range(1, pause.refreshes(MAX_REFRESHES) + 1):
-                gains[nth] -= pause.tokens * read
-            if pause.is_bridged(MAX_REFRESHES):
+            tokens[pause.refreshes(MAX_REFRESHES)] += pause.tokens
+            if pause.seconds < ENDLESS and pause.is_bridged(MAX_REFRESHES):
                 share = usual if pause.share_read is None else pause.share_read
                 gains[pause.refreshes_needed] += pause.tokens * share * rewrite
+        for nth in range(1, MAX_REFRESHES + 1):
+            gains[nth] -= sum(tokens[nth:]) * read
         totals = list(accumulate(gains))
         return totals.index(max(totals))

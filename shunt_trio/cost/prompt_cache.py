@@ -84,6 +84,13 @@ class Prompt(Struct, frozen=True):
     life: int  # the seconds that its markers ask for
     is_compacted: bool = False  # the client says that the history has just been replaced
     system_note: str = ""  # what the gateway adds to `system`, which comes before any message
+    _fingerprints: dict[int, int] = {}  # by length; one turn asks for the same several times
+
+    def fingerprint(self, length: int) -> int:
+        """Return the fingerprint of the first `length` messages."""
+        if length not in self._fingerprints:
+            self._fingerprints[length] = fingerprint(self.messages, length)
+        return self._fingerprints[length]
 
 
 class Prefix(Struct, frozen=True, gc=False):
@@ -118,7 +125,7 @@ class Prefix(Struct, frozen=True, gc=False):
         return (
             self.length <= len(prompt.messages)
             and self.note_fingerprint == _text_fingerprint(prompt.system_note)
-            and self.fingerprint == fingerprint(prompt.messages, self.length)
+            and self.fingerprint == prompt.fingerprint(self.length)
         )
 
     def is_within_lookback(self, prompt: Prompt) -> bool:
@@ -217,7 +224,7 @@ class PromptCache(Struct):
         length = len(prompt.messages)
         prefix = Prefix(
             length,
-            fingerprint(prompt.messages, length),
+            prompt.fingerprint(length),
             _text_fingerprint(prompt.system_note),
             usage.prompt,
             prompt.at,
@@ -249,8 +256,10 @@ class PromptCache(Struct):
         return with_cached(usage, cached, self._life(prompt, usage), uncached)
 
     def _find(self, name: Holder, prompt: Prompt) -> Prefix | None:
-        held = () if prompt.is_compacted else reversed(self.prefixes.get(name, ()))
-        return next((p for p in held if p.is_warm(prompt.at) and p.begins(prompt)), None)
+        for prefix in () if prompt.is_compacted else reversed(self.prefixes.get(name, ())):
+            if prefix.is_warm(prompt.at) and prefix.begins(prompt):
+                return prefix
+        return None
 
     def _life(self, prompt: Prompt, usage: Usage) -> int:
         """Return the life that the answer reports, which may be less than the markers asked for."""

@@ -140,7 +140,7 @@ class RouterOption:
 
     def begin_session(self) -> None:
         """Get ready for a session that the router has not seen."""
-        dispatcher = Dispatcher(self._config, State())
+        dispatcher = Dispatcher(self._config, State(), notes_baselines=False)
         self._replayer = Replayer(self._config, dispatcher, self.model, self._keep_warm)
         self._session, self.rows = Tally(), []
 

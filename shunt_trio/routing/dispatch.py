@@ -89,8 +89,15 @@ class Dispatcher:
     """The routers of one config, and the state that they work on."""
 
     def __init__(
-        self, config: Config, state: State, predictors: Mapping[ModelId, Predictor] | None = None
+        self,
+        config: Config,
+        state: State,
+        predictors: Mapping[ModelId, Predictor] | None = None,
+        *,
+        notes_baselines: bool = True,
     ) -> None:
+        """Replay works out its own baselines, and saves time by turning `notes_baselines` off."""
+        self._notes_baselines = notes_baselines
         self.state = state
         self.routers: dict[ModelId, Router] = {}
         self.config = config
@@ -198,7 +205,7 @@ class Dispatcher:
         """
         decision, bookmark = routed.decision, routed.bookmark
         prompt = self.prompt(turn, decision)
-        if decision.source:
+        if decision.source and self._notes_baselines:
             self._note_baseline(turn, backend, prompt, usage)
         conversation = caching.note_answer(
             self.state, turn, backend, prompt, usage, is_whole=is_whole

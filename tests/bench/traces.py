@@ -110,7 +110,7 @@ def people_in(path, ttl, scratch):
 
 def replayer_of(text, keep_warm=None):
     config = parse(text, {})
-    dispatcher = Dispatcher(config, State())
+    dispatcher = Dispatcher(config, State(), notes_baselines=False)
     return Replayer(config, dispatcher, MODEL, keep_warm), dispatcher.state
 
 

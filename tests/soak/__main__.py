@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trio
 
-from tests.soak.findings import Findings
+from tests.soak.findings import FEATURES, Findings
 from tests.soak.harness import Plan, Soak
 
 # A run in which one of these never happened has not tested it.
@@ -18,7 +18,8 @@ EXPECTED = (
     *("turns: over the budget", "turns: error event", "turns: client vanished"),
     *("routed by: fallback", "routed by: context_window", "routed by: conditional"),
     *("bills for: judge", "bills for: discarded", "bills for: refresh"),
-    *("token refreshes", "whole answers to Codex"),
+    *("WebSockets that forgot", "WebSockets that expired", "WebSockets that died"),
+    *("refusals of gzip", "captures whose reader stalled", *FEATURES),
 )
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 import trio
 
 from shunt_trio.net.transport import MAX_IDLE_CONNECTIONS
+from shunt_trio.upstream.websocket.pool import MAX_SOCKETS
 from tests.soak import providers, world
 from tests.soak.books import Sent, session_id
 from tests.soak.gateway import PATIENCE, until
@@ -20,7 +21,7 @@ _LOGIN_FILES = {f"{name}.{end}" for name in world.ACCOUNTS for end in ("json", "
 async def check_nothing_is_stuck(soak, files_at_start):
     """The sockets are closed, and every byte of the buffer and every slot can be had again."""
     gateway = soak.gateway
-    most = files_at_start + MAX_IDLE_CONNECTIONS
+    most = files_at_start + MAX_IDLE_CONNECTIONS + MAX_SOCKETS
     await until(lambda: gateway.open_files() <= most, "the gateway to close its sockets")
     await _until_no_turn_runs(gateway)
     # It is refused only once it has been read, and is no turn.

@@ -7,14 +7,12 @@ from contextlib import suppress
 import msgspec
 import trio
 
-from shunt_trio.wire import sse
 from tests.soak import world
+from tests.soak.answers import OVER_BUDGET, WHOLE, outcome_of
 from tests.soak.books import Sent
 from tests.soak.gateway import PATIENCE
 from tests.soak.sockets import Closed
-from tests.soak.traffic import RESPONSES
 
-WHOLE, OVER_BUDGET = "whole answer", "over the budget"
 VANISHED, STOPPED_READING, KILLED = "client vanished", "client stopped reading", "cut by a kill"
 LOST = "a turn was lost outside a kill"
 
@@ -101,7 +99,7 @@ class Client:
     def _judge(self, turn, response, *, may_be_over_budget):
         model, headers = turn.fields["model"], response.headers
         try:
-            outcome = _outcome(turn, response)
+            outcome = outcome_of(turn, response)
         except (AssertionError, LookupError, TypeError, ValueError) as error:
             example = f"{turn.tag} {model} {error!r} {response.body[-500:]}"
             self._findings.fault("an answer was neither whole nor a well-formed error", example)
@@ -117,8 +115,8 @@ class Client:
                 and headers["x-gateway-routed-model"] != world.TEAMS[turn.headers["x-team"]]
             ):
                 self._findings.fault("a rule was not followed", f"{turn.tag} {headers}")
-        if outcome == WHOLE and turn.path == RESPONSES:
-            self._findings.count("whole answers to Codex")
+        if outcome == WHOLE:
+            self._findings.count(f"whole answers to {turn.client}")
         return outcome
 
     async def _tell(self, session):
@@ -134,41 +132,5 @@ class Client:
         )
         with suppress(Closed):  # by a kill
             response = await self._gateway.ask("POST", path, json.dumps(said).encode())
-            if response.status != 200 or _has_secret(response.body.decode()):
+            if response.status != 200 or world.has_secret(response.body.decode()):
                 self._findings.fault(f"{path} failed or told a secret", response)
-
-
-def _has_secret(text):
-    return any(secret in text for secret in world.SECRETS)
-
-
-def _outcome(turn, response):
-    """Fails unless the response is this turn's whole answer, or a well-formed error."""
-    assert not _has_secret(str(response.headers))
-    if response.status != 200:
-        return _error(turn, json.loads(response.body), f"status {response.status}")
-    is_codex, model = turn.path == RESPONSES, turn.fields["model"]
-    if turn.fields["stream"]:
-        events = list(sse.parse(response.body))
-        if events[-1][0] == b"error":
-            return _error(turn, json.loads(events[-1][1]), "error event")
-        assert events[-1][0] == (b"response.completed" if is_codex else b"message_stop")
-        parsed = [msgspec.json.decode(data) for name, data in events if name != b"ping"]
-        deltas = [event["delta"] for event in parsed if "delta" in event]
-        message = {} if is_codex else parsed[0]["message"]
-        pieces = deltas if is_codex else [delta.get("text", "") for delta in deltas]
-    else:
-        message = msgspec.json.decode(response.body)
-        pieces = [
-            part["text"] for part in (message["output"][0] if is_codex else message)["content"]
-        ]
-    assert is_codex or message["model"] == model
-    assert "".join(pieces) == ("" if model == "claude-noop" else world.answer_to(turn.tag.turn))
-    return WHOLE
-
-
-def _error(turn, envelope, outcome):
-    assert turn.path == RESPONSES or envelope["type"] == "error"
-    assert envelope["error"]["type"]
-    assert not _has_secret(envelope["error"]["message"])
-    return OVER_BUDGET if envelope["error"]["type"] == "billing_error" else outcome

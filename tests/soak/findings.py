@@ -4,6 +4,14 @@ from collections import Counter, defaultdict
 
 EXAMPLES = 3  # kept of each kind of fault
 
+# Each run must have counted these, however short it is.
+FEATURES = (
+    *("whole answers to Codex, relayed", "whole answers to Codex, translated"),
+    *("whole answers to a Chat client", "calls on a WebSocket: continued"),
+    *("calls that were gzipped", "calls with a Console login", "turns captured"),
+    "token refreshes",
+)
+
 
 class Findings:
     def __init__(self, say=lambda line: None):

@@ -14,7 +14,7 @@ from functools import partial
 
 import trio
 
-from tests.soak import at_rest, flatness, world
+from tests.soak import at_rest, captures, flatness, world
 from tests.soak.audit import Audit
 from tests.soak.books import Books
 from tests.soak.client import Client
@@ -88,6 +88,7 @@ class Soak:
         began = time.monotonic()
         async with trio.open_nursery() as reporting:
             reporting.start_soon(self._report_progress, began)
+            reporting.start_soon(captures.capture_often, self, random.Random(self.plan.seed))
             async with trio.open_nursery() as clients:
                 for number in range(CLIENTS):
                     rng = random.Random(f"{self.plan.seed} client {number}")

@@ -18,6 +18,9 @@ _QUICKER = {
     "cost.keep_warm.INTERVAL": 0.5,
     "cost.keep_warm.ENDLESS": 10,
     "server.keep_warm.RETRY_SECONDS": 0.1,
+    "upstream.websocket.client.COOLDOWN_SECONDS": 0.2,
+    "upstream.websocket.client.TRUSTED_SECONDS": 0.3,
+    "attempts.cooldowns.NO_GZIP_SECONDS": 1,
     # Pauses this short would teach it that no refresh pays.
     "cost.pauses.ENOUGH_PAUSES": sys.maxsize,
 }
@@ -29,6 +32,8 @@ _BOUNDS = (
     "wire.parse_cache.MAX_BYTES",
     "server.misses.MAX_BYTES",
     "server.misses.MAX_BODIES",
+    "inbound.openai.door.MAX_KEPT_BYTES",
+    "inbound.openai.door.MAX_REMEMBERED_BYTES",
 )
 
 

@@ -3,7 +3,9 @@
 import json
 import random
 import re
+import secrets
 from collections import deque
+from functools import partial
 
 import msgspec
 import trio
@@ -11,6 +13,7 @@ import trio
 from tests.soak import world
 from tests.soak.books import Call, Fate, Line, Tokens
 from tests.soak.logins import Logins
+from tests.soak.socket_mode import Sockets
 from tests.soak.world import MARK, Tag
 from tests.support import anthropic_streams, chatgpt, openai_streams
 from tests.support.upstream import CUT, HANG, Answer, json_answer, paced, sse_answer
@@ -18,6 +21,7 @@ from tests.support.upstream import CUT, HANG, Answer, json_answer, paced, sse_an
 FAULT_CHANCE = 0.7  # for each call of a turn that asks for one
 DENIAL_OPENINGS = ("reset", "status", "forbidden", "overflow")
 FAULTS = (*DENIAL_OPENINGS, "cut", "short", "stall", "trickle", "garbage")
+GZIP_REFUSAL_CHANCE = 0.1  # at the upstream `chat`. It may not cost a turn.
 FLOOD, WAIT = "flood", "wait"
 
 _VERDICTS = {
@@ -35,7 +39,11 @@ _VERDICTS = {
 }
 # For each upstream, the keys that it takes: with the account's name, and who pays.
 _KEYS = {
-    "anthropic": {"caller": ("", "key"), "subscriber": ("", "subscription")},
+    "anthropic": {
+        "caller": ("", "key"),
+        "console": ("", "key"),
+        "subscriber": ("", "subscription"),
+    },
     "pool": {f"pool_{name}": (name, "key") for name in world.ACCOUNTS},
     **{name: {name: ("", "key")} for name in ("chat", "responses", "judge")},
 }
@@ -56,21 +64,32 @@ class Providers:
         self._books, self._findings, self._now = books, findings, now
         self._rng = random.Random(f"{seed} providers")
         self._stalled = deque(maxlen=64)
+        self._sockets = {
+            name: Sockets(partial(self.answer, name), seed, findings) for name in world.WITH_SOCKETS
+        }
 
-    async def answer(self, upstream, request):
+    async def answer(self, upstream, request, on_socket=False):
+        if "upgrade" in request.headers and not on_socket:
+            self._owner(upstream, request)
+            return await self._sockets[upstream].accept(request)
         if request.first_line[0] == "GET":
             return anthropic_streams.error(404)
         if upstream == "chatgpt" and request.path != "/v1/responses":
             return await self.logins.answer(request)
         if not (owner := self._owner(upstream, request)):
             return anthropic_streams.error(401)
+        if request.is_gzipped and upstream == "chat" and self._rng.random() < GZIP_REFUSAL_CHANCE:
+            self._findings.count("refusals of gzip")
+            return Answer(b"No gzip here.", 415)
         tag, asked = Tag.find(request.body), msgspec.json.decode(request.body, type=_Asked)
         is_refresh = asked.max_tokens == 0
         line = Line(upstream, asked.model, *owner, is_refresh)
         self._check(line, tag, request.body)
+        self._note_manner(request, line)
         tokens = self._tokens(line)
         answer = self._whole(line, asked, tag, tokens, request.body)
-        answer, fate = self._spoiled(answer, self._fault(tag, is_refresh))
+        spoil = self._spoiled_on_socket if on_socket else self._spoiled
+        answer, fate = spoil(answer, self._fault(tag, is_refresh))
         if fate is Fate.BEGUN and upstream not in ("anthropic", "pool"):
             fate = Fate.SPOILED  # only Messages reports the prompt at a stream's start
         call = Call(tag.turn, self._now(), line, tokens, fate, len(request.body))
@@ -102,6 +121,13 @@ class Providers:
         is_paid = line.payer == "key" and any(world.PRICES[line.model])
         if is_paid and self.penniless_from is not None and tag.turn >= self.penniless_from:
             self._findings.fault("a call was paid for past the budget", f"{tag} at {line}")
+
+    def _note_manner(self, request, line):
+        authorization = request.headers.get("authorization", "")
+        self._findings.count("calls that were gzipped", request.is_gzipped)
+        self._findings.count("calls with a Console login", world.key("console") in authorization)
+        if line.is_refresh and "sk-ant-oat" in authorization:
+            self._findings.fault("a refresh was sent with a login", line)
 
     def _tokens(self, line):
         """They differ from call to call, which lets each be found again in the store."""
@@ -166,6 +192,16 @@ class Providers:
         }[fault]
         return Answer(steps, 200, answer.headers), fate
 
+    def _spoiled_on_socket(self, answer, fault):
+        """The same for a WebSocket, which carries only whole events and has no end but a cut."""
+        if fault == "trickle":
+            return sse_answer(paced(answer.script, 0.001)), Fate.WHOLE
+        if fault in ("short", "garbage", FLOOD):
+            size = 17 << 20 if fault == FLOOD else 2000
+            odd = [] if fault == "short" else [openai_streams.event("odd", filler="x" * size)]
+            return sse_answer([answer.script[0], *odd, CUT]), Fate.SPOILED
+        return self._spoiled(answer, fault)
+
 
 def _find_secret(body):
     """Two plain searches are far quicker than the pattern."""
@@ -209,7 +245,12 @@ def _responses(blocks, tokens, asked):
         "input_tokens_details": {"cached_tokens": tokens.read},
         "output_tokens": tokens.output,
     }
-    response = {"id": "resp_1", "status": "completed", "error": None, "usage": usage}
+    response = {
+        "id": f"resp_{secrets.token_hex(8)}",
+        "status": "completed",
+        "error": None,
+        "usage": usage,
+    }
     if not asked.stream:
         return json_answer(response | {"output": [{"type": "message", "content": blocks}]})
     *frames, _ = openai_streams.responses_stream(blocks)

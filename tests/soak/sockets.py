@@ -1,5 +1,6 @@
 """As little HTTP/1.1 as the soak needs. With httpx and h11 it would be slower than the gateway."""
 
+import gzip
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -20,6 +21,10 @@ class Message(NamedTuple):
     @property
     def status(self):
         return int(self.first_line[1])
+
+    @property
+    def is_gzipped(self):
+        return self.headers.get("content-encoding") == "gzip"
 
     @property
     def path(self):
@@ -99,7 +104,10 @@ class Connection:
         return head._replace(body=b"".join(chunks))
 
     async def read(self):
-        return await self.read_body(await self.read_head())
+        message = await self.read_body(await self.read_head())
+        return (
+            message._replace(body=gzip.decompress(message.body)) if message.is_gzipped else message
+        )
 
 
 class Server:
@@ -121,6 +129,10 @@ class Server:
         self.connections += 1
         with suppress(Closed):
             while (answer := await self._handler(await connection.read())) is not CUT:
+                if answer.converse:
+                    await connection.send(_head("HTTP/1.1 101 Mock", answer.headers))
+                    await answer.converse(stream)
+                    break
                 await _perform(answer, connection)
         self.connections -= 1
 

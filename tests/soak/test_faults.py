@@ -10,7 +10,7 @@ import trio
 from tests.soak import flatness
 from tests.soak.audit import Audit
 from tests.soak.books import Books
-from tests.soak.findings import Findings
+from tests.soak.findings import FEATURES, Findings
 from tests.soak.harness import Plan, Soak
 
 # Stalls, suspends and the store's faults take seconds each, and have tests of their own.
@@ -37,8 +37,8 @@ def soak(tmp_path_factory):
 def test_faults_on_every_side_lose_nothing_and_leak_nothing(soak):
     assert soak.findings.examples == {}
     turns = ("whole answer", "error event", "over the budget", "status 502", "client vanished")
-    seen = {*(f"turns: {how}" for how in turns), "whole answers to Codex", "token refreshes"}
-    assert seen <= soak.findings.counts.keys()
+    seen = {*(f"turns: {how}" for how in turns), *FEATURES}
+    assert seen <= (+soak.findings.counts).keys()
 
 
 _LAST = "(SELECT MAX(turn) FROM bills WHERE output >= 50)"  # a whole answer, after the kill

@@ -4,7 +4,10 @@
 |---|---|
 | `_Racing` | Overlap, each with a history of its own, from sub-agents too, over two routers |
 | `_Growing` | Follow each other, and add to a history that is large enough for the parse cache |
-| `_Codex` | Speak Responses |
+| `_Codex` | Speak Responses, and are relayed |
+| `_Continuing` | Send back each answer, so that they can be continued on a WebSocket |
+| `_ContinuingCodex` | The same, in Responses |
+| `_RoutedCodex`, `_Chat` | Speak Responses or Chat Completions, and are translated at the door |
 """
 
 import itertools
@@ -23,7 +26,7 @@ from tests.support.anthropic_streams import text
 OPEN_SESSIONS = 64
 FLOOD_SHARE = 0.01  # of the faults
 STEPS = ["Read", "Edit", "Bash", "Bash!", "Read+Grep", "Bash!+Bash!", "text"]
-MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
+MESSAGES, RESPONSES, CHAT = "/v1/messages", "/v1/responses", "/v1/chat/completions"
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Turn:
     headers: dict
     fields: dict
     session: "_Session"
+    client: str = "Claude Code"
 
 
 class _Session:
@@ -42,9 +46,12 @@ class _Session:
         self.number, self.id, self.rng = number, session_id(number), rng
         self.turns_left = rng.randrange(5, 45)
         self.credential = {"x-api-key": world.key("caller")}
-        if rng.random() < 0.2:
-            login = f"Bearer sk-ant-oat-{world.key('subscriber')}"
+        if rng.random() < 0.3:
+            login = f"Bearer sk-ant-oat-{world.key(rng.choice(['subscriber', 'console']))}"
             self.credential = {"x-api-key": None, "authorization": login}
+
+    def _passage(self, size):
+        return world.passage(self.rng.randbytes(size // 2).hex())
 
     def _tag(self, number, fault, history):
         return Tag(self.number, number, world.checksum(msgspec.json.encode(history)), fault)
@@ -77,9 +84,6 @@ class _Growing(_Session):
         self._model, self._steps = rng.choice(world.MODELS_FOR_GROWING), []
         self._prompt = f"{MARK}-prompt {self._passage(SMALLEST_BODY)}"
 
-    def _passage(self, size):
-        return world.passage(self.rng.randbytes(size // 2).hex())
-
     def turn(self, number, fault):
         rng, steps, chance = self.rng, self._steps, self.rng.random()
         if steps and chance < 0.05:  # a rewind
@@ -104,7 +108,86 @@ class _Codex(_Session):
         headers = {"session-id": self.id, "authorization": f"Bearer {world.TOKEN}"}
         if rng.random() < 0.2:
             headers |= {"x-openai-subagent": "review", "thread-id": f"{MARK}-thread"}
-        return Turn(tag, RESPONSES, headers, fields, self)
+        return Turn(tag, RESPONSES, headers, fields, self, "Codex, relayed")
+
+
+class _Dialogue(_Session):
+    """Prompts and their answers, with a rewind or an edit now and then.
+
+    Each prompt holds its turn's tag, so that nothing but the history changes between turns.
+    """
+
+    models = world.MODELS_FOR_GROWING
+
+    def __init__(self, number, rng):
+        super().__init__(number, rng)
+        self._model, self._streams = rng.choice(self.models), rng.random() < 0.8
+        self._opening, self._texts = self._passage(rng.choice([100, SMALLEST_BODY])), []
+
+    def turn(self, number, fault):
+        rng, texts, chance = self.rng, self._texts, self.rng.random()
+        if texts and chance < 0.05:
+            del texts[2 * rng.randrange(len(texts) // 2) :]
+        elif texts and chance < 0.15:  # The latest answer is the likeliest to be overlooked.
+            texts[rng.choice([-1, rng.randrange(len(texts))])] += self._passage(10)
+        prompt = self._passage(200) if texts else f"{MARK}-prompt {self._opening}"
+        tag = self._tag(number, fault, [*texts, prompt])
+        texts.append(f"{tag} {prompt}")
+        roles = itertools.cycle(["user", "assistant"])
+        messages = [{"role": next(roles), "content": each} for each in texts]
+        texts.append(world.answer_to(number))
+        self.is_busy = True
+        return self._send(tag, messages)
+
+    def _fields(self, **fields):
+        return {"model": self._model, "stream": self._streams} | fields
+
+
+class _Continuing(_Dialogue):
+    models = world.MODELS_WITH_SOCKETS
+
+    def _send(self, tag, messages):
+        fields = conversation.request(messages, **self._fields())
+        headers = conversation.headers(self.id) | self.credential | world.AUTH
+        return Turn(tag, MESSAGES, headers, fields, self)
+
+
+class _ContinuingCodex(_Dialogue):
+    models = world.CODEX_MODELS
+
+    def _send(self, tag, messages):
+        headers = {"session-id": self.id} | world.AUTH
+        return Turn(tag, RESPONSES, headers, self._fields(input=messages), self, "Codex, relayed")
+
+
+class _Translated(_Dialogue):
+    def _headers(self, session_header):
+        """An OpenAI key must reach no upstream, and an Anthropic key only Anthropic."""
+        is_openai = self._model in world.MODELS_WITHOUT_CLAUDE
+        key = f"sk-{world.key('openai')}" if is_openai else f"sk-ant-api-{world.key('caller')}"
+        team = self.rng.choice([*world.TEAMS])
+        return world.AUTH | {
+            session_header: self.id,
+            "authorization": f"Bearer {key}",
+            "x-team": team,
+        }
+
+
+class _RoutedCodex(_Translated):
+    def _send(self, tag, messages):
+        headers, fields = self._headers("session-id"), self._fields(input=messages)
+        return Turn(tag, RESPONSES, headers, fields, self, "Codex, translated")
+
+
+class _Chat(_Translated):
+    def _send(self, tag, messages):
+        headers, fields = self._headers("x-opencode-session-id"), self._fields(messages=messages)
+        return Turn(tag, CHAT, headers, fields, self, "a Chat client")
+
+
+# Sessions are of these kinds in rotation. Its length is prime, so that each meets every model.
+_KINDS = [_Codex, _Growing, _Growing, _Continuing, _ContinuingCodex, _RoutedCodex, _Chat]
+_KINDS += [_Racing] * (19 - len(_KINDS))
 
 
 class Traffic:
@@ -117,7 +200,7 @@ class Traffic:
 
     def _new_session(self):
         number = next(self._numbers)
-        kind = {0: _Codex, 1: _Growing, 2: _Growing}.get(number % 11, _Racing)
+        kind = _KINDS[number % len(_KINDS)]
         return kind(number, random.Random(f"{self._seed} {number}"))
 
     def next_turn(self):

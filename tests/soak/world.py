@@ -12,6 +12,7 @@ SECRETS = (MARK, chatgpt.SECRET)
 TOKEN = f"{MARK}-key-gateway"
 AUTH = {"x-shunt-token": TOKEN}
 UPSTREAMS = ("anthropic", "pool", "chat", "responses", "judge", "chatgpt")
+WITH_SOCKETS = ("responses", "chatgpt")
 ACCOUNTS = ("a", "b")  # of the pool of keys, and again of the ChatGPT plans
 
 SILENCE_MS = 2000
@@ -36,6 +37,10 @@ def key(name):
     return f"{MARK}-key-{name}"
 
 
+def has_secret(text):
+    return any(secret in text for secret in SECRETS)
+
+
 def answer_to(turn):
     return f"{MARK}-answer to turn {turn}, in a few events: ünï \u2028 done."
 
@@ -53,7 +58,8 @@ class Tag(NamedTuple):
 
     @classmethod
     def find(cls, body):
-        *numbers, fault = re.search(rb"<<tag (\d+) (\d+) (\d+) (\w*)>>", body).groups()
+        """Return the last tag in `body`, since a history may hold those of earlier turns."""
+        *numbers, fault = re.findall(rb"<<tag (\d+) (\d+) (\d+) (\w*)>>", body)[-1]
         return cls(*map(int, numbers), fault.decode())
 
 
@@ -123,20 +129,25 @@ MODELS_FOR_GROWING = [
     *(f"claude-{name}" for name in "adaptive auto thrifty escalation planner random".split()),
     CONDITIONAL,
 ]
+MODELS_WITH_SOCKETS = ["gpt", "plan", "claude-thrifty"]
+MODELS_WITHOUT_CLAUDE = ["claude-auto", "claude-thrifty"]  # They need no key of the caller's.
 CODEX_MODELS = ["gpt-5", "quick"]
 FREE_MODELS = ["claude-thrifty", "claude-noop", "plan"]  # no budget holds them back
 
 
 def _upstreams(urls):
     accounts = [{"name": name, "key": key(f"pool_{name}")} for name in ACCOUNTS]
+    gzip, sockets = {"request_compression": True}, {"websocket": True}
     return [
-        configs.upstream(urls["anthropic"]),
-        configs.upstream(urls["pool"], "pool", auth={"mode": "api_key"}),
+        configs.upstream(urls["anthropic"], **gzip),
+        configs.upstream(urls["pool"], "pool", auth={"mode": "api_key"}, **gzip),
         *(configs.table("[[upstreams.auth.accounts]]", **account) for account in accounts),
-        configs.upstream(urls["chat"], "chat", "openai_chat", _key("chat")),
-        configs.upstream(urls["responses"], "responses", "responses", _key("responses")),
+        configs.upstream(urls["chat"], "chat", "openai_chat", _key("chat"), **gzip),
+        configs.upstream(
+            urls["responses"], "responses", "responses", _key("responses"), **gzip, **sockets
+        ),
         configs.upstream(urls["judge"], "judge", auth=_key("judge")),
-        chatgpt.plan_config(urls["chatgpt"] + "/v1"),
+        chatgpt.plan_config(urls["chatgpt"] + "/v1", **sockets),
         configs.table("[[route_prefixes]]", prefix="claude-", provider="anthropic"),
     ]
 

@@ -71,12 +71,11 @@ def _error(status, code, message, **more):
 class SocketMode:
     """The handler. `on_handshake(seen)` may give an `Answer`, in place of the upgrade."""
 
-    def __init__(self, handler, keeps_records=True):
+    def __init__(self, handler):
         self.handler, self.on_handshake = handler, lambda seen: None
         self.refusals, self.asked = [], []
         self.sockets = []  # those that are open, oldest first
         self.handshakes = 0
-        self._keeps_records = keeps_records
 
     @property
     def hows(self):
@@ -94,12 +93,13 @@ class SocketMode:
             self.refusals.append(str(refusal))
             return json_answer({"error": {"message": str(refusal)}}, 400)
         headers = {"connection": "Upgrade", "upgrade": "websocket", "sec-websocket-accept": accept}
-        return self.on_handshake(seen) or Answer([], 101, headers, Socket(self, seen).serve)
+        return self.on_handshake(seen) or Answer([], 101, headers, self.new_socket(seen).serve)
+
+    def new_socket(self, handshake):
+        return Socket(self, handshake)
 
     async def ask(self, seen, how, size):
-        if self._keeps_records:
-            self.asked.append(Asked(how, seen.json, size))
-        seen.how = how
+        self.asked.append(Asked(how, seen.json, size))
         return await self.handler(seen)
 
 
@@ -124,7 +124,7 @@ class Socket:
         self.drops_on_next_read = False  # as a socket does that had already died
         self.max_message_bytes = math.inf
         self.expires_at = trio.current_time() + LIMIT_SECONDS
-        self._api = api
+        self.api = api
         self._protocol = Connection(ConnectionType.SERVER)
         self._latest = None  # the id of the latest response, and its whole conversation
         self._scope = trio.CancelScope()
@@ -144,7 +144,7 @@ class Socket:
 
     async def serve(self, stream):
         self._stream = stream
-        self._api.sockets.append(self)
+        self.api.sockets.append(self)
         requests, arrivals = trio.open_memory_channel(math.inf)
         try:
             with self._scope:
@@ -155,7 +155,7 @@ class Socket:
                         await self._listen(requests)
                     self.drop()
         finally:
-            self._api.sockets.remove(self)
+            self.api.sockets.remove(self)
             await trio.aclose_forcefully(stream)
 
     async def send(self, event):
@@ -174,7 +174,7 @@ class Socket:
             await self.send(events.Ping(b"are you there"))
             await trio.sleep(PING_SECONDS)
             if self.pongs == before and not self._is_frozen:
-                self._api.refusals.append("a ping got no answer")
+                self.api.refusals.append("a ping got no answer")
                 self.drop()
 
     async def _listen(self, requests):
@@ -192,7 +192,7 @@ class Socket:
                     self.pongs += event.payload == b"are you there"
                 elif isinstance(event, events.TextMessage):
                     if event.frame_finished and not event.message_finished:
-                        self._api.refusals.append("a request in several frames")
+                        self.api.refusals.append("a request in several frames")
                     pieces.append(event.data)
                     if sum(map(len, pieces)) > self.max_message_bytes:
                         await self.send(events.CloseConnection(1009))
@@ -204,18 +204,19 @@ class Socket:
                     await self.send(event.response())
                     return
                 else:
-                    self._api.refusals.append(f"unexpected {type(event).__name__}")
+                    self.api.refusals.append(f"unexpected {type(event).__name__}")
                     return
 
     async def _answer_in_order(self, arrivals):
         async for text in arrivals:
             try:
-                await self._answer(text)
+                await self.answer(text)
             except Refused as refusal:
-                self._api.refusals.append(str(refusal))
+                self.api.refusals.append(str(refusal))
                 await self.send(_error(400, None, str(refusal)))
 
-    async def _answer(self, text):
+    async def answer(self, text):
+        """Serve one `response.create`."""
         body = json.loads(text)
         # The SDK has no type for `client_metadata`, but Codex CLI sends it to OpenAI.
         unknown = body.keys() - ResponseCreate.__annotations__.keys() - {"client_metadata"}
@@ -236,7 +237,7 @@ class Socket:
         body |= {"input": (history if previous_id else []) + body["input"], "stream": True}
 
         post = replace(self.handshake, method="POST", body=json.dumps(body).encode())
-        post.answer = await self._api.ask(post, "continued" if previous_id else "whole", len(text))
+        post.answer = await self.api.ask(post, "continued" if previous_id else "whole", len(text))
         if post.answer is CUT:
             self.drop()
         elif post.answer.status == 200:

@@ -171,8 +171,9 @@ def _notes(used: queries.SessionUse) -> Iterator[str]:
 def _turn(entry: TimelineEntry, private: Private) -> WhyTurn:
     miss = None
     if entry.miss:
-        names = f" ({', '.join(private.names)})" if private.names else ""
-        detail = entry.miss.detail + names
+        detail = entry.miss.detail
+        if private.names:
+            detail = f"{detail.removesuffix('.')} ({', '.join(private.names)})."
         miss = WhyMiss(entry.miss.cause, entry.miss.tokens, entry.miss.dollars, detail)
     return WhyTurn(
         number=entry.n,

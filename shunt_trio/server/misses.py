@@ -63,6 +63,8 @@ class MissFinder:
     def explain(self, record: TurnRecord, entry: TimelineEntry) -> Miss | None:
         """Return the miss of a finished turn, or None if it had none. Call once for each turn."""
         turn, miss = record.turn, self._find(record, entry)
+        if miss and turn.wallet.is_guest:  # A guest's tools are not for the owner to read of.
+            miss = replace(miss, names=())
         session = whole_session(turn.hints.session)
         shown = self._costly.get(session)
         if shown and not turn.is_side and not turn.hints.delegated and turn.history.is_human_turn:

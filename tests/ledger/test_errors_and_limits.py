@@ -9,7 +9,7 @@ from tests.ledger.reports import ADAPTIVE, SESSION, name, text_of, usage, why
 from tests.ledger.stored import running
 from tests.routing.rig import Rig
 from tests.support.anthropic_streams import error, limit_headers
-from tests.support.conversation import history
+from tests.support.conversation import history, tool
 from tests.support.upstream import CUT, Answer, json_answer
 
 QUOTING = "tools.3.name: PLANTED is not valid"
@@ -35,6 +35,7 @@ async def test_a_providers_error_is_shown_in_full_but_only_its_type_and_id_are_k
 
 @pytest.mark.parametrize(("who", "answer"), [("is_owner", False), ("is_guest", True)])
 async def test_an_errors_text_is_only_for_the_owner_and_never_a_guests(monkeypatch, who, answer):
+    monkeypatch.setattr(Visitor, "is_trusted", True)  # as with a token
     monkeypatch.setattr(Visitor, who, answer)
     rig = Rig(ADAPTIVE, answer=REFUSAL)
     await rig.ask(session=SESSION)
@@ -128,3 +129,18 @@ async def test_a_guests_turns_and_overage_use_none_of_the_owners_limit(monkeypat
         rig.api.headers = limit_headers(d7=(week, 86_400)) | overage
         await rig.subscriber(session=SESSION)
     assert (await why(rig))["limit_use"] == {}
+
+
+@pytest.mark.parametrize("is_guest", [False, True])
+async def test_the_name_of_a_new_tool_is_never_stored_and_a_guests_is_not_kept(
+    path, monkeypatch, caplog, is_guest
+):
+    caplog.set_level(logging.INFO, "shunt")
+    monkeypatch.setattr(Visitor, "is_guest", is_guest)
+    async with running(path) as rig:
+        for notation, tools in (("", [tool("Read")]), ("Read", [tool("Read"), tool("PLANTED")])):
+            await rig.route(history(notation, "A task. " * 4000), SESSION, body={"tools": tools})
+        miss = (await why(rig))["turns"][1]["miss"]
+    assert (miss["cause"], "PLANTED" in miss["detail"]) == ("tools_changed", not is_guest)
+    assert "miss=tools_changed" in caplog.text and "PLANTED" not in caplog.text
+    assert not any(b"PLANTED" in each.read_bytes() for each in path.parent.iterdir())

@@ -1,14 +1,16 @@
-"""Ledgers that earlier releases wrote. Each sample file is kept as it is, and never made again."""
+"""Ledgers that releases wrote. Each sample file is kept as it is, and never made again."""
 
 import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from msgspec.structs import astuple
 
 from shunt_trio.ledger import formats
 from shunt_trio.ledger.store import Store
@@ -17,6 +19,7 @@ from tests.ledger.stored import running, turns_in, use
 from tests.routing.rig import parsed
 
 FORMAT_1 = Path(__file__).with_name("format-1.sqlite")
+FORMAT_2 = Path(__file__).with_name("format-2.sqlite")
 GROUPINGS = ("day", "project", "model", "session", "cause")
 
 # Migrates the file, and kills itself just before the nth statement of the migration, or its commit.
@@ -137,3 +140,19 @@ async def test_a_file_that_a_later_release_migrates_meanwhile_is_no_longer_writt
             later.execute(f"PRAGMA user_version = {formats.FORMAT + 1}")
         await rig.route()
     assert turns_in(old) == 5
+
+
+async def test_a_store_of_format_2_opens_whole(path, suspend):
+    path.parent.mkdir()
+    shutil.copy(FORMAT_2, path)
+    suspend(1_799_088_300 - time.time())  # a minute after it was written
+    async with running(path) as rig:
+        assert (await rig.status())["paid"] == pytest.approx(0.0623)
+        assert (await rig.route("", "bbbb2222-0000"))[1] == "pinned"
+    paid, subscribed = why(path, "api"), why(path, "site")
+    assert astuple(paid.parts) == pytest.approx((0, 0.0226232, 0.0394368, 0.00024, 0, 0))
+    _, moved, failed = paid.turns
+    assert (moved.miss.cause, moved.miss.tokens) == ("model_changed", 8216)
+    assert (failed.error_type, failed.request_id) == ("invalid_request_error", "req_1")
+    assert subscribed.subscription == pytest.approx(0.0018042)
+    assert subscribed.limit_words == "about 9% of the week"

@@ -72,7 +72,7 @@ async def test_the_report_gives_the_parts_and_the_costliest_misses_first():
         "  $0.03   3%  new input",
         "",
         "Costliest misses",
-        f"  turn 3  {now}  +$0.48  A tool was added. (mcp__db__query)",
+        f"  turn 3  {now}  +$0.48  A tool was added (mcp__db__query).",
     ]
     assert b"mcp__db" not in (await rig.get("/status")).body
 

@@ -80,7 +80,10 @@ async def send(
     *,
     may_gzip: bool,
 ) -> Refreshed:
-    """Send `request` to where `last` went, with the same headers and key, to read `tokens`."""
+    """Send `request` to where `last` went, with the same headers and key, to read `tokens`.
+
+    As with a turn, a refusal that may be about gzip is followed by one uncompressed attempt.
+    """
     assert last.sent
     attempt = Attempt(last.backend, last.account, may_gzip=may_gzip)
     refreshed = unanswered(tokens)
@@ -102,6 +105,9 @@ async def send(
                     refreshed = _by_failure(reply.failure, tokens)
                 else:
                     refreshed = _by_usage(reply.usage or Usage())
+        if reply.failure and reply.failure.may_be_about_gzip:
+            refreshed = unanswered(tokens)  # This stands if the time runs out meanwhile.
+            refreshed = await send(sender, config, last, request, tokens, may_gzip=False)
     return refreshed
 
 

@@ -70,8 +70,7 @@ class Bench:
     def __init__(self, port, tls_port, line_port, arguments):
         self._port, self._url = port, f"http://127.0.0.1:{port}"
         self._tls_port, self._tls_url = tls_port, f"https://127.0.0.1:{tls_port}"
-        self._line_port, line_url = line_port, f"https://127.0.0.1:{line_port}"
-        self._on_line = [built_in(line_url, gzips=True), switchyard(line_url)]
+        self._line_port, self._line_url = line_port, f"https://127.0.0.1:{line_port}"
         self._pause = arguments.pause
         self._wanted, self._is_quick = set(arguments.rows), arguments.quick
         self._seconds = arguments.seconds or (1 if arguments.quick else 6)
@@ -79,13 +78,16 @@ class Bench:
     def _wants(self, name, size=None):
         return not self._wanted or self._wanted & {name, size, f"{name}-{size}"}
 
+    def _on_line(self, **server):
+        return [built_in(self._line_url, gzips=True, **server), switchyard(self._line_url)]
+
     def uplink(self):
         yield _UPLINK_HEAD
         for (name, (label, workload)), size in itertools.product(UPLINK.items(), UPLINK_SIZES):
             if self._wants(name, size) or self._wants("uplink", size):
                 turns = workload(SIZES[size])
                 ours, theirs = measure.turns(
-                    self._line_port, self._on_line, turns, self._seconds, has_tls=True, gzips=True
+                    self._line_port, self._on_line(), turns, self._seconds, has_tls=True, gzips=True
                 )
                 waits = [ours.direct_ms + delay for delay in (ours.delay_ms, theirs.delay_ms, 0)]
                 yield _uplink_row(label, size, waits, ours.turns)
@@ -99,8 +101,10 @@ class Bench:
         for size in UPLINK_SIZES:
             long_enough = (turns[:3] for turns in sessions(SIZES[size]) if len(turns) >= 3)
             conversations += itertools.islice(long_enough, count)
+        # A refresh would use the connection, which would then not have been idle for so long.
+        setups = self._on_line(keep_warm=False)
         samples = measure.after_pause(
-            self._line_port, self._on_line, conversations, self._pause, has_tls=True, gzips=True
+            self._line_port, setups, conversations, self._pause, has_tls=True, gzips=True
         )
         for at, size in enumerate(UPLINK_SIZES):
             waits = map(median, zip(*samples[at * count : (at + 1) * count], strict=True))

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import trio
 
 from shunt_trio.attempts.cooldowns import NO_GZIP_SECONDS
 from tests.support import configs
@@ -138,3 +139,21 @@ async def test_compressed_text_is_reused_only_within_one_callers_session(second,
     deflated.clear()
     await shunt.turn(long(model=configs.OPUS), first | second)
     assert sum(size for size, _ in deflated) == (0 if shares else len(upstream.seen[1].body))
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+async def test_a_refresh_is_gzipped_too_and_survives_a_refusal_of_that(
+    is_refused, nursery, autojump_clock, deflated
+):
+    shunt, upstream = gateway_with(configs.tiers(**configs.TODAYS), api := Anthropic())
+    nursery.start_soon(shunt.gateway.keep_warm.run)
+    await shunt.turn(long(), headers())
+    deflated.clear()
+    if is_refused:
+        upstream.handler = refusing_gzip(api, error(400, "not valid JSON"))
+    await trio.sleep(250)
+    assert codings(upstream) == ["gzip", "gzip", *["plain"] * is_refused]
+    assert upstream.seen[-1].json["max_tokens"] == 0
+    assert sum(size for size, _ in deflated) < len(PROMPT) / 2
+    written, refreshed = api.billing.charges
+    assert refreshed.read == written.prompt

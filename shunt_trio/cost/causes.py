@@ -36,6 +36,15 @@ class Switch(StrEnum):
     CLIENT_CREDENTIAL = auto()  # the client sent another key or login
 
 
+class Detour(StrEnum):
+    """Why a turn went elsewhere, where neither a router's choice nor a failure says so."""
+
+    ASKED = auto()  # the client asked for another model id
+    RETURNED = auto()  # the last turn's upstream had only stood in for this one
+    PASSED_OVER = auto()  # the last turn's upstream or account was not tried first
+    REROUTED = auto()  # the last turn's upstream is not in this turn's chain
+
+
 class Setting(StrEnum):
     """A setting of a request that the cached messages depend on."""
 
@@ -64,9 +73,10 @@ class Finding(Struct, frozen=True):
     after: str = ""  # the same for this turn
     had_cache: bool = False  # model_changed: the new model held an earlier part of the history
     switch: Switch | None = None  # account_changed
+    detour: Detour | None = None  # model_changed, account_changed
     pause_seconds: int = 0  # expired: from the start of the last turn
     kept_seconds: int = 0  # expired: from then to keep-warm's last refresh
-    not_kept: NotKept | None = None  # expired; None if the gateway was not running to say why
+    not_kept: NotKept | None = None  # expired; None in replay
     tools: ToolChanges | None = None  # tools_changed
     position: int = 0  # system_changed, history_changed: the block or the message, from 1
     settings: tuple[Setting, ...] = ()  # settings_changed
@@ -91,6 +101,8 @@ def find_miss(
     tokens = _rewritten_tokens(last, usage) if last else 0
     if last is None or not tokens:
         return None
+    if last.prefix.written_at > prompt.at:
+        return None  # The two turns overlapped, so this one could not have read the other's prefix.
     if usage.cache_creation_1h is None and prompt.life == LONG_LIFE:
         usage = replace(usage, cache_creation_1h=usage.cache_creation)
     unexplained = Finding(Cause.UNKNOWN, tokens, cost_above_read(backend.prices, usage, tokens))

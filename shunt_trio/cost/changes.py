@@ -19,6 +19,7 @@ from shunt_trio.cost.prompt_cache import LOOKBACK, positions
 from shunt_trio.wire.message import content_of, raw_blocks, read_message
 from shunt_trio.wire.rawjson import ABSENT, UNREADABLE, edit, elements, is_object, is_string, view
 from shunt_trio.wire.request import effort_in
+from shunt_trio.wire.response import ApiError
 
 # Claude Code opens the message that replaces a compacted history with these words.
 _SUMMARY_OPENING = b"This session is being continued from a previous conversation"
@@ -87,13 +88,14 @@ class _Request:
             Setting.SPEED: _plain(body.speed) or "standard",
         }
 
-    def cached_messages(self) -> int:
-        """Return how many messages were asked to be cached: those up to the last marker."""
-        if not self.body.cache_control:
-            for index in reversed(range(len(self.messages))):
-                if any(block.marked for block in read_message(self.messages[index]).blocks):
-                    return index + 1
-        return len(self.messages)
+    def marked_messages(self) -> int | None:
+        """Return how many messages come up to the last marker, or None if none has a marker."""
+        if self.body.cache_control:
+            return len(self.messages)
+        for index in reversed(range(len(self.messages))):
+            if any(block.marked for block in read_message(self.messages[index]).blocks):
+                return index + 1
+        return None
 
 
 def first_change(miss: Finding, before: bytes, after: bytes, *, has_longer_life: bool) -> Finding:
@@ -104,8 +106,14 @@ def first_change(miss: Finding, before: bytes, after: bytes, *, has_longer_life:
     old_body, new_body = view(before, _Body), view(after, _Body)
     if old_body is None or new_body is None:
         return miss
-    old, new = _Request(old_body), _Request(new_body)
-    cached = old.cached_messages()
+    try:
+        return _compare(miss, _Request(old_body), _Request(new_body), has_longer_life)
+    except (ApiError, RecursionError):  # A request is nested too deeply to compare.
+        return miss
+
+
+def _compare(miss: Finding, old: _Request, new: _Request, has_longer_life: bool) -> Finding:
+    cached = old.marked_messages()  # A provider that needs no markers caches all messages.
     message = _first_other_message(old.messages[:cached], new.messages)
     if _was_compacted(old, new, message):
         return replace(miss, cause=Cause.COMPACTED)
@@ -123,7 +131,7 @@ def first_change(miss: Finding, before: bytes, after: bytes, *, has_longer_life:
         return replace(miss, cause=Cause.SETTINGS_CHANGED, settings=tuple(settings))
     if message:
         return replace(miss, cause=Cause.HISTORY_CHANGED, position=message)
-    if _is_out_of_reach(old, new, cached):
+    if cached and _is_out_of_reach(old, new, cached):
         return replace(miss, cause=Cause.OUT_OF_REACH)
     return replace(miss, was_compared=True)
 
@@ -174,15 +182,13 @@ def _first_other_message(old: list[Raw], new: list[Raw]) -> int | None:
 
 def _is_out_of_reach(old: _Request, new: _Request, cached: int) -> bool:
     """Whether no marker of `new` is within the lookback of the end of the `cached` messages."""
-    if not cached:
-        return False
     last_cached = len(content_of(old.messages[cached - 1])) - 1
     later = [block for each in new.messages[cached - 1 :] for block in read_message(each).blocks]
     later = later[last_cached:]
     marked = [index for index, block in enumerate(later) if block.marked]
     if new.body.cache_control:
         marked.append(len(later) - 1)
-    return bool(marked) and positions(block.type for block in later[1 : marked[0] + 1]) >= LOOKBACK
+    return not marked or positions(block.type for block in later[1 : marked[0] + 1]) >= LOOKBACK
 
 
 def _is_system_message(message: Raw) -> bool:

@@ -48,7 +48,7 @@ _BASELINE: Holder = ""
 
 
 class NotKept(StrEnum):
-    """Why keep-warm sent no refresh for a prefix, or no further one. The ledger stores these."""
+    """Why keep-warm sent no refresh for a prefix, or no further one."""
 
     # It does not apply to the conversation.
     TURNED_OFF = auto()
@@ -65,6 +65,7 @@ class NotKept(StrEnum):
     HORIZON = auto()  # further refreshes do not pay, going by the user's pauses
     TOO_LATE = auto()  # a turn was still running when the refresh was due
     SLEPT = auto()
+    RESTARTED = auto()
     SESSION_ENDED = auto()
     COMPACTED = auto()
     BUDGET = auto()

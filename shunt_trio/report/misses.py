@@ -1,6 +1,6 @@
 """Cache misses in plain words, for `shunt why`, the status line, the page and replay."""
 
-from shunt_trio.cost.causes import Finding, Setting, Switch, ToolChanges
+from shunt_trio.cost.causes import Detour, Finding, Setting, Switch, ToolChanges
 from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.cost.prompt_cache import NotKept
 from shunt_trio.ledger.rows import TimelineEntry
@@ -23,6 +23,7 @@ NOT_KEPT = {
     NotKept.HORIZON: "Keep-warm did not start, since it does not pay for pauses like yours.",
     NotKept.TOO_LATE: "Keep-warm could not refresh it in time, since a turn was still running.",
     NotKept.SLEPT: "Keep-warm had stopped, because the machine slept.",
+    NotKept.RESTARTED: "Keep-warm had stopped, because the gateway was restarted.",
     NotKept.SESSION_ENDED: "Keep-warm had stopped, because the session had ended.",
     NotKept.COMPACTED: "Keep-warm had stopped, because a summary had been written.",
     NotKept.BUDGET: "Keep-warm had stopped, because a budget was used up.",
@@ -32,6 +33,12 @@ NOT_KEPT = {
     NotKept.FAILED: "Keep-warm had stopped, because its refreshes met errors.",
     NotKept.MISSED: "Keep-warm had stopped, because a refresh did not read the cache.",
     NotKept.SUSPENDED: "Keep-warm was suspended for this model, after refreshes had missed.",
+}
+_DETOURS = {
+    Detour.ASKED: "The client asked for another model.",
+    Detour.RETURNED: "{after} comes first, and {before} had only stood in for it.",
+    Detour.PASSED_OVER: "{before} was passed over, as happens in its cooldown after an error.",
+    Detour.REROUTED: "The turn's route did not include {before}.",
 }
 _SETTINGS = {
     Setting.EFFORT: "the effort",
@@ -87,7 +94,7 @@ def _explanation(found: Finding, entry: TimelineEntry | None) -> str:
         case Cause.HISTORY_CHANGED:
             return f"The history changed from message {found.position} on, as after a rewind."
         case Cause.OUT_OF_REACH:
-            return "So many blocks were added that no cache marker was near the cached prompt."
+            return "No marker was near enough to the cached prompt, as after many new blocks."
         case Cause.UNKNOWN if found.was_compared:
             return "Nothing in the request had changed, yet the provider did not read its cache."
         case Cause.UNKNOWN:
@@ -96,14 +103,16 @@ def _explanation(found: Finding, entry: TimelineEntry | None) -> str:
 
 def _model_changed(found: Finding, entry: TimelineEntry | None) -> str:
     before, after = tier_names(found.before, found.after)
-    held = "only an earlier part of this session cached" if found.had_cache else None
-    why = words.reason(entry).sentence if entry else ""
-    sentences = (
-        f"Moved from {before} to {after}.",
-        why,
-        f"{after} had {held or 'no cache of this session'}.",
-    )
-    return " ".join(filter(None, sentences))
+    sentences = [f"Moved from {before} to {after}."]
+    if found.detour:
+        sentences.append(_DETOURS[found.detour])
+    elif entry:
+        sentences.append(words.reason(entry).sentence)
+    if found.had_cache:
+        sentences.append(f"{after} had only an earlier part of this session cached.")
+    else:
+        sentences.append(f"{after} had no cache of this session.")
+    return " ".join(sentences)
 
 
 def _account_changed(found: Finding, entry: TimelineEntry | None) -> str:
@@ -116,7 +125,9 @@ def _account_changed(found: Finding, entry: TimelineEntry | None) -> str:
     moved = f"The {kind} {after} answered in place of {before}, and has a cache of its own."
     if entry and entry.failures:
         return f"{moved} {words.reason(entry).sentence}"
-    return f"{moved} It was the first to be tried on this turn."
+    if found.detour:
+        return f"{moved} {_DETOURS[found.detour].format(before=before, after=after)}"
+    return moved
 
 
 def _expired(found: Finding) -> str:

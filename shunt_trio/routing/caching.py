@@ -15,7 +15,7 @@ class Cached(Fact):
     prompt: Prompt
     prefix: Prefix  # that this turn has left
     last: LastTurn | None  # what the turn before it had left
-    had_cache: bool  # the backend had not served that turn, but held an earlier prefix
+    had_cache: bool  # the backend held a prefix of this prompt
     likely_read: int  # what `likely_cached` gave before this turn's own prefix was noted
 
 
@@ -32,7 +32,7 @@ def note_answer(
         return None
     conversation = state.conversations.touch(turn.conversation_key, Conversation)
     cache, last = conversation.cache, conversation.cache.last_turn
-    had_cache = cache.left_behind(backend, prompt) is not None
+    had_cache = cache.find(backend, prompt) is not None
     likely_read = likely_cached(state, turn, backend)
     prefix = cache.write(backend, prompt, usage)
     conversation.size = turn.size

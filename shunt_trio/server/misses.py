@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from shunt_trio import clock
+from shunt_trio.config.resolved import Chain
 from shunt_trio.config.upstreams import Account
-from shunt_trio.cost.causes import Finding, Switch, find_miss
+from shunt_trio.cost.causes import Detour, Finding, Switch, find_miss
 from shunt_trio.cost.changes import first_change
 from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.cost.pauses import ENDLESS
-from shunt_trio.cost.prompt_cache import PromptCache
+from shunt_trio.cost.prompt_cache import NotKept, PromptCache
 from shunt_trio.inbound.relayed_responses import NAMELESS_SESSION
 from shunt_trio.ledger.record import TurnRecord
 from shunt_trio.ledger.rows import TimelineEntry
@@ -40,9 +42,13 @@ class _Signer(NamedTuple):
 
 
 class _LastRequest(NamedTuple):
-    cache: PromptCache  # of the model id that it asked for
+    """What is remembered of a history's last request, also when its body has gone."""
+
+    model: str  # the id that it asked for
+    cache: PromptCache  # of the conversation under that id
     upstream: str
     signer: _Signer
+    slept: float  # `clock.slept` when it ended
 
 
 class _Body(NamedTuple):
@@ -88,35 +94,46 @@ class MissFinder:
         if served is None or cached is None or key is None or is_nameless:
             return None
         assert served.sent
-        this = _LastRequest(
-            cached.cache, served.backend.upstream.name, _signer(turn, served.account)
-        )
+        upstream, signer = served.backend.upstream.name, _signer(turn, served.account)
+        this = _LastRequest(turn.model, cached.cache, upstream, signer, clock.slept())
         body = _Body(served.sent.body, sum(map(len, served.sent.body)), turn.now)
         previous, previous_body = self._last.get(key), self._drop_body(key)
         self._last.put(key, this)
         self._keep_body(key, body)
 
-        last, had_cache = cached.last, cached.had_cache
-        if previous and previous.cache is not cached.cache:  # The user has chosen another model.
-            last = previous.cache.last_turn
-            had_cache |= previous.cache.find(served.backend, cached.prompt) is not None
-            had_cache |= bool(cached.last and cached.last.prefix.is_warm(turn.now))
+        has_asked = previous is not None and previous.model != this.model
+        last = previous.cache.last_turn if previous and has_asked else cached.last
+        if last is None:
+            return None
 
         def compare(miss: Finding) -> Finding:
-            if last and previous_body and body.size <= LARGEST_BODY:
+            changed = miss
+            if previous_body and body.size <= LARGEST_BODY:
                 before, after = b"".join(previous_body.parts), b"".join(body.parts)
                 has_longer_life = cached.prefix.life > last.prefix.life
                 changed = first_change(miss, before, after, has_longer_life=has_longer_life)
-            else:
-                changed = miss
             if changed.cause is Cause.COMPACTED or previous is None:
                 return changed
             return _account_change(miss, previous, this) or changed
 
         found = find_miss(
-            last, served.backend, cached.prompt, served.used, had_cache=had_cache, compare=compare
+            last,
+            served.backend,
+            cached.prompt,
+            served.used,
+            had_cache=cached.had_cache,
+            compare=compare,
         )
-        return describe(found, entry) if found else None
+        if found is None:
+            return None
+        if found.cause is Cause.EXPIRED and found.not_kept is None:
+            found = replace(found, not_kept=_interruption(previous, this))
+        if previous and has_asked:
+            was_held = previous.cache.find(served.backend, cached.prompt) is not None
+            found = replace(found, detour=Detour.ASKED, had_cache=found.had_cache or was_held)
+        elif found.cause is Cause.ACCOUNT_CHANGED:
+            found = replace(found, detour=_detour(found, record.config.chain(record.target)))
+        return describe(found, entry)
 
     def _keep_body(self, key: Key, body: _Body) -> None:
         """Keep a body, and let go of those that are over the limits or older than any cache."""
@@ -158,3 +175,21 @@ def _account_change(miss: Finding, previous: _LastRequest, this: _LastRequest) -
         switch = Switch.CONFIGURED_KEY
     changed = replace(miss, cause=Cause.ACCOUNT_CHANGED, switch=switch)
     return replace(changed, before=before.account or "", after=after.account or "")
+
+
+def _detour(found: Finding, chain: Chain) -> Detour:
+    """Return why a turn with this `chain` did not first try the last turn's upstream or account."""
+    if found.switch is not Switch.UPSTREAM:
+        return Detour.PASSED_OVER
+    names = [backend.upstream.name for backend in chain]
+    if found.before not in names or found.after not in names:
+        return Detour.REROUTED
+    has_returned = names.index(found.after) < names.index(found.before)
+    return Detour.RETURNED if has_returned else Detour.PASSED_OVER
+
+
+def _interruption(previous: _LastRequest | None, this: _LastRequest) -> NotKept | None:
+    """Return what ended keep-warm in a pause without giving it the time to note a reason."""
+    if previous is None:
+        return NotKept.RESTARTED
+    return NotKept.SLEPT if previous.slept != this.slept else None

@@ -1,17 +1,30 @@
 """Each cache miss gets the cause that was made, and the price that the mock billed for it."""
 
 import copy
+import sqlite3
+from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 
+import msgspec
 import pytest
 import trio
 import trio.testing
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from shunt_trio.cost.causes import Finding
+from shunt_trio.cost.changes import first_change
+from shunt_trio.cost.miss import Cause
+from shunt_trio.routing.state import Conversation
 from shunt_trio.server import misses
+from shunt_trio.upstream.translate.chat_request import to_chat
+from shunt_trio.upstream.translate.responses_request import to_responses
+from shunt_trio.wire.rawjson import encode
+from shunt_trio.wire.request import Request
 from tests.ledger.reports import SESSION, why
-from tests.routing.rig import FAILING, Rig
+from tests.ledger.stored import running
+from tests.routing.rig import FAILING, Rig, parsed
 from tests.support.anthropic_streams import error, reply, text
 from tests.support.configs import OPUS, SONNET, TODAYS, table, tiers, upstream
 from tests.support.conversation import MARKER, headers, history, login, request, tool, user
@@ -35,11 +48,11 @@ def start(nursery):
 
 
 async def work(rig, notation="", said=(), **body):
-    """Send a turn, and return its miss as `shunt why` shows it."""
+    """Send a turn, and return its miss as `/status` shows it."""
     messages = history(notation, TASK) if isinstance(notation, str) else notation
     received = await rig.turn(request(messages, **body), headers(SESSION) | dict(said))
     assert received.status == 200, received.body
-    return (await why(rig))["turns"][-1]["miss"]
+    return (await rig.status())["sessions"][0]["timeline"][-1].get("miss")
 
 
 async def test_a_move_names_both_models_and_the_reason_and_is_priced_above_a_read(
@@ -63,7 +76,10 @@ async def test_a_return_to_a_model_pays_only_for_what_was_added_meanwhile(start,
     miss = await work(rig, messages + history("Read")[1:], model=SONNET)
     first, second, _ = rig.billing.charges
     assert miss["tokens"] == second.prompt - first.prompt
-    assert miss["detail"].endswith("Sonnet had only an earlier part of this session cached.")
+    assert miss["detail"] == (
+        "Moved from Opus to Sonnet. The client asked for another model."
+        " Sonnet had only an earlier part of this session cached."
+    )
 
 
 async def test_another_id_for_the_same_model_is_no_miss(start, autojump_clock):
@@ -102,6 +118,48 @@ async def test_an_expiry_tells_the_pause_and_why_keep_warm_did_not_bridge_it(
     assert "a pause of 70 minutes" in miss["detail"] and reason in miss["detail"]
 
 
+async def test_an_expiry_during_a_sleep_says_so(start, suspend):
+    rig = start()
+    await work(rig)
+    suspend(3 * 3600)
+    detail = (await work(rig, "text"))["detail"]
+    assert "a pause of 3 hours" in detail and "the machine slept" in detail
+
+
+@pytest.mark.parametrize(
+    ("pause", "cause", "words"),
+    [(10, "unknown", "cannot be told"), (600, "expired", "the gateway was restarted")],
+)
+async def test_after_a_restart_only_what_is_still_known_is_named(
+    tmp_path, suspend, pause, cause, words
+):
+    path = tmp_path / "ledger.sqlite"
+    async with running(path, ADAPTIVE) as rig:
+        await work(rig, model=OPUS)
+    suspend(pause)
+    async with running(path, ADAPTIVE, rig.api) as rig:
+        miss = await work(rig, "text", model=OPUS, tools=TOOLS[1:])
+    assert miss["cause"] == cause and words in miss["detail"]
+
+
+async def test_a_miss_puts_no_text_of_a_request_on_the_disk_or_in_the_log(tmp_path, caplog):
+    caplog.set_level("INFO")
+    async with running(tmp_path / "ledger.sqlite", ADAPTIVE) as rig:
+        await work(rig)
+        assert await work(rig, "text", tools=[*TOOLS, tool("mcp__private")])
+    written = b"".join(file.read_bytes() for file in tmp_path.iterdir()) + caplog.text.encode()
+    assert b"1 tool added" in written
+    assert b"mcp__private" not in written and b"A long task" not in written
+
+
+def test_a_cache_that_release_0_2_0_saved_still_tells_what_its_last_turn_left():
+    sample = Path(__file__).parents[1] / "ledger/format-1.sqlite"
+    with closing(sqlite3.connect(f"file:{sample}?immutable=1", uri=True)) as database:
+        rows = database.execute("SELECT value FROM state WHERE name = 'conversations'").fetchall()
+    last_turns = [msgspec.json.decode(row, type=Conversation).cache.last_turn for [row] in rows]
+    assert sorted(last.prefix.cached for last in last_turns) == [181, 181, 269]
+
+
 async def test_a_pause_that_keep_warm_bridged_is_no_miss_and_hides_no_other_cause(
     start, autojump_clock
 ):
@@ -116,9 +174,10 @@ async def test_a_pause_that_keep_warm_bridged_is_no_miss_and_hides_no_other_caus
 async def test_changed_tools_are_named_in_why_and_nowhere_else(start, autojump_clock):
     rig = start()
     await work(rig)
-    miss = await work(rig, "text", tools=[tool("Agent", "Other."), *TOOLS[2:], tool("mcp__new")])
-    counts = "The tool list changed: 1 tool added, 1 tool removed and 1 tool edited."
-    assert miss["detail"].startswith(counts) and "mcp__new, Bash, Agent" in miss["detail"]
+    await work(rig, "text", tools=[tool("Agent", "Other."), *TOOLS[2:], tool("mcp__new")])
+    miss = (await why(rig))["turns"][-1]["miss"]
+    counts = "The tool list changed: 1 tool added, 1 tool removed and 1 tool edited"
+    assert miss["detail"] == f"{counts} (mcp__new, Bash, Agent)."
     assert "mcp__new" not in (await rig.get("/status")).body.decode()
 
 
@@ -131,6 +190,10 @@ async def test_a_failover_names_both_upstreams_and_the_error(start, autojump_clo
     miss = await work(rig, "text", model="both")
     assert miss["cause"] == "account_changed"
     assert "two answered in place of one" in miss["detail"] and "overloaded" in miss["detail"]
+    await trio.sleep(2000)
+    rig.answer = "ok"
+    miss = await work(rig, "text text", model="both")
+    assert miss["detail"].endswith("one comes first, and two had only stood in for it.")
 
 
 async def test_a_key_that_a_reload_changed_is_named(start, autojump_clock):
@@ -164,6 +227,36 @@ async def test_what_a_cache_ignores_is_not_named_as_a_cause(start, autojump_cloc
     deferred = tool("mcp__later") | {"defer_loading": True}
     miss = await work(rig, [prompt, *history("text")[1:]], tools=[*TOOLS, deferred])
     assert miss["cause"] == "unknown" and "Nothing in the request had changed" in miss["detail"]
+
+
+async def test_markers_that_are_gone_put_the_cache_out_of_reach(start):
+    rig = start()
+    await work(rig)
+    miss = await work(rig, "text", {"x-claude-code-request-class": "main"}, marker=None)
+    assert miss["cause"] == "out_of_reach"
+
+
+@pytest.mark.parametrize("kind", ["responses", "openai_chat"])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"tools": TOOLS}, "tools_changed"),
+        ({"system": [*SYSTEM, text("More.")]}, "system_changed"),
+        ({"output_config": {"effort": "low"}}, "settings_changed"),
+        ({"messages": history("text", "Another task.")}, "history_changed"),
+        ({}, "unknown"),
+    ],
+)
+def test_a_change_is_found_in_a_translated_request_too(kind, change, cause):
+    key = {"mode": "api_key", "key": "k"}
+    config = parsed(upstream("http://openai/v1", "openai", kind, key, dialect="openai"))
+    translate = {"responses": to_responses, "openai_chat": to_chat}[kind]
+    before, after = (
+        bytes(translate(Request.parse(encode(body)), config.backend("openai", "gpt-5.5")).body)
+        for body in (request(tools=None), request("text", tools=None) | change)
+    )
+    found = first_change(Finding(Cause.UNKNOWN, 1, 0), before, after, has_longer_life=False)
+    assert (found.cause, found.was_compared) == (cause, not change)
 
 
 async def test_without_the_previous_request_it_says_that_it_cannot_tell(

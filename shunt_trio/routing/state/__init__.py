@@ -23,7 +23,8 @@ each sub-agent. A `SessionTable` is bounded. Times are those of `clock.now`.
 
 What a turn teaches is written only once its answer has come whole, so the retry of a turn that
 failed finds things as they were. Pins and counts of judge calls are the exception, because turns
-that run at the same time must see them.
+that run at the same time must see them. So is the prompt cache, which an interrupted turn has
+written all the same.
 
 `saved` has the form in which tables outlive a restart. Cooldowns, and a session's account in a
 pool, are not matters of routing, and are kept by the package `attempts`.

@@ -48,11 +48,6 @@ class Backend(Struct, frozen=True, dict=True):
         """What it is known by, in messages and as a key. A copy `without` media has the same."""
         return f"{self.model[:MAX_ID]} at {self.upstream.name}"
 
-    @property
-    def place(self) -> tuple[str, str]:
-        """The same for a copy that was made `without` some media."""
-        return self.upstream.name, self.model
-
     @cached_property
     def priced_as(self) -> str:
         """Its id in the ledger, and in the catalog for prices. Each service tier has its own."""

@@ -89,7 +89,7 @@ class Wallet:
         self.is_guest = is_guest
         self._budget = [] if is_guest else list(budget)
         self._used_up = [window for window in self._budget if window.used >= 1 and may_spend]
-        self._paid_by: dict[tuple[str, str], Payer] = {}  # this turn's answers, by backend
+        self._paid_by: dict[str, Payer] = {}  # this turn's answers, by backend
 
     def payer(self, backend: Backend) -> Payer:
         """Return who would pay for a call to `backend`. It is a guess if `is_guess` says so."""
@@ -109,7 +109,7 @@ class Wallet:
 
         A login that no answer has shown to be a subscription counts as paid for.
         """
-        return self._paid_by.get(backend.place) or self._known_payer(backend) or self._keys_payer
+        return self._paid_by.get(backend.id) or self._known_payer(backend) or self._keys_payer
 
     def spends_own_key(self, backend: Backend) -> bool:
         """Return whether the owner's API key pays, and not a login of any kind or a guest's key.
@@ -191,7 +191,7 @@ class Wallet:
         else:
             payer = self._known_payer(backend) or self._keys_payer
         if is_success:
-            self._paid_by[backend.place] = payer
+            self._paid_by[backend.id] = payer
         return payer
 
     def _learn_login_kind(self, headers: Headers, *, is_proof: bool) -> None:

@@ -116,7 +116,7 @@ class AsRecorded:
         before, last = billed.turn, billed.cache().last_turn
         if last and before.model == turn.model:
             # Behind a router, a transcript does not show whether another model answered.
-            last = replace(last, holder=str(backend))
+            last = replace(last, holder=backend.id)
         prompt = Prompt((), turn.at, turn.cache_life, turn.compacted)
         found = find_miss(last, backend, prompt, usage, compare=partial(_compare, before, turn))
         return Miss(found.cause, found.tokens, found.dollars) if found else None

@@ -13,10 +13,7 @@ from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.status import GUARDS
 from shunt_trio.upstream.call import by_size
-from shunt_trio.wire.rawjson import UNREADABLE
-from shunt_trio.wire.response import ApiError
 
-MAX_REQUEST_BYTES = 16 << 10
 MAX_TURNS = 1000
 STALL_SECONDS = 30  # for a reader to take one turn
 
@@ -31,11 +28,7 @@ class _Wish(Struct, forbid_unknown_fields=True):
 async def capture(gateway: Gateway, exchange: Exchange) -> None:
     """Stream the next turns to the gateway's owner, and then end the response."""
     gateway.visitor(exchange).require_owner()
-    body = await exchange.read_body(MAX_REQUEST_BYTES, lambda size: None)
-    try:
-        wish = msgspec.json.decode(body, type=_Wish)
-    except UNREADABLE as error:
-        raise ApiError(400, f"not a request to capture: {error}") from None
+    wish = await control.read_command(exchange, _Wish, "capture")
     wanted = wish.session.strip()
     session = control.find_session(gateway, wanted) if wanted else b""
     with gateway.captures.open(session, wish.turns) as running, running.reading:

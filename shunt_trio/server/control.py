@@ -3,7 +3,7 @@
 import codecs
 import time
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 import trio
@@ -28,6 +28,8 @@ from shunt_trio.wire.message import string
 from shunt_trio.wire.rawjson import ABSENT, UNREADABLE, mend_surrogates, raw, view
 from shunt_trio.wire.response import ApiError, Response
 from shunt_trio.wire.stop import StopRequest
+
+T = TypeVar("T")
 
 MAX_HOOK_BYTES = 4 << 20  # it holds the prompt, which is not read
 MAX_COMMAND_BYTES = 16 << 10
@@ -106,14 +108,19 @@ async def hooks(gateway: Gateway, exchange: Exchange) -> None:
     await exchange.respond(Response.json({}))
 
 
+async def read_command(exchange: Exchange, shape: type[T], verb: str) -> T:
+    """Return the request's JSON body as a `shape`, or raise a 400 that says what is wrong."""
+    body = await exchange.read_body(MAX_COMMAND_BYTES, lambda size: None)
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except UNREADABLE as error:
+        raise ApiError(400, f"not a request to {verb}: {error}") from None
+
+
 async def stop(gateway: Gateway, exchange: Exchange) -> None:
     """Take the owner's request to stop, from `shunt stop` or `shunt restart`."""
     gateway.visitor(exchange).require_owner()
-    body = await exchange.read_body(MAX_COMMAND_BYTES, lambda size: None)
-    try:
-        asked = msgspec.json.decode(body, type=StopRequest)
-    except UNREADABLE as error:
-        raise ApiError(400, f"not a request to stop: {error}") from None
+    asked = await read_command(exchange, StopRequest, "stop")
     gateway.shutdown.ask(asked)
     with trio.CancelScope(shield=True):  # a stop at once cuts every other request short
         await exchange.respond(Response.json({}))
@@ -132,11 +139,7 @@ def describe_running(gateway: Gateway) -> str:
 
 async def pin(gateway: Gateway, exchange: Exchange) -> None:
     """Pin a session or a project to a tier, or hand it back to its router."""
-    body = await exchange.read_body(MAX_COMMAND_BYTES, lambda size: None)
-    try:
-        asked = msgspec.json.decode(body, type=_PinRequest)
-    except UNREADABLE as error:
-        raise ApiError(400, f"not a request to pin: {error}") from None
+    asked = await read_command(exchange, _PinRequest, "pin")
     if asked.project:
         gateway.visitor(exchange).require_owner()
         chosen = None if asked.tier == "auto" else Tier(asked.tier)

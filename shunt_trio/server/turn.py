@@ -64,7 +64,6 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
         try:
             async with exchange.attended(config.server.sse_keepalive_seconds) as nursery:
                 call = _call(gateway, exchange, arrival, visitor, record, nursery)
-
                 if captures:
                     call = replace(call, keeps_answers=True)
 

@@ -235,6 +235,19 @@ def of_hidden_error(
     return _classify(as_meant, response, backend, messages)
 
 
+_LOST_SOCKET_CODES = {"previous_response_not_found", "websocket_connection_limit_reached"}
+
+
+def needs_new_socket(error: bytes, refusal: Response | None, *, is_continued: bool) -> bool:
+    """Whether a WebSocket's `error` may mean that it has lost its state, or has become too old.
+
+    Servers have more than one way to say that they cannot continue. If the fault is the request's
+    own, sending it whole costs nothing and brings the same refusal.
+    """
+    may_be_stale = is_continued and refusal is not None and refusal.status in (400, 404)
+    return may_be_stale or bool(_LOST_SOCKET_CODES.intersection(ErrorBody(error).codes))
+
+
 def _classify(
     refusal: Response, for_client: Response, backend: Backend, messages: list[Message]
 ) -> Failure:

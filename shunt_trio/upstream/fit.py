@@ -135,7 +135,7 @@ def with_tools_it_has(request: Request, backend: Backend) -> Request:
         return request
     without = without_spare_search(request)
     if without is not request:
-        _say_once(f"{printable(str(backend))} has no web search, so the model is not offered one")
+        _say_once(f"{printable(backend.id)} has no web search, so the model is not offered one")
     return without
 
 

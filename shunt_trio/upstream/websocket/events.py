@@ -13,14 +13,12 @@ from shunt_trio.wire.response import Response
 
 _CLEAN_ENDINGS = ("response.completed", "response.incomplete")
 _ENDINGS = (*_CLEAN_ENDINGS, "response.failed", "error")
-_NEEDS_NEW_SOCKET = ("previous_response_not_found", "websocket_connection_limit_reached")
 
 _is_name = re.compile(NAME).fullmatch
 _is_about_limits = re.compile("retry-after|x-ratelimit-|x-request-id|x-should-retry").match
 
 
 class _Error(Struct):
-    code: Any = None
     headers: Any = None
 
 
@@ -42,11 +40,6 @@ class Event(Struct):
     def parse(cls, message: bytes) -> Self:
         """Return the event in `message`. One that cannot be read has no type."""
         return view(message, cls) or view(mend_surrogates(message), cls) or cls()
-
-    @property
-    def needs_new_socket(self) -> bool:
-        """Whether this error says that the socket has lost its state, or has become too old."""
-        return (view(self.error, _Error) or _Error()).code in _NEEDS_NEW_SOCKET
 
     def refusal(self) -> Response | None:
         """Return the HTTP response that this event stands for, if it is an error with a status."""

@@ -20,6 +20,7 @@ from wsproto.frame_protocol import CloseReason
 from shunt_trio.net.client import Incoming, TooSlow, WaitLimits
 from shunt_trio.net.transport import HAS_BEGUN, ROUND_TRIP_SECONDS
 from shunt_trio.net.websocket import Closed
+from shunt_trio.upstream.failures import needs_new_socket
 from shunt_trio.upstream.websocket.continuation import Sending
 from shunt_trio.upstream.websocket.events import Transcript
 from shunt_trio.upstream.websocket.pool import Line
@@ -80,11 +81,10 @@ class Exchange(httpx.AsyncByteStream):
         if not transcript.opening:
             raise TooSlow(f"sent no event in {self._limits.headers:g} s")
 
-        # Servers have more than one way to say that they cannot continue. If the fault is the
-        # request's own, sending it whole costs nothing and brings the same refusal.
-        refusal = transcript.opening.refusal()
-        may_be_stale = self._sending.is_continued and refusal and refusal.status in (400, 404)
-        if transcript.opening.needs_new_socket or may_be_stale:
+        opening = transcript.opening
+        if opening.type == "error" and needs_new_socket(
+            bytes(opening.error), opening.refusal(), is_continued=self._sending.is_continued
+        ):
             raise Stale("the upstream asked for a new WebSocket")
 
     async def response(self, release: Release, *, is_streamed: bool) -> Incoming:

@@ -43,9 +43,11 @@ class RunningTime(trio.abc.Clock):
         self._stopped = 0.0
 
     def start_clock(self) -> None:
+        """Begin counting. trio calls this once, as its loop starts."""
         self._last = self._awake_by = time.monotonic()
 
     def current_time(self) -> float:
+        """Return the running time. A long jump past the planned wake-up counts as a stop."""
         global _slept
         now = time.monotonic() - self._stopped
         if now - self._last > _SHORTEST_SLEEP and now - self._awake_by > _SHORTEST_SLEEP:
@@ -56,6 +58,7 @@ class RunningTime(trio.abc.Clock):
         return self._last
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
+        """Return the seconds until `deadline`, and note that the loop should be awake by then."""
         seconds = deadline - self.current_time()
         self._awake_by = deadline
         return seconds
@@ -74,7 +77,7 @@ def slept() -> float:
 
 
 def now() -> float:
-    """It starts at the Unix time."""
+    """Return the time on this clock, which starts at the Unix time and never runs backwards."""
     elapsed = trio.current_time() + slept()
     if (start := _start.get()) is None:
         _start.set(start := _Start(round(time.time() - elapsed), _set_back))

@@ -19,6 +19,8 @@ DAYS = 32  # enough for any month's budget
 
 
 class Session(Struct):
+    """One run of a client: its names, its sums and its latest turns."""
+
     id: str  # the start of its id's digest
     model: str = ""
     totals: Totals = field(default_factory=Totals)
@@ -30,6 +32,7 @@ class Session(Struct):
 
     @property
     def label(self) -> str:
+        """The project and the name, such as "webshop f7a554dc"."""
         return " ".join(filter(None, (self.names.project, self.names.name or self.id)))
 
     def know_as(self, session_id: bytes) -> None:
@@ -44,11 +47,15 @@ class Session(Struct):
 
 
 class Day(Struct):
+    """One calendar day's sums: what counts toward a budget, and each project's use."""
+
     budgeted: float = 0.0
     projects: dict[str, Totals] = {}
 
 
 class Ledger:
+    """The sums of recent days, and the latest sessions."""
+
     def __init__(self) -> None:
         self.built_at = time.time()  # turns are numbered anew whenever this changes
         self.totals = Totals()
@@ -57,6 +64,7 @@ class Ledger:
         self.unpriced: set[str] = set()
 
     def add(self, row: LedgerRow) -> None:
+        """Count a turn or a refresh, and put a turn on its session's timeline."""
         session = self.session(row.session) if row.session else None
         self.count(row.subtotal, row.day, session.names.project if session else "", session)
         if len(self.unpriced) < MAX_UNPRICED:
@@ -68,6 +76,7 @@ class Ledger:
                 show(session, row)
 
     def count(self, subtotal: Subtotal, day: int, project: str, session: Session | None) -> None:
+        """Add `subtotal` to the totals, and to those of its day, its project and its session."""
         if day not in self.days:
             # With room to spare, so that a turn under a wrong date pushes out no day of a budget.
             if len(self.days) >= 2 * DAYS:
@@ -82,7 +91,7 @@ class Ledger:
             totals.add(subtotal)
 
     def session(self, key: bytes) -> Session:
-        """Made if there is none."""
+        """Return the session with this key, which is made if there is none."""
         if key not in self.sessions:
             self.sessions[key] = Session(short_id(key))
             if len(self.sessions) > MAX_SESSIONS:
@@ -90,6 +99,7 @@ class Ledger:
         return self.sessions[key]
 
     def budgeted(self, start: date, end: date) -> float:
+        """Return the dollars that count toward a budget from `start` up to, but not on, `end`."""
         days = range(start.toordinal(), end.toordinal())
         return sum([self.days[day].budgeted for day in days if day in self.days])
 

@@ -87,9 +87,8 @@ class Wallet:
         self._request = request
         self._now = now
         self.is_guest = is_guest
-        self._budget = [] if is_guest else list(budget)
+        self._budget = budget
         self._used_up = [window for window in self._budget if window.used >= 1 and may_spend]
-        self._paid_by: dict[str, Payer] = {}  # this turn's answers, by backend
 
     def payer(self, backend: Backend) -> Payer:
         """Return who would pay for a call to `backend`. It is a guess if `is_guess` says so."""
@@ -104,12 +103,15 @@ class Wallet:
         """Return whether `backend` would get a login that has not been answered yet."""
         return self._known_payer(backend) is None
 
-    def paid_by(self, backend: Backend) -> Payer:
-        """Return who paid for this turn's call to `backend`, for the ledger. It is never a guess.
+    def paid_by(self, backend: Backend, headers: Headers | None = None) -> Payer:
+        """Return who paid for an answer with these headers, or would have if there was none.
 
-        A login that no answer has shown to be a subscription counts as paid for.
+        This is for the ledger, so it is never a guess: ask after `learn`. A login that no answer
+        has shown to be a subscription counts as paid for.
         """
-        return self._paid_by.get(backend.id) or self._known_payer(backend) or self._keys_payer
+        if headers is not None and self._is_known_subscription(backend):
+            return self._overages_payer if is_overage(headers) else Payer.SUBSCRIPTION
+        return self._known_payer(backend) or self._keys_payer
 
     def spends_own_key(self, backend: Backend) -> bool:
         """Return whether the owner's API key pays, and not a login of any kind or a guest's key.
@@ -171,28 +173,22 @@ class Wallet:
 
     def learn(
         self, backend: Backend, status: int, headers: Headers, began: float, *, is_turn: bool = True
-    ) -> Payer:
-        """Learn from one attempt's answer, an error included, and return who paid for it.
+    ) -> None:
+        """Learn who pays, and how full the limits are, from one attempt's answer or error.
 
         `began` is when the attempt was sent. `is_turn` is false for anything but the client's own
         request to `/v1/messages`: other answers may report no windows even to a subscription.
         """
-        is_success = 200 <= status < 300
+        is_proof = 200 <= status < 300 and is_turn
         if self._gets_claude_login(backend):
-            self._learn_login_kind(headers, is_proof=is_success and is_turn)
+            self._learn_login_kind(headers, is_proof=is_proof)
         if self._is_known_subscription(backend):
             now = clock.now()
             heard = self._subscription(backend).with_windows(backend.model, headers, began, now)
-            if is_success and (is_turn or is_overage(headers)):
+            if is_proof:
                 heard = heard.with_overage(backend.model, headers, began, now)
             self._memory.keep_subscription(self._subscriber(backend), heard)
             self.subscribers.add(self._subscriber(backend))
-            payer = self._overages_payer if is_overage(headers) else Payer.SUBSCRIPTION
-        else:
-            payer = self._known_payer(backend) or self._keys_payer
-        if is_success:
-            self._paid_by[backend.id] = payer
-        return payer
 
     def _learn_login_kind(self, headers: Headers, *, is_proof: bool) -> None:
         """With `is_proof`, a subscription would have reported its windows in these headers."""

@@ -159,9 +159,7 @@ class TurnRecord(Struct):
             stay=self._stay(),
             failures=failed,
             upstream=served.backend.upstream.name if served and failed else None,
-            payer=self.turn.wallet.paid_by(
-                served.backend if served else self.chain(self.target)[0]
-            ),
+            payer=self._payer(served),
             console_login=bool(served and turn.wallet.is_console(served.backend)),
             spilled=bool(served and self._has_spilled(served.backend)),
             over_budget=bool(self.failure and self.failure.kind is failures.Kind.OVER_BUDGET),
@@ -173,6 +171,12 @@ class TurnRecord(Struct):
         if served and entry.payer is Payer.SUBSCRIPTION and not turn.wallet.is_guest:
             row.readings = self._readings(served)
         return row
+
+    def _payer(self, served: Attempted | None) -> Payer:
+        """Return who paid for the turn's answer, or would have if it had got one."""
+        if served:
+            return self.turn.wallet.paid_by(served.backend, served.headers)
+        return self.turn.wallet.paid_by(self.chain(self.target)[0])
 
     def _stay(self) -> Stay | None:
         """Return why the turn kept its conversation's tier, if that is all that decided it."""
@@ -230,7 +234,7 @@ class TurnRecord(Struct):
                 continue
             purpose = Purpose.JUDGE if answer.caller is Caller.ROUTER else Purpose.DISCARDED
             purpose = Purpose.ANSWER if answer is served else purpose
-            yield from self._bills_of(purpose, answer.backend, answer.usage, answer.account_name)
+            yield from self._bills_of(purpose, answer.backend, answer.usage, answer)
         if served is None:
             yield CallBill(
                 Purpose.ANSWER, printable(self.target), "", "", Payer.NOBODY, Usage(), 0.0
@@ -243,9 +247,11 @@ class TurnRecord(Struct):
         yield from self._bills_of(Purpose.BASELINE, baseline.backend, used)
 
     def _bills_of(
-        self, purpose: Purpose, backend: Backend, usage: Usage, account: str = ""
+        self, purpose: Purpose, backend: Backend, usage: Usage, answer: Attempted | None = None
     ) -> Iterator[CallBill]:
-        payer = self.turn.wallet.paid_by(backend)
+        """Yield a bill for each separately priced part of `usage`. A baseline has no answer."""
+        payer = self.turn.wallet.paid_by(backend, answer.headers if answer else None)
+        account = answer.account_name if answer else ""
         for model, used in by_model(backend.priced_as, usage):
             if used.cache_creation_1h is None:
                 is_long = used.cache_creation and self.turn.cache_life == LONG_LIFE

@@ -7,7 +7,9 @@ import trio
 
 from shunt_trio.cli import main
 from shunt_trio.config import checks
+from shunt_trio.cost.prices import price
 from shunt_trio.cost.prompt_cache import input_cost
+from shunt_trio.wire.usage import Usage
 from tests.routing.rig import Rig, parsed
 from tests.support.anthropic_streams import message
 from tests.support.configs import OPUS, SONNET, table, tiers, upstream
@@ -109,3 +111,9 @@ async def test_an_alias_or_a_service_tier_has_a_price_of_its_own(kind, keys, mod
         assert f'[catalog."{priced_as}"]' in next(checks.notes(shunt.gateway.runtime.config))
         shunt.reload(config + table(f'[catalog."{priced_as}"]', input_price=2, output_price=2))
         assert (await after_a_turn())["paid"]
+
+
+def test_a_prompt_is_long_only_above_the_stated_size():
+    entry = parsed("").catalog_entry(HAIKU)
+    prices = [price(entry, Usage(input=tokens), 300) for tokens in (100_000, 100_001)]
+    assert prices == pytest.approx([0.01, 0.05], rel=1e-4)

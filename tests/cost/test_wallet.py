@@ -3,6 +3,7 @@
 import pytest
 import trio
 
+from shunt_trio.net import peer
 from tests.cost.logins import (
     ADAPTIVE,
     CONSOLE,
@@ -16,9 +17,9 @@ from tests.cost.logins import (
     window,
 )
 from tests.ledger.stored import running
-from tests.routing.rig import AUTH, FAILING, Rig
+from tests.routing.rig import AUTH, FAILING, TOKENS, Rig
 from tests.support.anthropic_streams import error, limit_headers, refusal, reply
-from tests.support.configs import OPUS, SONNET, TODAYS, table, tiers, upstream
+from tests.support.configs import OPUS, SONNET, TODAYS, router, table, tiers, upstream
 from tests.support.conversation import LONG_MARKER, MARKER, headers, history, login, request
 
 
@@ -165,6 +166,7 @@ async def test_overage_counts_toward_the_budget_and_stops_only_its_model_until_t
         (limit_headers(h5=(0.1, 9000)), HOUR),
         (limit_headers(h5=(0.1, 9000)) | unified(reset="1e99"), HOUR),
         ({"h5": (1.0, 9000), "d7": (0.5, 90_000)}, 9000),
+        ({"h5": (1.0, 9000), "d7": (1.0, 90_000)}, 90_000),
     ],
 )
 async def test_overage_without_a_reset_ends_with_the_full_window_or_in_an_hour(
@@ -232,6 +234,87 @@ async def test_a_window_for_some_models_binds_no_other():
     assert (await signed_in(rig, session="third")).route == (SONNET, "near_limit")
 
 
+async def test_a_window_for_some_models_alone_does_not_show_a_subscription():
+    rig = Rig(NO_MONEY)
+    rig.api.headers = {k: v for k, v in window("7d_oi", 0.1).items() if "7d_oi" in k}
+    assert [(await signed_in(rig, model=OPUS, **CONSOLE)).status for _ in range(2)] == [200, 402]
+
+
+async def test_a_flood_of_windows_is_bounded_and_leaves_the_usual_ones():
+    rig = Rig(ADAPTIVE)
+    for number in range(40):
+        rig.api.headers |= window(f"1d_{number}", 0.1, HOUR)
+    await signed_in(rig)
+    names = [each["name"] for each in (await rig.status())["allowances"]]
+    assert (len(names), names[0]) == (16, "5h")
+
+
+async def test_a_subscriptions_limits_bind_neither_a_console_sign_in_nor_another_upstream():
+    other = upstream("http://other", "other") + table("[[routes]]", model=FABLE, provider="other")
+    rig = Rig(other + ADAPTIVE)
+    rig.api.headers = limit_headers(h5=(0.95, HOUR))
+    await signed_in(rig, model=FABLE)
+    assert (await signed_in(rig)).route == (OPUS, "on_pace")
+    rig.api.headers = {}
+    assert (await signed_in(rig, FAILING, "another", **CONSOLE)).route == (OPUS, "override")
+
+
+async def test_a_new_token_gets_no_room_while_its_account_is_in_overage():
+    rig = Rig(ADAPTIVE)
+    rig.api.headers = overage()
+    await signed_in(rig, model=OPUS)
+    assert (await signed_in(rig, token="new")).route == (SONNET, "off_pace")
+
+
+@pytest.mark.parametrize(("used", "dollars"), [(1.0, 100), (0.1, 0.42)], ids=["window", "budget"])
+async def test_in_overage_a_full_window_or_budget_keeps_failures_from_moving_up(used, dollars):
+    def costing_40_cents(seen):
+        answer = reply(seen, usage={"input_tokens": 100_000, "output_tokens": 0})
+        answer.headers |= overage() | limit_headers(h5=(used, HOUR))
+        return answer
+
+    rig = Rig(table("[budget]", month=dollars) + ADAPTIVE, answer=costing_40_cents)
+    await signed_in(rig, model=OPUS)
+    assert (await signed_in(rig, FAILING)).route == (SONNET, "near_limit")
+
+
+async def test_a_count_of_tokens_does_not_end_overage():
+    rig = Rig(NO_MONEY)
+    rig.api.headers = overage()
+    await signed_in(rig, model=OPUS)
+    said, fields = login()
+    assert (await rig.probe(request(model=OPUS, **fields), headers() | said)).status == 200
+    assert (await signed_in(rig, model=OPUS)).status == 402
+
+
+async def test_of_two_answers_in_one_turn_only_the_one_in_overage_is_paid_for():
+    reports = iter([limit_headers(h5=(0.99, HOUR)), overage()])
+
+    def answer(seen):
+        rig.api.headers = next(reports)
+        return "Done."
+
+    rig = Rig(router("advisor", executor_target=SONNET, advisor_target="judge"))
+    rig.answer, rig.judge = answer, "REDO Test it."
+    assert (await signed_in(rig, "Read")).route == (SONNET, "advisor_redo")
+    within, review, beyond = (charge.dollars for charge in rig.billing.charges)
+    assert await paid_and_covered(rig) == (review + beyond, within)
+
+
+async def test_a_turn_that_fails_before_the_login_is_known_is_not_put_down_to_a_subscription():
+    rig = Rig(ADAPTIVE, answer=error(529))
+    await signed_in(rig)
+    assert (await rig.status())["sessions"][0]["latest"].get("payer") != "subscription"
+
+
+@pytest.mark.parametrize(("output_price", "status"), [(0, 200), (1, 402)])
+async def test_a_used_up_budget_lets_a_model_through_only_if_all_of_it_is_free(
+    output_price, status
+):
+    rig = Rig(NO_MONEY + table("[catalog.homemade]", input_price=0, output_price=output_price))
+    assert (await rig.ask(body={"model": "homemade"})).status == status
+
+
 def reporting_late(*reports):
     """A script whose answers take these seconds, and have these headers."""
     remaining = list(reports)
@@ -287,6 +370,12 @@ async def test_what_a_guest_spent_before_there_was_a_budget_is_no_part_of_it(gue
     asking = (TOKEN, guest, TOKEN)
     statuses = [(await rig.turn(request(model=OPUS), headers() | who)).status for who in asking]
     assert statuses == [200, 200, 402]
+
+
+@pytest.mark.skipif(not peer.is_possible(), reason="this system cannot say who is connecting")
+async def test_the_owner_without_a_token_is_no_guest(launch):
+    shunt = await launch(AUTH + NO_MONEY + upstream("http://127.0.0.1:1"), env=TOKENS)
+    assert (await shunt.turn(request(model=OPUS), headers())).status_code == 402
 
 
 async def test_a_guests_limits_are_neither_the_owners_nor_shown_as_theirs():

@@ -1,12 +1,15 @@
 """How a conversation gives up the room that its subscription had."""
 
+import time
+
 import pytest
 import trio
 
+from tests.cost.logins import overage, signed_in
 from tests.routing.rig import EASY, FAILING, HARD, NOTES, Rig, with_fallback
 from tests.support.anthropic_streams import limit_headers
-from tests.support.configs import CAPABLE, tiers
-from tests.support.conversation import history, user
+from tests.support.configs import CAPABLE, table, tiers
+from tests.support.conversation import MARKER, history, user
 
 ADAPTIVE = tiers("adaptive")
 HOUR = 3600
@@ -83,3 +86,61 @@ async def test_a_judge_is_still_asked_off_pace_but_not_near_a_limit(used, verdic
     rig.api.headers = limit_headers(h5=(used, 4 * HOUR))
     await rig.subscriber(session="earlier")
     assert await rig.subscriber("Read text") == source
+
+
+async def test_failures_from_before_it_came_down_do_not_take_it_up_again():
+    rig = await losing_room(0.85, "Read Read Read Bash! Bash! Read")
+    assert await sources(rig, "Read Read Read Bash! Bash! Read", "text Read") == "off_pace off_pace"
+
+
+@pytest.mark.parametrize("marker", [MARKER, MARKER | {"ttl": "1h"}], ids=["wrong", "right"])
+async def test_a_guess_at_who_pays_is_no_ground_to_move_up_with_a_warm_cache_later(marker):
+    rig = Rig(ADAPTIVE)
+    rig.api.subscriptions.add("new")
+    rig.api.headers = limit_headers(h5=(0.85, 4 * HOUR))
+    await signed_in(rig, session="earlier")
+    steps = ["", "text"] if marker == MARKER else [""]
+    for step in steps:
+        await signed_in(rig, step, token="new", marker=marker)
+    rig.api.headers = limit_headers(h5=(0.1, 4 * HOUR))
+    await signed_in(rig, session="earlier")
+    later = await signed_in(rig, f"{steps[-1]} text", token="new", marker=marker)
+    assert later.route[1] == "no_signal"
+
+
+async def test_without_pacing_a_budget_still_holds_back_and_a_subscription_does_not():
+    rig = Rig(table("[budget]", day=0) + tiers("adaptive", pace="never"))
+    rig.api.headers = limit_headers(h5=(0.95, HOUR))
+    await rig.subscriber(session="earlier")
+    assert await rig.subscriber(FAILING) == "override"
+    new_login = await signed_in(rig, FAILING, "another", token="console", marker=MARKER)
+    assert new_login.route[1] == "near_limit"
+
+
+@pytest.mark.parametrize(
+    ("windows", "limit", "hours"),
+    [
+        ({"h5": (0.525, 4 * HOUR)}, "5h", 1.5),  # the line reaches that halfway through
+        ({"h5": (0.85, 4 * HOUR)}, "5h", 4),  # and never reaches that
+        ({"h5": (0.85, 4 * HOUR), "d7": (0.525, 100 * HOUR)}, "7d", 16),
+    ],
+)
+async def test_room_is_back_when_the_last_window_has_it(windows, limit, hours):
+    rig = Rig(ADAPTIVE)
+    rig.api.headers = limit_headers(**windows)
+    for step in ("", "text"):
+        await rig.subscriber(step)
+    pace = (await rig.status())["sessions"][0]["latest"]["pace"]
+    assert (pace["limit"], (pace["back_at"] - time.time()) / HOUR) == (
+        limit,
+        pytest.approx(hours, abs=0.05),
+    )
+
+
+async def test_after_overage_room_is_back_at_the_reset_whatever_the_budget():
+    rig = Rig(table("[budget]", month=1e-6) + ADAPTIVE)
+    rig.api.headers = overage(seconds=2 * HOUR)
+    for step in ("", "text"):
+        await rig.subscriber(step)
+    pace = (await rig.status())["sessions"][0]["latest"]["pace"]
+    assert (pace["back_at"] - time.time()) / HOUR == pytest.approx(2, abs=0.05)

@@ -262,6 +262,8 @@ async def test_without_bookmarks_a_tier_whose_cache_is_cold_anyway_is_returned_t
         (1000, {}, "Read Read Read Bash!", "dimensions"),
         (30_000, {}, "Read Read Read Bash!", "fall_open"),
         (30_000, {"cheap_move_dollars": 0.2}, "Read Read Read Bash!", "dimensions"),
+        # The move adds $0.18, and the whole turn's input costs $0.19.
+        (30_000, {"cheap_move_dollars": 0.185}, "Read Read Read Bash!", "dimensions"),
         (30_000, {"efficient_target": "unpriced"}, "Read Read Read Bash!", "dimensions"),
         (30_000, {}, "Bash! Read Read Bash!", "dimensions"),
         (30_000, {}, "Read Read Read Agent!", "override"),

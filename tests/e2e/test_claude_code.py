@@ -46,6 +46,10 @@ async def test_failures_move_a_session_up_but_not_its_sub_agent_and_it_can_be_co
     assert [seen.model for seen in turns(upstream)[7:]] == [CAPABLE]
     assert [session["model"] for session in (await shunt.status())["sessions"]] == ["claude-auto"]
     assert api.refusals == []
+    # The move up is the only cache miss, also with a sub-agent and across the two runs.
+    [session] = (await shunt.status())["sessions"]
+    misses = [turn["miss"]["cause"] for turn in session["timeline"] if turn.get("miss")]
+    assert misses == ["model_changed"]
 
 
 async def test_the_clients_requests_are_fitted_to_an_older_model_without_hint_headers(

@@ -114,3 +114,14 @@ async def test_the_cache_is_read_by_the_same_model_in_time_and_within_the_lookba
     prompt, *rest = history("Read " * exchanges)
     prompt = marked(prompt) if bookmark else prompt | {"content": prompt["content"][0]["text"]}
     assert (billing.charge(request([prompt, *rest], model), []).read == first.prompt) is hits
+
+
+@pytest.mark.parametrize(
+    ("workspace", "began", "ttl", "hits"),
+    [("a", 300, "5m", True), ("a", 301, "5m", False), ("b", 1, "5m", False), ("a", 1, "1h", False)],
+)
+def test_a_cache_is_one_workspace_s_and_lives_from_its_request_s_start(workspace, began, ttl, hits):
+    billing = Billing()
+    billing.charge(request("", CAPABLE), [], "a", began=0)
+    again = request("", CAPABLE, marker={"type": "ephemeral", "ttl": ttl})
+    assert bool(billing.charge(again, [], workspace, began).read) is hits

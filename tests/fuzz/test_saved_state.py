@@ -21,7 +21,7 @@ async def rows_of_every_table():
     rig.api.headers = limit_headers(h5=(0.95, 3600), d7=(0.5, 86_400))
     await rig.subscriber(session="session-2")
     await rig.sources(QUIET, f"{QUIET} {FAILING}")
-    hook = {"session_id": "session-1", "hook_event_name": "UserPromptSubmit"}
+    hook = {"session_id": "session-1", "hook_event_name": "UserPromptSubmit", "cwd": "/work/shop"}
     await rig.request("POST", "/hooks", hook)
     await rig.request("POST", "/pin", {"session_id": "session-1", "tier": "capable", "seconds": 60})
     state = rig.gateway.state

@@ -130,6 +130,9 @@ class KeepWarm:
         spared = 0.0
         if who in self._paused:
             _, ended = self._paused[who]
+            for kept in self._kept.get(who, ()):  # After a failover, an earlier one may be warm.
+                if kept.warming.backend.id == served.backend.id:
+                    ended = kept.warming
             spared = self.policy.resumed(ended, turn.now, served.backend, served.used.cache_read)
         if not cached:
             self._forget(who, NotKept.COMPACTED)

@@ -293,6 +293,7 @@ async def test_the_upstream_that_the_next_turn_returns_to_is_kept_warm(warm, aut
     assert [seen.url.host for seen in rig.refreshes] == ["first", "first"]
     await rig.work("text text", model="chained")
     assert rig.sent[-1].url.host == "first" and rig.has_read_its_cache
+    assert (await rig.status())["refresh_spared"] > 0
 
 
 async def test_a_stand_in_is_kept_warm_for_as_long_as_it_would_be_tried_first(warm, autojump_clock):

@@ -95,14 +95,22 @@ class FailedAttempt(Struct, frozen=True):
     status: int  # 0 for no response at all
 
 
+_starts_with_time = re.compile(rb"ses_|[0-9a-f]{8}-[0-9a-f]{4}-7").match  # the latter is UUIDv7
+
+
 def session_name(session_id: bytes) -> str:
     """Return the eight characters by which the log, the commands and the page name a session.
 
     They are the start of the client's own id. The start of the id's digest is used instead if the
-    id is so short that it would be given away whole, or if it would not read as one word.
+    id is so short that it would be given away whole, if it would not read as one word, or if it
+    starts with the time, which sessions of Codex CLI or opencode that began together would share.
     """
     start = session_id[:NAME_LENGTH]
-    if len(session_id) > NAME_LENGTH and re.fullmatch(rb"[\w.:-]+", start):
+    if (
+        len(session_id) > NAME_LENGTH
+        and not _starts_with_time(session_id)
+        and re.fullmatch(rb"[\w.:-]+", start)
+    ):
         return start.decode()
     return short_id(digest(session_id))
 

@@ -11,7 +11,7 @@ MAX_NAMES = 8  # of tools, for one miss
 
 NOT_KEPT = {
     NotKept.TURNED_OFF: "Keep-warm is turned off in the config.",
-    NotKept.OTHER_CLIENT: "Keep-warm covers only Claude Code.",
+    NotKept.OTHER_CLIENT: "Keep-warm covers other clients only while a tool call is pending.",
     NotKept.NOT_CLAUDE: "Keep-warm covers only Claude models.",
     NotKept.LOGIN: "Keep-warm needs an API key, and never uses a login.",
     NotKept.GUEST: "Keep-warm never spends a guest's key.",

@@ -23,7 +23,7 @@ from shunt_trio.routing.state.projects import lineage
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.text import counted, dollars, duration, printable
-from shunt_trio.wire.hints import digest
+from shunt_trio.wire.hints import Hints, digest
 from shunt_trio.wire.message import string
 from shunt_trio.wire.rawjson import ABSENT, UNREADABLE, mend_surrogates, raw, view
 from shunt_trio.wire.response import ApiError, Response
@@ -87,6 +87,13 @@ def learn_names(gateway: Gateway, info: SessionInfo) -> bytes:
     if session.names != before:
         gateway.saving.named(key)
     return key
+
+
+def learn_folder(gateway: Gateway, hints: Hints) -> None:
+    """Remember the project of an agent that has no hooks, and names its folder in its history."""
+    if hints.session and not gateway.state.folders.get(whole_session(hints.session)):
+        session_id = raw(hints.session_id.decode(errors="replace"))
+        learn_names(gateway, SessionInfo(session_id, cwd=raw(hints.folder)))
 
 
 def _member(holder: Raw, name: str) -> str:

@@ -19,6 +19,7 @@ from shunt_trio.routing.dispatch import Dispatcher, Routed
 from shunt_trio.server import faults
 from shunt_trio.server.admission import Visitor
 from shunt_trio.server.background_jobs import model_to_serve
+from shunt_trio.server.control import learn_folder
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.relay import Relay
@@ -38,6 +39,8 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
         arrival = await by_size(len(body), read)
         exchange.writer = arrival.writer
         visitor = gateway.visitor(exchange, config)
+        if arrival.hints.folder and visitor.is_trusted:  # A project's pin holds from turn one.
+            learn_folder(gateway, arrival.hints)
         turn = _turn(gateway, exchange, arrival, visitor)
 
         # Plan, and admit. Nothing has been called or written before these checks.

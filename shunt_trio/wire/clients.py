@@ -34,6 +34,9 @@ class Client(Struct, frozen=True):
     agent_header: bytes = b""  # tells sub-agents apart, if they share their parent's session
     metadata_header: bytes = b""  # holds JSON that says what the request is for
 
+    # Finds the project's folder, as group 1, in the JSON of the history's opening messages.
+    folder: re.Pattern[bytes] = re.compile(b"(?!)")
+
     # The system prompts of side requests.
     asks_for_title: TextTest = _NEVER
     asks_for_summary: TextTest = _NEVER
@@ -54,6 +57,7 @@ class Client(Struct, frozen=True):
     plans: str = ""
 
 
+_PATH = rb'((?:[^"\\]|\\[^n]){1,4096}?)'
 _CODEX_EXIT = r"(?:Chunk ID: \w+\\n)?Wall time: [\d.]+ seconds\\nProcess exited with code "
 
 CODEX = Client(
@@ -62,6 +66,7 @@ CODEX = Client(
     agent_type_header=b"x-openai-subagent",
     agent_header=b"thread-id",
     metadata_header=b"x-codex-turn-metadata",
+    folder=re.compile(rb'(?<!\\)"<environment_context>\\n *<cwd>%b</cwd>' % _PATH),
     enters_plan_mode=_opening(r"<collaboration_mode># Plan Mode"),
     leaves_plan_mode=_opening(r"<collaboration_mode>"),
     is_failure=_opening(
@@ -88,6 +93,7 @@ OPENCODE = Client(
     "opencode",
     session_header=b"x-opencode-session-id",
     parent_header=b"x-parent-session-id",
+    folder=re.compile(rb"<env>\\n *Working directory: %b\\n" % _PATH),
     asks_for_title=_opening("You are a title generator"),
     asks_for_summary=_opening("You are a context summarization agent"),
     enters_plan_mode=_opening(r"<system-reminder>\\n(?:# Plan Mode|Plan mode is active)"),

@@ -54,6 +54,7 @@ class Hints(Struct, frozen=True):
     credential: bytes = b""  # a digest that tells callers' credentials apart
     client: Client = OTHER  # its row in the table of agents other than Claude Code
     is_planning: bool = False  # the history shows that such an agent is in plan mode
+    folder: str = ""  # in which such an agent works, if its history says
 
     @classmethod
     def read(cls, headers: Headers) -> Self:

@@ -104,10 +104,10 @@ class User:
         shunt.http.headers["x-door"] = TOKEN
         return shunt
 
-    def stand_in_for_claude(self):
-        """Puts a `claude` on the PATH that this gives. It prints [arguments, environment]."""
+    def stand_in_for_claude(self, name="claude"):
+        """Puts a program on the PATH that this gives. It prints [arguments, environment]."""
         report = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
-        self.write(self.home / "bin/claude", f"#!{sys.executable}\n{report}\n", 0o755)
+        self.write(self.home / "bin" / name, f"#!{sys.executable}\n{report}\n", 0o755)
         return {"PATH": f"{self.home / 'bin'}:{os.defpath}"}
 
     def set_settings(self, settings, name="settings.json"):

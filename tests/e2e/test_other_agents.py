@@ -67,21 +67,21 @@ def start(claude, serve, launch):
     return start
 
 
-async def check_the_session(play, mock, shunt, *, rewritten):
+async def check_the_session(claude, play, mock, shunt, *, rewritten):
     """`rewritten` are the main turns before which the client changed its history."""
-    claude = mock.handler
-    assert (claude.refusals, play.steps, len(play.children)) == ([], [], 1)
+    api = mock.handler
+    assert (api.refusals, play.steps, len(play.children)) == ([], [], 1)
     assert all("SECRET" not in str(seen.headers.raw) for seen in mock.seen)
-    charge_of = dict(zip(map(id, mock.seen), claude.billing.charges, strict=True))
+    charge_of = dict(zip(map(id, mock.seen), api.billing.charges, strict=True))
     for at, (before, seen) in enumerate(itertools.pairwise(play.main), 1):
         if at not in rewritten:
             assert f"Thought {at}.".encode() in seen.body, at
             assert not list(misfits(seen.json)), at
         if at not in rewritten and before.model == seen.model:
             assert charge_of[id(seen)].read == charge_of[id(before)].prompt, at
-    [session] = (await shunt.status())["sessions"]
-    why = (await shunt.http.get("/why", params={"session": session["id"]})).json()
-    assert why["spend"] == pytest.approx(claude.billing.total)
+    told = await claude.attempt(*through(shunt, "why"), "--json")  # It finds the folder's session.
+    why = json.loads(told.stdout)
+    assert (why["project"], why["spend"]) == ("project", pytest.approx(api.billing.total))
 
 
 @asynccontextmanager
@@ -171,7 +171,7 @@ async def test_codex_cli_does_a_whole_task_on_claude(claude, start):
     done = play.main[7].body
     assert all(each in done for each in (b"Ticket 7: Leak", b'"image"', b"The child is done."))
     assert SUMMARY.encode() in play.main[9].body
-    await check_the_session(play, mock, shunt, rewritten={9})
+    await check_the_session(claude, play, mock, shunt, rewritten={9})
     assert [seen.model for seen in play.main[:6]] == [SONNET] * 6
     assert [seen.model for seen in play.main[7:9]] == [OPUS] * 2
     assert len([line for line in shunt.log if "source=asked" in line]) == 1
@@ -213,7 +213,7 @@ async def test_opencode_does_a_whole_task_on_claude(claude, start):
     done = play.main[7].body
     assert all(each in done for each in (b"Ticket 7: Leak", b'"image"', b"The child is done."))
     assert SUMMARY.encode() in play.main[9].body
-    await check_the_session(play, mock, shunt, rewritten={9, 10})
+    await check_the_session(claude, play, mock, shunt, rewritten={9, 10})
     assert [seen.model for seen in play.main[:6]] == [SONNET] * 6
     assert [play.main[at].model for at in (7, 10)] == [OPUS] * 2
     assert len([line for line in shunt.log if "source=asked" in line]) == 1

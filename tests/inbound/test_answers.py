@@ -145,6 +145,11 @@ async def test_an_error_in_a_stream_tells_codex_whether_to_try_again(type, code)
     assert (await hear(RESPONSES, sse_answer(events))).error == {"code": code, "message": "Why."}
 
 
+async def test_a_stream_that_breaks_off_has_the_error_on_which_opencode_tries_again():
+    heard = await hear(CHAT, sse_answer([*frames(message("Hi."))[:3], CUT]))
+    assert heard.error["type"] == "server_error"
+
+
 @both
 @either_way
 async def test_an_answer_that_the_gateway_makes_itself_is_translated_too(api, stream):

@@ -73,6 +73,12 @@ async def test_results_come_first_and_every_call_has_exactly_one(api):
 
 
 @both
+async def test_the_models_text_never_stands_between_a_call_and_its_result(api):
+    items = [api.say("Go."), api.call("a"), api.say("Running.", "assistant"), api.result("a")]
+    assert outline(await sent(api, items))[1:] == [["Running.", "tool_use a"], ["tool_result a"]]
+
+
+@both
 @pytest.mark.parametrize("id", ["call_0", "functions.run:0", ""])
 async def test_odd_and_repeated_call_ids_are_mended(api, id):
     step = [api.call(id), api.call(id), api.result(id, "1"), api.result(id, "2")]
@@ -101,6 +107,14 @@ async def test_an_image_that_opencode_attaches_for_a_tool_is_no_prompt_of_the_us
     body = await sent(CHAT, [CHAT.say("Go."), CHAT.call("a"), CHAT.result("a"), CHAT.say(parts)])
     [result] = body["messages"][-1]["content"]
     assert [block["type"] for block in result["content"]] == ["text", "text", "image"]
+
+
+async def test_reasoning_that_codex_stored_in_the_first_format_is_read():
+    stored = "shunt-blocks1.W3sidHlwZSI6InJlZGFjdGVkX3RoaW5raW5nIiwiZGF0YSI6InNlYWxlZCJ9XQ"
+    reasoning = {"type": "reasoning", "summary": [], "encrypted_content": stored}
+    items = [RESPONSES.say("Go."), reasoning, RESPONSES.call("a"), RESPONSES.result("a")]
+    [thought, _] = (await sent(RESPONSES, items))["messages"][1]["content"]
+    assert thought == {"type": "redacted_thinking", "data": "sealed"}
 
 
 async def test_reasoning_and_searches_of_openais_own_do_not_fail_a_turn():

@@ -1,6 +1,7 @@
 """Sessions of Codex CLI and opencode get all that Claude Code's do."""
 
 import json
+import re
 
 import pytest
 import trio
@@ -200,6 +201,32 @@ async def test_titles_and_summaries_are_side_requests(api, system, headers):
     received = await api.post(gateway, [api.say(system, "system"), api.say("Go.")], headers=headers)
     assert received.route[1] == "side_request"
     assert b"cache_control" not in mock.seen[0].body
+
+
+@pytest.mark.parametrize(
+    ("api", "opening"),
+    [
+        (RESPONSES, "<environment_context>\n  <cwd>/work/né/app</cwd>\n</environment_context>"),
+        (CHAT, "You help.\n<env>\n  Working directory: /work/né/app\n</env>"),
+    ],
+)
+async def test_a_session_belongs_to_the_folder_that_its_history_names(api, opening):
+    gateway, mock = door()
+    project = {"folder": "/work/né", "tier": "capable", "project": True}
+    assert (await gateway.request("POST", "/pin", project)).status == 200
+    await api.ask(gateway, [api.say(opening)])
+    await gateway.request("POST", "/pin", {"folder": "/work/né/app", "tier": "efficient"})
+    await api.ask(gateway, [api.say(opening)])
+    assert mock.models == [OPUS, SONNET]
+
+
+@pytest.mark.parametrize("start", ["ses_d1e1f2af", "01a2e1e0-99d2-71f0-96d5-"])
+async def test_sessions_that_began_at_the_same_time_have_different_names(start, caplog):
+    gateway, _ = door()
+    caplog.set_level("INFO")
+    for end in "ab":
+        await CHAT.ask(gateway, [CHAT.say("Go.")], headers={CHAT.session_header: start + end})
+    assert len(set(re.findall(r"session=(\S+)", caplog.text))) == 2
 
 
 async def test_opencode_has_a_session_over_messages_too():

@@ -83,6 +83,9 @@ class ChatWriter(AnswerWriter):
         self._frames.append(b"data: [DONE]\n\n")
 
     def _fail(self, error: ApiError) -> None:
+        """opencode tries again only if the error's text has words such as `server_error`."""
+        if error.status >= 500:
+            error = ApiError(error.status, error.message, "server_error")
         self._frames.append(b"data: %b\n\n" % error.openai_body())
 
     def _finish_reason(self) -> str:

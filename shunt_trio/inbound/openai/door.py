@@ -89,6 +89,7 @@ class _Door(Protocol):
             hints,
             request_class=request_class,
             is_planning=next(modes, False),
+            folder=steps[0].folder,
             compacted=self._keep(conversation, kept, steps, request_class),
         )
 

@@ -10,6 +10,7 @@ prompt cache and Claude's bound thinking both depend on that.
 | A call without a result | A result is added, which says that there was none |
 | A result without a call, or a second result | The result becomes text |
 | Other content before or between results | The results go first |
+| Text between a call and its result | The text goes before the calls |
 | Two calls with one id | The later one gets a new id |
 | Arguments that are not a JSON object | They are wrapped in one |
 | An answer that ends in thinking | That thinking is left out |
@@ -28,7 +29,7 @@ from msgspec import Raw, Struct
 from shunt_trio.inbound.openai.content import Object, blocks_of
 from shunt_trio.wire.clients import Client
 from shunt_trio.wire.edits import as_reminder
-from shunt_trio.wire.message import THINKING, content_of, with_blocks
+from shunt_trio.wire.message import THINKING, content_of, string, with_blocks
 from shunt_trio.wire.rawjson import edit, raw, view
 from shunt_trio.wire.response import ApiError
 
@@ -48,6 +49,7 @@ class Step(Struct, frozen=True):
     messages: list[Raw]
     system: list[Raw]  # only the first step has these blocks
     is_planning: bool | None  # None if the step does not change the mode
+    folder: str  # of the project, if this is the first step and it names one
     size: int  # in memory
 
 
@@ -64,6 +66,7 @@ class StepBuilder:
         self._results: list[Object] = []
         self._said: list[Object] = []
         self._unanswered: dict[str, deque[Object]] = {}  # calls, by the client's id
+        self._first_call: int | None = None  # its place in `answer`
         self._is_planning: bool | None = None
 
     def awaits(self, call_id: str) -> bool:
@@ -71,8 +74,12 @@ class StepBuilder:
         return bool(self._unanswered.get(call_id))
 
     def add_answer(self, content: Raw) -> None:
-        """Add what the model said. Claude takes no media in an answer."""
-        self.answer += _only_text(blocks_of(content), "an assistant message")
+        """Add what the model said, before any calls of the same answer."""
+        end = len(self.answer) if self._first_call is None else self._first_call
+        blocks = _only_text(blocks_of(content), "an assistant message")
+        self.answer[end:end] = blocks
+        if self._first_call is not None:
+            self._first_call += len(blocks)
 
     def add_call(self, call_id: str, name: str, input: object) -> None:
         """Add a tool call of the model's."""
@@ -80,6 +87,8 @@ class StepBuilder:
         unique_id = f"{call_id}_{len(same_id)}" if same_id else call_id
         call = {"type": "tool_use", "id": unique_id, "name": name, "input": input}
         same_id.append(call)
+        if self._first_call is None:
+            self._first_call = len(self.answer)
         self.answer.append(call)
 
     def add_result(self, call_id: str, content: Raw) -> None:
@@ -151,8 +160,10 @@ class StepBuilder:
         messages = [raw({"role": role, "content": blocks}) for role, blocks in sides if blocks]
         text = b",".join(self.items)
         system = [raw(block) for block in self._system]
+        found = self._client.folder.search(text) if self._is_first else None
+        folder = string(Raw(b'"%b"' % found[1])) if found else ""
         size = _BYTES_A_STEP + len(text) + sum(map(len, messages + system))
-        return Step(text, len(self.items), messages, system, self._is_planning, size)
+        return Step(text, len(self.items), messages, system, self._is_planning, folder, size)
 
 
 def _as_blocks(content: Raw | list[Object]) -> list[Object]:

@@ -47,7 +47,7 @@ class Unreachable(Failure):
 
 
 class NoGateway(Unreachable):
-    """Nothing listens at the gateway's address."""
+    """Nothing listens at the gateway's address, or what did has gone without an answer."""
 
 
 class StrangersListener(Failure):
@@ -191,7 +191,7 @@ class Access:
         except TimeoutError:
             kind, why = Unreachable, f"{self.url} gave no answer in {TIMEOUT_SECONDS} s"
         except OSError as error:
-            kind = NoGateway if isinstance(error, ConnectionRefusedError) else Unreachable
+            kind = NoGateway if isinstance(error, ConnectionError) else Unreachable
             starter = "shunt claude" if self.may_start else "shunt run"
             why = f"no gateway answers at {self.url}; start one with `{starter}`"
         except (HTTPException, msgspec.DecodeError):

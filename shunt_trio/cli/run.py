@@ -125,8 +125,11 @@ def _most_exposed(sockets: list[socket.socket]) -> Address:
 
 
 def _claude_command(gateway: Gateway, location: Location) -> str:
-    asked = Address.parse(gateway.runtime.config.server.bind)  # its port may be 0, for any
-    is_as_in_file = not location.bind and gateway.listening == asked
+    """Return the command that reaches this gateway. It has `--bind` only if it needs that."""
+    is_as_in_file = False
+    with suppress(ConfigError):
+        in_file = replace(location, bind=None).load() if location.bind else gateway.runtime.config
+        is_as_in_file = gateway.listening == Address.parse(in_file.server.bind)
     command = claude_command(replace(location, bind=None if is_as_in_file else gateway.listening))
     return printable(shlex.join(command), 5000)
 

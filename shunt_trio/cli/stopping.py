@@ -22,6 +22,9 @@ from shunt_trio.text import counted, printable
 from shunt_trio.wire.stop import GREETING, SUPERSEDED, StopRequest, When
 
 POLL_SECONDS = 0.05
+# How long an older gateway gets to save its ledger. If it still has a turn to finish after that,
+# the new one starts beside it.
+_SAVING_SECONDS = 2
 
 
 class _Turns(Struct):
@@ -94,26 +97,25 @@ def _end_older_gateway(access: Access, when: When) -> socket.socket | None:
         with suppress(ProcessLookupError):
             signal.pidfd_send_signal(end, signal.SIGTERM)
     # It closes its port at once, and then finishes its turns and saves its ledger.
-    listener = None
+    listener, stopped_at = None, time.monotonic()
     while True:
         has_ended = len(select.select(ends, [], [], 0)[0]) == len(ends)
         if listener is None and when is not When.AFTER_RUNNING_TURNS:
             with suppress(OSError):
                 listener = access.address.listen()
-        if has_ended or (listener and when is When.NOW):
+        if has_ended or (listener and time.monotonic() > stopped_at + _SAVING_SECONDS):
             return listener
         time.sleep(0.001)
 
 
 def _wait_until_idle(access: Access) -> None:
-    said = 0
-    while True:
-        running = len(access.request("/status?sessions=0", _Turns).running)
-        if not running:
-            return
-        if running != said:
-            _say_waiting(counted(running, "turn"), When.IDLE)
-            said = running
+    def running() -> int:
+        return len(access.request("/status?sessions=0", _Turns).running)
+
+    at_first = running()
+    if at_first:
+        _say_waiting(counted(at_first, "turn"), When.IDLE)
+    while running():
         time.sleep(POLL_SECONDS)
 
 

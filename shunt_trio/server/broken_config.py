@@ -28,9 +28,9 @@ from shunt_trio.wire.response import ApiError, Response
 
 T = TypeVar("T")
 
-# Claude Code shows this status at once if told not to retry. After a 400 it would send the turn
-# again with fewer features, and might keep that change.
-_STATUS = 500
+# Claude Code shows this status at once. After a 400 it would send the turn again with fewer
+# features, and might keep that change. After a 500 it would say that the trouble will pass.
+_STATUS = 424
 _DO_NOT_RETRY = (b"x-should-retry", b"false")
 _LAST_ANSWERS_SECONDS = 1
 

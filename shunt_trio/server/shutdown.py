@@ -10,6 +10,7 @@ to it, which does what HTTP cannot:
 - It sees when the command is interrupted, and then goes on serving.
 """
 
+import math
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +21,7 @@ from shunt_trio.wire.response import ApiError
 from shunt_trio.wire.stop import GREETING, SUPERSEDED, StopRequest, When
 
 POLL_SECONDS = 0.02  # between looks at the running turns, while a restart waits
+REPORT_SECONDS = 10  # between the lines that tell the command of them
 
 
 class Shutdown:
@@ -29,7 +31,8 @@ class Shutdown:
         self.when: When | None = None  # None while nobody wants the gateway to stop
         self.listener: socket.socket | None = None  # to hand over; systemd keeps its own
         self._command: socket.socket | None = None
-        self._told = ""
+        self._reported = ""
+        self._report_at = -math.inf
         self._asked = trio.Event()
 
     @property
@@ -60,6 +63,7 @@ class Shutdown:
         self._tell(SUPERSEDED)
         self._hang_up()
         self._command, self.when = command, request.when
+        self._reported, self._report_at = "", -math.inf
         self._asked.set()
 
     async def wait(self, running: Callable[[], str]) -> None:
@@ -74,12 +78,18 @@ class Shutdown:
             elif self._command_has_left():
                 self._hang_up()
                 self.when = None
-            elif requests := running():
-                self._tell(requests)
+            elif running():
+                self._report(running())
                 await trio.sleep(POLL_SECONDS)
             else:
                 return
-        self._tell(running())
+        self._report(running())
+
+    def _report(self, requests: str) -> None:
+        """Tell the command what is running, if that is news and the last line was not just now."""
+        if requests and requests != self._reported and trio.current_time() >= self._report_at:
+            self._reported, self._report_at = requests, trio.current_time() + REPORT_SECONDS
+            self._tell(requests)
 
     def _command_has_left(self) -> bool:
         try:
@@ -90,12 +100,11 @@ class Shutdown:
             return True
 
     def _tell(self, line: str) -> None:
-        if self._command and line and line != self._told:
-            self._told = line
+        if self._command:
             with suppress(OSError):
                 self._command.send(f"{line}\n".encode())
 
     def _hang_up(self) -> None:
         if self._command:
             self._command.close()
-        self._command, self._told = None, ""
+        self._command = None

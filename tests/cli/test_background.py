@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+import tempfile
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -187,6 +188,22 @@ async def test_a_restart_waits_for_a_running_turn_and_no_other_turn_fails(statio
         assert await restart.wait() == 0
         work.cancel_scope.cancel()
     assert await station.started_at() > before
+
+
+async def test_a_turn_that_slips_in_as_a_restart_begins_makes_it_wait_again(station):
+    longer_last_call = ("from shunt_trio.server import connection as c", "c.LAST_CALL_SECONDS = 2")
+    async with station.running(*patched(*longer_last_call), "run", until="listening") as gateway:
+        before = await station.started_at()  # this leaves a connection open
+        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as command:
+            command.bind(f"{folder}/reply")
+            command.listen()
+            await station.http.post("/stop", json={"when": "idle", "reply_to": f"{folder}/reply"})
+            await trio.sleep(0.1)
+            async with station.slow_turn() as answer:
+                assert await station.started_at() == before  # it accepts connections again
+                station.go_on.set()
+                assert await answer.aread() == b"".join([FIRST, *REST])
+            assert await gateway.wait() == 0
 
 
 async def test_an_interrupted_restart_is_forgotten_and_one_that_cannot_wait_ends_the_turn(station):

@@ -8,6 +8,7 @@ from tests.support import configs
 from tests.support.anthropic_api import Anthropic
 from tests.support.anthropic_streams import error, reply, thinking, tool_use
 from tests.support.claude_code import CLIENT, bash, playing, turns
+from tests.support.process import SHUNT
 
 OPUS, SONNET = "claude-opus-5-6", "claude-sonnet-5-6"
 ROUTER = configs.tiers("adaptive", capable_target=OPUS, efficient_target=SONNET)
@@ -36,6 +37,37 @@ async def test_a_resumed_session_keeps_its_model_and_its_thinking(claude, start)
         report = await claude.run_through(shunt, "More.", *arguments, env=env)
         assert list(report["modelUsage"]) == [model]
         assert b"A thought." in turns(upstream)[-1].body
+
+
+async def test_the_jobs_of_a_resumed_local_session_stay_with_the_local_model(claude, serve, launch):
+    anthropic = await serve(Anthropic())
+    local = await serve(Anthropic(lambda seen: '{"ok": true}'))
+    config = configs.upstream(anthropic.url) + configs.upstream(local.url, "local", auth="none")
+    config += ROUTER + configs.table("[[models]]", id="private", upstream_model={"local": "qwen"})
+    shunt = await launch(config)
+    judged = [{"hooks": [{"type": "prompt", "prompt": "Is this fine? $ARGUMENTS"}]}]
+    claude.start_afresh({"hooks": {"UserPromptSubmit": judged}})
+    await claude.run_through(shunt, "One.", "--model", "private")
+    local.seen.clear()
+    await claude.run_through(shunt, "Two.", "--continue")
+    classes = [seen.headers.get("x-claude-code-request-class") for seen in local.seen]
+    assert ("auxiliary" in classes, "main" in classes) == (True, True)
+    assert [seen.path for seen in anthropic.seen if "/messages" in seen.path] == []
+
+
+async def test_one_command_gives_a_turn_on_the_projects_tier_despite_a_proxy_in_the_settings(
+    claude, serve
+):
+    upstream, proxy = await serve(Anthropic()), await serve(Anthropic())
+    config = claude.home / ".config/shunt/shunt.toml"
+    config.parent.mkdir(parents=True)
+    config.write_text(configs.upstream(upstream.url) + ROUTER)
+    claude.start_afresh({"env": {"HTTP_PROXY": proxy.url}})
+    await claude.report([*SHUNT, "claude"], "One.")
+    await claude.attempt(*SHUNT, "pin", "capable", "--project")
+    await claude.report([*SHUNT, "claude"], "Two.")
+    assert [seen.model for seen in turns(upstream)] == [SONNET, OPUS]
+    assert turns(proxy) == []
 
 
 async def test_the_users_effort_for_the_capable_model_applies_to_the_router(claude, start):

@@ -11,7 +11,7 @@ import httpx
 import pytest
 import trio
 
-from tests.cli.commands import BINARY, needs, needs_binary
+from tests.cli.commands import BINARY, User, needs, needs_binary
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic
 from tests.support.anthropic_streams import frames, message
@@ -169,6 +169,28 @@ async def test_no_connection_is_refused_across_restarts(manage):
     assert len(lives) == 3
 
 
+async def test_shunt_restart_ends_the_service_when_it_is_idle_and_has_systemd_start_it(
+    manage, tmp_path
+):
+    user = User(tmp_path)
+    user.write(tmp_path / "bin/systemctl", '#!/bin/sh\necho "$@" >>"$HOME/asked"\n', 0o755)
+    env = {"PATH": str(tmp_path / "bin")}
+    async with manage("") as manager, trio.open_nursery() as nursery:
+        bind = ("--bind", manager.url.removeprefix("http://"))
+        await user.shunt("service", "install", *bind)
+
+        async def restart():
+            assert "restarted the gateway" in await user.shunt("restart", *bind, env=env)
+            nursery.cancel_scope.cancel()
+
+        nursery.start_soon(restart)
+        async with manager.service() as first:
+            assert await first.wait() == 0
+        async with manager.service():
+            await trio.sleep_forever()
+    assert (tmp_path / "asked").read_text() == "--user start shunt.socket shunt.service\n"
+
+
 async def test_a_socket_that_is_not_tcp_is_refused(manage, tmp_path):
     path = str(tmp_path / "listen")
     listener = socket.create_server(path, family=socket.AF_UNIX)
@@ -191,7 +213,7 @@ async def test_an_inherited_socket_beyond_loopback_needs_a_token(manage):
     listener.listen()
     async with manage("", listener) as manager, manager.service():
         answer = await manager.http.post("/v1/messages", json=request(), headers=headers())
-    assert answer.status_code == 500
+    assert answer.status_code == 424
     assert "server.auth: missing" in answer.json()["error"]["message"]
 
 

@@ -35,6 +35,9 @@ analysis = Analysis(
     datas=data,
     hiddenimports=hidden,
     excludes=unused,
+    # Modules are unpacked at the start. Otherwise a late import would read the binary again, and
+    # would end a running gateway once `make install` had replaced that file.
+    noarchive=True,
 )
 EXE(
     PYZ(analysis.pure),

@@ -1,11 +1,13 @@
 """dist/shunt, as on a machine that has no Python."""
 
 import json
+import shutil
 import socket
 import ssl
 from pathlib import Path
 
 import pytest
+import trio
 import trustme
 
 from tests.cli.commands import BINARY, ROOT, User, needs, needs_binary, needs_namespaces
@@ -48,6 +50,15 @@ async def test_it_serves_judged_turns_a_reload_and_its_page_in_an_empty_environm
     assert upstream.models[-1] == "little"
     for path, sign in (("/ui", "<script"), ("/metrics", "shunt_")):
         assert sign in (await shunt.http.get(path)).text
+
+
+async def test_a_running_gateway_outlives_the_replacement_of_its_binary(tmp_path, serve, launch):
+    proxy, installed = await serve(Anthropic()), Path(shutil.copy(*BINARY, tmp_path))
+    config = configs.upstream("http://provider.invalid")
+    shunt = await launch(config, command=[installed], env={"HTTP_PROXY": proxy.url})
+    await trio.Path(installed).unlink()
+    # The first turn through a proxy imports modules that the gateway has not needed so far.
+    assert (await shunt.turn(request(model=configs.EFFICIENT), headers())).status_code == 200
 
 
 async def test_every_verb_is_in_it(tmp_path):

@@ -36,7 +36,10 @@ def _period(text: str) -> float:
 
 def _period_or_days(text: str) -> float:
     """Return the Unix time at which a period began. A bare number counts as days."""
-    return _period(f"{text}d" if text.strip()[-1:].isdigit() else text)
+    try:
+        return _period(f"{float(text):f}d")
+    except ValueError:
+        return _period(text)
 
 
 def _account(text: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from shunt_trio.config.routers import public_id
 from shunt_trio.cost.miss import Cause
 from shunt_trio.cost.prices import Dollars, plus
 from shunt_trio.cost.prompt_cache import NotKept
@@ -138,8 +139,11 @@ def notes(comparison: Comparison) -> Iterator[str]:
     totals = [each.total for each in comparison.alone.values()]
     totals += [each.total for each in comparison.routed]
     for model in sorted(recorded.unpriced.union(*(total.unpriced for total in totals))):
-        name = printable(model)
-        yield f'{name} has no price: set input_price and output_price under [catalog."{name}"].'
+        name, entry = printable(model), comparison.config.models.get(public_id(model))
+        if entry and entry.router:
+            yield f"Some turns went through {name}, which is left out, so their cost is unknown."
+        else:
+            yield f'{name} has no price: set input_price and output_price under [catalog."{name}"].'
     if comparison.skipped_lines:
         yield f"Skipped lines, damaged or of no transcript: {comparison.skipped_lines:,}."
 

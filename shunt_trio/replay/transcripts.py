@@ -19,6 +19,7 @@ from shunt_trio.wire.message import DENIAL_OPENINGS, REMINDER, Block, blocks_in
 from shunt_trio.wire.rawjson import ABSENT, is_array, mend_surrogates, raw, view
 
 MAX_LINE_BYTES = 32 << 20  # no request to the API can be larger
+_LATEST_TIME = 1e11  # in the year 5138; a calendar cannot work with dates near its ends
 
 SAID = Block("text", raw("."))
 REMINDED = Block("text", raw(REMINDER))
@@ -96,11 +97,12 @@ class Line(Struct, rename="camel", gc=False):
 
     @property
     def time(self) -> float | None:
-        """When the line was written, as a Unix time. None if it does not say."""
+        """When the line was written, as a Unix time. None if it gives no likely time."""
         try:
-            return datetime.fromisoformat(self.timestamp or "").timestamp()
+            unix = datetime.fromisoformat(self.timestamp or "").timestamp()
         except (ValueError, OverflowError):
             return None
+        return unix if 0 < unix < _LATEST_TIME else None
 
     @property
     def blocks(self) -> list[Block]:

@@ -236,6 +236,19 @@ def test_it_says_how_many_turns_a_budget_would_have_stopped(options):
     assert "With claude-auto, your budget would have stopped 2 turns" in notes
 
 
+@pytest.mark.parametrize("stamp", ["0001-01-01T00:00:00Z", "9999-12-31T23:59:59Z"])
+def test_a_time_that_cannot_be_true_does_not_break_a_budget(options, stamp):
+    scribe = session().say().answer(timestamp=stamp)
+    rows, _ = options(scribe, config=TODAYS + configs.table("[budget]", week=9, month=9))
+    assert rows["claude-auto, paced"]["capable_share"] == 1
+
+
+def test_a_router_that_is_left_out_is_not_said_to_need_a_price(replay, folder):
+    session().save(folder)
+    out, _ = replay("--model", "stage", config=ADAPTIVE + STAGE)
+    assert "went through claude-auto, which is left out" in out and "catalog" not in out
+
+
 def test_it_says_when_output_is_estimated(options):
     scribe = Scribe().say().answer(text("x" * 4000), output=1, stop_reason=None)
     rows, notes = options(scribe, config=TODAYS)
@@ -366,7 +379,7 @@ def test_a_model_without_a_price_makes_the_cost_unknown(replay, folder):
     assert '[catalog."homemade"]' in out
 
 
-@pytest.mark.parametrize("since", ["2", "1.5", "2d", "36h", "1w"])
+@pytest.mark.parametrize("since", ["2", ".15e1", "2d", "36h", "1w"])
 def test_since_takes_the_whole_of_each_session_with_a_recent_turn(replay, folder, since):
     long_ago = time.time() - 10 * 86_400
     session(start=long_ago).save(folder)

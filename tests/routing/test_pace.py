@@ -89,7 +89,8 @@ async def test_a_judge_is_still_asked_off_pace_but_not_near_a_limit(used, verdic
 
 
 async def test_failures_from_before_it_came_down_do_not_take_it_up_again():
-    rig = await losing_room(0.85, "Read Read Read Bash! Bash! Read")
+    config = tiers("adaptive", recent_turn_window=8)
+    rig = await losing_room(0.85, "Read Read Read Bash! Bash! Read", config)
     assert await sources(rig, "Read Read Read Bash! Bash! Read", "text Read") == "off_pace off_pace"
 
 

@@ -1,6 +1,5 @@
+import gc
 import os
-import subprocess
-import sys
 import threading
 import time
 import zlib
@@ -16,6 +15,17 @@ from tests.support.upstream import Upstream
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection():
+    """Switch off the garbage collector while the tests are imported, which makes little garbage."""
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """Switch it on again, but spare it all the objects that the imports have made."""
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture
@@ -77,7 +87,8 @@ def launch(nursery, tmp_path_factory):
 @pytest.fixture
 def claude(tmp_path_factory):
     """The real client. A test that asks for it runs in a network namespace of its own."""
-    if not isolation.is_isolated() and (reason := claude_code.obstacle()):
+    reason = claude_code.obstacle()
+    if reason:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
     client = claude_code.ClaudeCode(tmp_path_factory.mktemp("claude"))
     yield client
@@ -89,15 +100,19 @@ def pytest_pyfunc_call(pyfuncitem):
     """The mock, the gateway and the client must share the namespace, so the whole test moves."""
     if "claude" not in pyfuncitem.fixturenames or isolation.is_isolated():
         return None
-    home = pyfuncitem.funcargs["claude"].home
-    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={home / 'run'}"]
-    inner = subprocess.run(
-        isolation.isolated(sys.executable, "-m", "pytest", *options, pyfuncitem.nodeid),
-        capture_output=True,
-        text=True,
-        cwd=pyfuncitem.config.rootpath,
-        env=scratch_env(home, PATH=claude_code.search_path()),
-    )
-    if inner.returncode:
-        pytest.fail(inner.stdout + inner.stderr, pytrace=False)
+    failure = isolation.call_isolated(lambda: _failure_of(pyfuncitem))
+    if failure is not None:
+        pytest.fail(failure, pytrace=False)
     return True
+
+
+def _failure_of(item):
+    """Run a test without this machine's variables, and return the report of its failure, if any."""
+    environ = scratch_env(item.funcargs["claude"].home, PATH=claude_code.search_path())
+    os.environ.clear()
+    os.environ.update(environ)
+    try:
+        item.runtest()
+    except BaseException:
+        return str(item.repr_failure(pytest.ExceptionInfo.from_current()))
+    return None

@@ -115,13 +115,22 @@ async def test_a_retained_target_that_is_in_use_outlasts_one_that_is_not():
     assert await sessions.source(CALM, "idle") == "llm-classifier"
 
 
+def every_store():
+    """Return each store of sessions in this process, by its `id`."""
+    return {id(each): each for each in gc.get_objects() if type(each) in (SessionTable, Pins)}
+
+
 @pytest.mark.parametrize("config", EVERY_ROUTER.values(), ids=EVERY_ROUTER)
-async def test_ten_thousand_sessions_stay_within_every_store_s_bound(config):
+async def test_a_crowd_of_sessions_stays_within_every_store_s_bound(config, monkeypatch):
+    capacity = 100  # the tests above fill the stores at their real size
+    monkeypatch.setattr("shunt_trio.routing.state.table.CAPACITY", capacity)
+    monkeypatch.setattr("shunt_trio.routing.state.pins.CAPACITY", capacity)
+    others = every_store()  # of earlier tests
     sessions, editing = Sessions(config), body("Edit")
-    await sessions.crowd(5000, body=editing)
-    await sessions.crowd(5000, "child", editing)
-    sizes = [len(each) for each in gc.get_objects() if type(each) in (SessionTable, Pins)]
-    assert max(sizes) == 2 * CAPACITY
+    await sessions.crowd(2 * capacity, body=editing)
+    await sessions.crowd(2 * capacity, "child", editing)
+    sizes = [len(store) for key, store in every_store().items() if key not in others]
+    assert max(sizes) == 2 * capacity
 
 
 @pytest.mark.parametrize("order", [(1, 2), (2, 1)], ids=["replaced", "discarded"])

@@ -21,6 +21,8 @@ _QUICKER = {
     "upstream.websocket.client.COOLDOWN_SECONDS": 0.2,
     "upstream.websocket.client.TRUSTED_SECONDS": 0.3,
     "attempts.cooldowns.NO_GZIP_SECONDS": 1,
+    # This is all that ends a stall on a WebSocket, if the client has asked for no stream.
+    "upstream.call.MIN_UNSTREAMED_SECONDS": 5,
     # Pauses this short would teach it that no refresh pays.
     "cost.pauses.ENOUGH_PAUSES": sys.maxsize,
 }

@@ -65,6 +65,14 @@ async def test_an_unstreamed_answer_that_is_cut_is_an_error_and_is_paid_for(auto
         assert await rig.shunt.metric("shunt_tokens_total", kind="input") > 0
 
 
+async def test_an_unstreamed_answer_may_be_silent_for_as_long_as_over_http(autojump_clock):
+    async with running() as rig:
+        rig.next += [sse_answer([*STREAM[:3], seconds, *STREAM[3:]]) for seconds in (590, 610)]
+        assert [(await post(rig, [PROMPT])).status for _ in range(2)] == [200, 504]
+        await trio.sleep(1)
+        assert rig.api.sockets == []
+
+
 @pytest.mark.parametrize(
     "fields",
     [

@@ -14,6 +14,7 @@ from tests.support.chatgpt import ChatGPT
 from tests.support.conversation import headers, request
 from tests.support.inprocess import InProcess
 from tests.support.openai_api import OpenAI
+from tests.support.openai_clients import BOTH
 from tests.support.prefill import StandIn, pretend_installed
 from tests.support.upstream import Upstream
 
@@ -71,6 +72,22 @@ async def test_an_example_routes_a_turn(name):
     sent = headers("session-b", "child") | {"x-task": "design"}
     received = await shunt.turn(request(messages, model), sent)
     assert (received.route, received.events[-1][0]) == (route, "message_stop")
+
+
+@pytest.mark.parametrize("name", TURNS)
+@pytest.mark.parametrize("api", BOTH, ids=repr)
+async def test_an_example_serves_a_client_of_openais_protocols(name, api):
+    _, said, _ = TURNS[name]
+    shunt, upstream = serving(name, lambda seen: said)
+    config = shunt.gateway.runtime.config
+    [model] = config.models
+    shunt.gateway.adopt(config, {model: StandIn([0.2, 0.8])})
+    history = [api.say("Go.")]
+    for id in "abc":
+        history += [api.call(id), api.result(id)]
+    heard = await api.ask(shunt, history, model=model, tools=[api.tool()])
+    assert (heard.ending, heard.text) == ("whole", "" if name == "noop" else said)
+    assert upstream.handler.refusals == []
 
 
 async def test_the_failover_example_tries_both_keys_and_then_the_other_provider():

@@ -47,6 +47,10 @@ class Writer:
         """The client's form of a stream's next whole frames."""
         return frames
 
+    def end_of_stream(self) -> bytes:
+        """The frames that must still be written when a stream has nothing more to give."""
+        return b""
+
     def rest_of_stream(self, response: Response) -> bytes:
         """The frames that end a stream which has begun, when what comes is a whole response."""
         is_stream = find(response.headers, b"content-type").startswith(EVENT_STREAM[1])

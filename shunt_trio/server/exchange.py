@@ -161,6 +161,9 @@ class Exchange:
         """Not within `attended`: the server reports a disconnect when a response is complete."""
         if self.status is None:
             return
+        last_frames = self.writer.end_of_stream() if self._is_event_stream else b""
+        if last_frames:
+            await self.write(last_frames)
         drained = 0
         with trio.move_on_after(DRAIN_SECONDS):
             while self._has_body_to_read and drained < DRAIN_BYTES:

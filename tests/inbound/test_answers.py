@@ -145,6 +145,18 @@ async def test_an_error_in_a_stream_tells_codex_whether_to_try_again(type, code)
     assert (await hear(RESPONSES, sse_answer(events))).error == {"code": code, "message": "Why."}
 
 
+@both
+async def test_a_stream_whose_last_event_is_garbled_ends_in_an_error(api):
+    events = [*frames(message("Hi."))[:-1], b'event: message_stop\ndata: {"type":"other"}\n\n']
+    assert (await hear(api, sse_answer(events))).ending == "error"
+
+
+@both
+async def test_a_call_without_an_id_is_an_error(api):
+    played = json_answer(message({"type": "tool_use", "name": "run", "input": {}}))
+    assert "not valid Messages" in (await hear(api, played, stream=False)).error["message"]
+
+
 async def test_a_stream_that_breaks_off_has_the_error_on_which_opencode_tries_again():
     heard = await hear(CHAT, sse_answer([*frames(message("Hi."))[:3], CUT]))
     assert heard.error["type"] == "server_error"

@@ -136,6 +136,14 @@ async def test_tools_that_claude_would_refuse_are_mended(api):
     ]
 
 
+async def test_a_namespaces_description_is_sent_once():
+    members = [RESPONSES.tool("a", description="A."), RESPONSES.tool("b", description="B.")]
+    space = {"type": "namespace", "name": "n", "description": "Both.", "tools": members}
+    tools = (await sent(RESPONSES, tools=[space]))["tools"]
+    described = [(tool["name"], tool["description"]) for tool in tools]
+    assert described == [("n__a", "Both.\n\nA."), ("n__b", "B.")]
+
+
 @both
 @pytest.mark.parametrize("model", [OPUS, "claude-sonnet-4-6", "claude-haiku-4-5"])
 @pytest.mark.parametrize("effort", [None, "none", "minimal", "xhigh"])
@@ -190,6 +198,15 @@ async def test_what_cannot_be_done_gets_a_400_in_openais_shape_that_names_it(api
     received = await api.post(gateway, [api.say("Go.")], **fields)
     assert (received.status, mock.seen, list(received.json())) == (400, [], ["error"])
     assert named in received.json()["error"]["message"]
+
+
+@both
+async def test_text_that_is_not_utf8_gets_a_400(api):
+    gateway, mock = door()
+    body = json.dumps({"model": OPUS, api.history_field: [api.say("Caf?")]}).encode()
+    received = await gateway.request("POST", api.path, body.replace(b"?", b"\xe9"))
+    assert (received.status, mock.seen) == (400, [])
+    assert "UTF-8" in received.json()["error"]["message"]
 
 
 def _steps(api):

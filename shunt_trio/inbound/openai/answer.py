@@ -80,6 +80,8 @@ class Block:
         opening, members = view(data, _Opening), view(data, Object)
         if opening is None or members is None:
             raise _UNREADABLE
+        if opening.type == "tool_use" and not (opening.id and opening.name):
+            raise _UNREADABLE
         self.type, self.id, self.name = opening.type, opening.id, opening.name
         self.first_piece = opening.text or opening.thinking
         self.pieces: list[str] = []  # of its text, its thinking or its arguments
@@ -144,6 +146,10 @@ class AnswerWriter(Writer, ABC):
                 self._fail(error)
         written, self._frames = b"".join(self._frames), []
         return written
+
+    def end_of_stream(self) -> bytes:
+        """Return an error, unless the answer has had its ending."""
+        return self.events(_UNFINISHED.frame())
 
     def whole(self, response: Response) -> Response:
         """Return the client's response for a message, an error or a stream that was held."""

@@ -66,6 +66,15 @@ def decode(data: rawjson.Json, shape: type[T], where: str) -> T:
     return decoded
 
 
+def require_utf8(fields: dict[str, Raw]) -> None:
+    """Raise a 400 for bytes that are not UTF-8, which a string that stays `Raw` may hide."""
+    for name, value in fields.items():
+        try:
+            str(value, "utf-8")
+        except UnicodeDecodeError:
+            raise ApiError(400, f"`{printable(name)}` is not valid UTF-8") from None
+
+
 def decode_fields(fields: dict[str, Raw], shape: type[T]) -> T:
     """Decode the fields of a request as `shape`, but for the large ones, which are read apart."""
     small = {name: value for name, value in fields.items() if name not in _LARGE_FIELDS}

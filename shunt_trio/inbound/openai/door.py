@@ -19,7 +19,7 @@ from shunt_trio.config.routers import public_id
 from shunt_trio.inbound.openai import chat_request, responses_request
 from shunt_trio.inbound.openai.answer import AnswerWriter
 from shunt_trio.inbound.openai.chat_answer import ChatWriter
-from shunt_trio.inbound.openai.content import text_blocks
+from shunt_trio.inbound.openai.content import require_utf8, text_blocks
 from shunt_trio.inbound.openai.history import MARKER, Step, messages_of
 from shunt_trio.inbound.openai.options import Asked, options_of
 from shunt_trio.inbound.openai.reasoning import MAX_REMEMBERED_BYTES, Memory
@@ -79,6 +79,7 @@ class _Door(Protocol):
                 head, (Request.parse(body) if known else Request(fields, body)).checked()
             )
 
+        require_utf8(fields)
         asked, memory = self._read_fields(fields), Memory(self._answers, conversation)
         start = sum([step.count for step in known])
         steps = known + self._read_steps(asked.items, start, client, memory)

@@ -64,6 +64,7 @@ class StepBuilder:
         self._is_first = is_first
         self._system: list[Object] = []
         self._results: list[Object] = []
+        self._last_success: Object | None = None  # among the results
         self._said: list[Object] = []
         self._unanswered: dict[str, deque[Object]] = {}  # calls, by the client's id
         self._first_call: int | None = None  # its place in `answer`
@@ -105,6 +106,8 @@ class StepBuilder:
             result["content"] = first_text if first_text and len(blocks) == 1 else blocks
         if first_text and self._has_failed(call, first_text):
             result["is_error"] = True
+        else:
+            self._last_success = result
         self._results.append(result)
 
     def _has_failed(self, call: Object, text: Raw) -> bool:
@@ -119,12 +122,12 @@ class StepBuilder:
         blocks = blocks_of(content)
         self._note_mode(blocks)
         first_text = blocks[0].get("text") if blocks else None
-        if self._results and first_text and self._client.introduces_result_media(first_text):
-            hosts = [result for result in self._results if "is_error" not in result]
-            if hosts:  # Claude takes only text in a failed result
-                hosts[-1]["content"] = _as_blocks(hosts[-1].get("content", [])) + blocks
-                return
-        self._said += blocks
+        host = self._last_success  # Claude takes only text in a failed result.
+        if host and first_text and self._client.introduces_result_media(first_text):
+            host["content"] = _as_blocks(host.get("content", []))
+            host["content"] += blocks
+        else:
+            self._said += blocks
 
     def add_instructions(self, content: Raw) -> None:
         """Add a `system` or `developer` message."""

@@ -6,9 +6,9 @@ can be given back to the client in the form that it expects.
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from shunt_trio.config.dialects import Mend
 from shunt_trio.inbound.openai.content import Object, decode, is_given, unsupported
@@ -22,6 +22,7 @@ from shunt_trio.wire.response import ApiError
 WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 
 _MAX_CACHED_BYTES = 512 << 10
+_MAX_NAME = 1024
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 
 
@@ -39,7 +40,7 @@ class _Offer(Struct):
     """A tool, or the choice of one. Chat Completions nests the details, and Responses does not."""
 
     type: str = "function"
-    name: str = ""
+    name: Annotated[str, Meta(max_length=_MAX_NAME)] = ""
     namespace: str | None = None
     description: str | None = None
     parameters: Raw = ABSENT
@@ -124,7 +125,9 @@ def _function(offer: _Offer, group: _Offer) -> Object:
     details = offer.details
     if not details.name:
         raise ApiError(400, "tools: each tool needs a `name`")
-    descriptions = filter(None, (group.description, details.description))
+    # What a namespace says of itself is given once, with its first tool.
+    introduction = group.description if offer is group.tools[0] else None
+    descriptions = filter(None, (introduction, details.description))
     is_free_form = offer.type == "custom"
     schema = _free_form(details) if is_free_form else as_parameters(details.parameters, Mend.NONE)
     if not schema:

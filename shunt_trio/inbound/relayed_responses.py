@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from shunt_trio.config.resolved import SERVICE_TIERS, Config
 from shunt_trio.config.routers import public_id
 from shunt_trio.inbound import other_paths
+from shunt_trio.inbound.carried import without_carried
 from shunt_trio.inbound.protocol import Arrival, Head, Protocol, Writer
 from shunt_trio.routing.base import Decision, Plan, Turn
 from shunt_trio.routing.dispatch import Dispatcher
@@ -57,6 +58,7 @@ def is_relayed(model: str, config: Config) -> bool:
 
 def relayed(head: Head, request: Request, path: str = RESPONSES) -> Arrival:
     """Return the turn that relays `request` to `path` at its upstream."""
+    request = without_carried(request)
     hints, target = _hints(head.headers), head.target(path)
     return Arrival(request, hints, head.headers, target, RelayWriter(), RESPONSES_API, _plan)
 

@@ -8,7 +8,7 @@ import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.anthropic_streams import text
+from tests.support.anthropic_streams import text, thinking
 from tests.support.configs import OPUS, table, upstream
 from tests.support.gateway import gateway_with
 from tests.support.openai_clients import ADAPTIVE, BOTH, CHAT, PNG, RESPONSES, door
@@ -282,6 +282,14 @@ async def test_beside_the_codex_table_only_routers_and_claude_ids_are_translated
     gateway, mock = gateway_with(RELAYING, _answer)
     await RESPONSES.post(gateway, "Go.", model=model)
     assert (mock.seen[0].url.host, "input" in mock.seen[0].json) == (host, host == "openai")
+
+
+async def test_a_session_that_moves_to_a_relayed_model_leaves_claudes_thinking_behind():
+    history = [RESPONSES.say("Go.")]
+    history += (await RESPONSES.ask(door(lambda seen: [thinking("Hm."), "ok"])[0], history)).items
+    gateway, mock = gateway_with(RELAYING, _answer)
+    await RESPONSES.post(gateway, history, model="gpt-x")
+    assert mock.seen[0].json["input"] == [history[0], history[2]]
 
 
 async def test_other_paths_are_relayed_with_their_model_and_only_a_compaction_is_billed():

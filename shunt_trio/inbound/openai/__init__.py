@@ -10,7 +10,7 @@ from there on it is a turn like any other. Its answer is translated back on the 
 | `history`, `content`, `tools`, `options` | Build the parts of a Messages request, for both |
 | `answer` | Follows a Messages answer, streamed or whole, block by block |
 | `responses_answer`, `chat_answer`, `errors` | Write that answer, or an error, in one protocol |
-| `reasoning`, `store` | Keep what the model must see again, but the client has no place for |
+| `reasoning`, `store` | Keep what the model must see again, but a Chat client cannot send back |
 
 `upstream/translate` goes the other way, and lends its knowledge of names, schemas and errors.
 """

@@ -19,8 +19,8 @@ from shunt_trio.config.routers import public_id
 from shunt_trio.inbound.openai import chat_request, responses_request
 from shunt_trio.inbound.openai.answer import AnswerWriter
 from shunt_trio.inbound.openai.chat_answer import ChatWriter
-from shunt_trio.inbound.openai.content import require_utf8, text_blocks
-from shunt_trio.inbound.openai.history import MARKER, Step, messages_of
+from shunt_trio.inbound.openai.content import decode, require_utf8, text_blocks
+from shunt_trio.inbound.openai.history import Step, marked, messages_of
 from shunt_trio.inbound.openai.options import Asked, options_of
 from shunt_trio.inbound.openai.reasoning import MAX_REMEMBERED_BYTES, Memory
 from shunt_trio.inbound.openai.responses_answer import ResponsesWriter
@@ -33,7 +33,7 @@ from shunt_trio.wire import rawjson
 from shunt_trio.wire.clients import CLIENTS, OTHER, Client
 from shunt_trio.wire.headers import CREDENTIALS, JSON, Headers, bare_credential, find
 from shunt_trio.wire.hints import COMPACTION, Hints, digest
-from shunt_trio.wire.message import blocks_in, string
+from shunt_trio.wire.message import Block, string
 from shunt_trio.wire.parse_cache import ParseCache, count_known, split_after
 from shunt_trio.wire.request import Buffer, Request, read_object
 from shunt_trio.wire.response import ApiError
@@ -170,7 +170,7 @@ def _system(asked: Asked, opening: Step) -> list[Raw]:
 
 
 def _first_text(system: list[Raw]) -> Raw:
-    return blocks_in(rawjson.raw(system[:1]))[0].text if system else rawjson.ABSENT
+    return decode(system[0], Block, "system").text if system else rawjson.ABSENT
 
 
 def _messages_body(asked: Asked, system: list[Raw], steps: list[Step], hints: Hints) -> Buffer:
@@ -181,7 +181,7 @@ def _messages_body(asked: Asked, system: list[Raw], steps: list[Step], hints: Hi
     """
     is_cached = bool(hints.session or asked.tools.definitions) and not hints.request_class
     if is_cached and system:
-        system = [*system[:-1], rawjson.edit(system[-1], cache_control=MARKER)]
+        system = [*system[:-1], marked(system[-1])]
     fields = {"messages": messages_of(steps, is_cached=is_cached), **options_of(asked)}
     if system:
         fields["system"] = system

@@ -29,12 +29,11 @@ from msgspec import Raw, Struct
 from shunt_trio.inbound.openai.content import Object, blocks_of
 from shunt_trio.wire.clients import Client
 from shunt_trio.wire.edits import as_reminder
-from shunt_trio.wire.message import THINKING, content_of, string, with_blocks
-from shunt_trio.wire.rawjson import edit, raw, view
+from shunt_trio.wire.message import THINKING, string
+from shunt_trio.wire.rawjson import raw, view
 from shunt_trio.wire.response import ApiError
 
-MARKER = {"type": "ephemeral"}
-
+_MARKER = b',"cache_control":{"type":"ephemeral"}'
 _CONTINUE = {"type": "text", "text": "Continue."}
 _NO_RESULT = "The call was interrupted, and has no result."
 _BYTES_A_STEP = 600  # in memory, beside its text
@@ -187,6 +186,14 @@ def call_input(arguments: str) -> object:
     return Raw(text)
 
 
+def marked(value: Raw, closing: bytes = b"}") -> Raw:
+    """Return a block with a cache marker, which goes before the `closing` that ends `value`.
+
+    This is only for JSON that was written here, whose spacing is known.
+    """
+    return Raw(b"".join((memoryview(value)[: -len(closing)], _MARKER, closing)))
+
+
 def messages_of(steps: list[Step], *, is_cached: bool) -> list[Raw]:
     """Return the messages of a history, with markers for the prompt cache if it `is_cached`.
 
@@ -197,8 +204,6 @@ def messages_of(steps: list[Step], *, is_cached: bool) -> list[Raw]:
     end = len(messages)
     for step in reversed(steps[-2:] if is_cached else []):
         if step.messages:
-            *blocks, last = content_of(messages[end - 1])
-            marked = [*blocks, edit(last, cache_control=MARKER)]
-            messages[end - 1] = with_blocks(messages[end - 1], marked)
+            messages[end - 1] = marked(messages[end - 1], closing=b"}]}")
         end -= len(step.messages)
     return messages

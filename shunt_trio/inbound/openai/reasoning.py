@@ -1,36 +1,17 @@
-"""Blocks that the model must see again but that OpenAI's protocols have no form for.
+"""Keeps the blocks that a model must see again but a Chat Completions client cannot send back.
 
-These are signed thinking, and the calls and results of a web search. Over Responses the client
-carries them, in the `encrypted_content` of a reasoning item. Over Chat Completions nothing of the
-kind comes back, so the gateway keeps them in memory.
+These are signed thinking, and the calls and results of a web search. A Responses client carries
+them itself; see `inbound/carried.py`.
 """
 
 from collections.abc import Hashable
 
+from shunt_trio.inbound.carried import VISIBLE
 from shunt_trio.inbound.openai.content import Object
 from shunt_trio.inbound.openai.store import Store
-from shunt_trio.upstream.translate.names import pack, unpack
 from shunt_trio.wire.rawjson import encode, view
 
 MAX_REMEMBERED_BYTES = 32 << 20
-
-_CARRIED = "shunt-blocks1."
-_VISIBLE = ("text", "tool_use", "tool_result")
-
-
-def to_carry(blocks: list[Object]) -> str:
-    """Return `blocks` as the text of an `encrypted_content`. It is encoded, not encrypted."""
-    return _CARRIED + pack(encode(blocks))
-
-
-def carried_in(text: str) -> list[Object]:
-    """Return the blocks in an `encrypted_content`, or none if it is OpenAI's own or damaged."""
-    if not text.startswith(_CARRIED):
-        return []
-    blocks = view(unpack(text.removeprefix(_CARRIED)), list[Object]) or []
-    types = [block.get("type") for block in blocks]
-    is_sound = all(isinstance(type, str) and type not in _VISIBLE for type in types)
-    return blocks if is_sound else []
 
 
 class Memory:
@@ -43,7 +24,7 @@ class Memory:
     def keep(self, blocks: list[Object]) -> None:
         """Remember a whole answer, unless the client will send all of it back anyway."""
         key = self._key(blocks)
-        if key and any(block["type"] not in _VISIBLE for block in blocks):
+        if key and any(block["type"] not in VISIBLE for block in blocks):
             outline = [{"type": "tool_use"} if b["type"] == "tool_use" else b for b in blocks]
             data = encode(outline)
             self._store.put(key, data, len(data))

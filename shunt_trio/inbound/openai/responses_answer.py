@@ -4,10 +4,11 @@ Items come in the order of the blocks, so a client that sends them back restores
 Neighbouring text blocks, which Claude makes around each citation, become one message.
 """
 
+from shunt_trio.inbound.carried import to_carry
 from shunt_trio.inbound.openai.answer import CUT_SHORT, AnswerWriter, Block
 from shunt_trio.inbound.openai.content import Object
 from shunt_trio.inbound.openai.options import Asked
-from shunt_trio.inbound.openai.reasoning import Memory, to_carry
+from shunt_trio.inbound.openai.reasoning import Memory
 from shunt_trio.inbound.openai.tools import WEB_SEARCH, free_form_text
 from shunt_trio.upstream.translate.events import StopReason
 from shunt_trio.upstream.translate.options import present

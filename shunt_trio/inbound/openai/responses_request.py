@@ -4,10 +4,11 @@ import re
 
 from msgspec import Raw, Struct
 
+from shunt_trio.inbound.carried import carried_in
 from shunt_trio.inbound.openai.content import decode, decode_fields, is_given, unsupported
 from shunt_trio.inbound.openai.history import Step, StepBuilder, call_input
 from shunt_trio.inbound.openai.options import Asked, Common, Format, TokenLimit, refuse_fields
-from shunt_trio.inbound.openai.reasoning import Memory, carried_in
+from shunt_trio.inbound.openai.reasoning import Memory
 from shunt_trio.inbound.openai.tools import model_name, read_tools
 from shunt_trio.wire.clients import Client
 from shunt_trio.wire.rawjson import ABSENT, is_string, raw

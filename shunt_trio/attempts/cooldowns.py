@@ -9,6 +9,10 @@ conversation leaves none. Nothing is ever ruled out by a cooldown. It only chang
 | All accounts of a backend, and the upstream named the time | The chain's other backends |
 | All backends of a tier, and the failures are of a kind that lasts | The router's other tier |
 
+A refusal that seems to be about a credential may be about one model only: a costly one, say, for
+which the balance is too low. To leave a backend or a tier costs money or quality, so the last two
+rows apply only to a model that was itself refused. To find that out costs one refused call.
+
 An answer ends the cooldowns that covered it. One more kind is put on an upstream that has refused
 gzip: its requests go uncompressed until that cooldown runs out. All of them outlive a reload, but
 not a restart.
@@ -25,6 +29,7 @@ from shunt_trio.config.upstreams import Account, Upstream
 from shunt_trio.upstream.failures import Concern, Failure, Kind
 
 MAX_COOLDOWNS = 4096  # The oldest go first.
+MAX_REFUSED_BACKENDS = 16  # that one cooldown names
 # A limit may be lifted early, and to find that out costs only one refused call.
 MAX_SECONDS = 3600
 NO_GZIP_SECONDS = 3600  # By then the machine may be on another network.
@@ -61,6 +66,7 @@ class Cooldown(Struct, frozen=True):
     is_stated: bool  # The upstream has said when it will be back.
     moves_turns: bool  # It is worth changing tier for.
     is_unauthorized: bool = False  # The key or login was refused, which the user must mend.
+    refused: tuple[str, ...] = ()  # the ids of the backends on which the failure was met
 
 
 def subjects(backend: Backend, account: Account | None, caller: bytes) -> dict[Concern, Subject]:
@@ -110,8 +116,18 @@ class Cooldowns:
         """Every cooldown that has not run out."""
         return (entry for entry in self._table.items() if entry[1].until > now)
 
-    def begin(self, subject: Subject, failure: Failure, now: float, *, moves_turns: bool) -> None:
-        """Put a cooldown on `subject`. One that has longer to run is not cut short."""
+    def begin(
+        self, subject: Subject, backend: Backend, failure: Failure, now: float, *, moves_turns: bool
+    ) -> None:
+        """Put a cooldown on `subject`, after `failure` on `backend`.
+
+        An earlier one that has longer to run is not cut short, unless only the new one moves turns.
+        """
+        earlier = self._table.pop(subject, None)
+        if earlier and earlier.until <= now:
+            earlier = None
+        # A limit goes on moving turns when a judge or a background job meets it again.
+        moves_turns = moves_turns or bool(earlier and earlier.moves_turns and failure.will_last)
         cooldown = Cooldown(
             since=now,
             until=now + seconds_after(failure),
@@ -119,10 +135,11 @@ class Cooldowns:
             moves_turns=moves_turns,
             is_unauthorized=failure.kind is Kind.UNAUTHORIZED,
         )
-        earlier = self._table.pop(subject, cooldown)
-        if earlier.until > cooldown.until:
+        if earlier and earlier.until > cooldown.until and (earlier.moves_turns or not moves_turns):
             cooldown = replace(earlier, since=now)
-        self._table[subject] = cooldown
+        others = [each for each in earlier.refused if each != backend.id] if earlier else []
+        refused = (*others, backend.id)[-MAX_REFUSED_BACKENDS:]
+        self._table[subject] = replace(cooldown, refused=refused)
         if len(self._table) > MAX_COOLDOWNS:
             del self._table[next(iter(self._table))]
 

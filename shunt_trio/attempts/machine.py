@@ -6,7 +6,7 @@ apply. Each yields attempts, and returns how its level has failed, or None once 
 | Level | Goes on after |
 |---|---|
 | The same account | No connection, outside a pool; a refusal of a login's token or of gzip, once |
-| The next account | A failure that concerns the account or its credential |
+| The next account | A failure that concerns the account or its credential; any rate limit |
 | The same backend, without the media | A refusal of media that no other tier is left to take |
 | The next backend | Any failure but a request that is at fault, or an answer that is paid for |
 | The other tier | What `tiers` lists |
@@ -127,23 +127,20 @@ class Attempts:
 
     def reason_to_avoid(self, target: ModelId, tiers: Tiers) -> Source | None:
         """Why the turn should not start on `target`, which is one of `tiers`."""
-        turn, chain = self._turn, self._config.chain(target)
-        is_cooling = self._pools.is_out(chain, turn.hints.credential, self._clock())
+        turn = self._turn
+        chain, other = self._config.chain(target), self._config.chain(tiers.other(target))
+        is_cooling = self._pools.is_better_left(chain, other, turn.hints.credential, self._clock())
         rules = OtherTier(turn, tiers, self._config, self._state)
         return rules.reason_to_avoid(target, is_cooling=is_cooling)
 
     def _either_tier(self, decision: Decision, tiers: Tiers) -> _Steps:
-        other = tiers.other(decision.target)
-        reason = self.reason_to_avoid(decision.target, tiers)
-        is_avoided = reason and not self.reason_to_avoid(other, tiers)
-        if (is_avoided or not self._affords(decision.target)) and self._affords(other):
-            decision, other = decision.moved_to(other, reason or Source.FALLBACK), decision.target
-        self.decision = decision
+        """Try the tier that is best to start on, and then the other if there is a reason to."""
         if decision.has_failed:  # Its held answer was an error, so the target has been tried.
             failed = self._last_word
         else:
-            request = self._turn.request
-            failed = yield from self._target(decision, request, has_other_tier=True)
+            decision = self.decision = self._to_start_with(decision, tiers)
+            failed = yield from self._target(decision, self._turn.request, has_other_tier=True)
+        other = tiers.other(decision.target)
         if failed is None or not self._affords(other):
             return failed
         rules = OtherTier(self._turn, tiers, self._config, self._state)
@@ -156,6 +153,15 @@ class Attempts:
         rules.both_failed()
         self.decision = decision
         return failed
+
+    def _to_start_with(self, decision: Decision, tiers: Tiers) -> Decision:
+        """Return `decision`, or one for the other tier if it is known that only that can serve."""
+        other = tiers.other(decision.target)
+        reason = self.reason_to_avoid(decision.target, tiers)
+        is_avoided = reason and not self.reason_to_avoid(other, tiers)
+        if (is_avoided or not self._affords(decision.target)) and self._affords(other):
+            return decision.moved_to(other, reason or Source.FALLBACK)
+        return decision
 
     def _target(
         self,
@@ -208,7 +214,9 @@ class Attempts:
             if failure is None:
                 return None
             self._failed.append(Failed(backend, failure))
-            if not upstream.is_pool or failure.concern not in _OF_THE_ACCOUNT:
+            # Each account has rate limits of its own, even those that bind only some requests.
+            is_accounts = failure.concern in _OF_THE_ACCOUNT or failure.kind is Kind.RATE_LIMIT
+            if not (upstream.is_pool and is_accounts):
                 return Failed(backend, failure)
             refusals.append(failure)
             facts.append(Rotated(upstream.name, _ROTATIONS.get(failure.kind, Rotation.RATE_LIMIT)))
@@ -264,7 +272,7 @@ class Attempts:
             # A login may be renewed at any moment, by its client or by `shunt login`.
             is_renewable = failure.kind is Kind.UNAUTHORIZED and upstream.auth != "api_key"
             moves_turns = failure.will_last and self._is_work and not is_renewable
-            pools.cooldowns.begin(subject, failure, now, moves_turns=moves_turns)
+            pools.cooldowns.begin(subject, backend, failure, now, moves_turns=moves_turns)
 
     def _affords(self, target: ModelId) -> bool:
         return not all(map(self._turn.wallet.bars, self._config.chain(target)))

@@ -64,11 +64,15 @@ def _keep_later(table: dict[K, V], key: K, new: V) -> None:
         del table[next(iter(table))]
 
 
-def _is_stated(cooldown: Cooldown) -> bool:
-    return cooldown.is_stated
+def _is_stated(cooldown: Cooldown, backend: Backend) -> bool:
+    return cooldown.is_stated and backend.id in cooldown.refused
 
 
-def _moves_turns(cooldown: Cooldown) -> bool:
+def _moves_turns(cooldown: Cooldown, backend: Backend) -> bool:
+    return cooldown.moves_turns and backend.id in cooldown.refused
+
+
+def _is_likely_to_refuse(cooldown: Cooldown, backend: Backend) -> bool:
     return cooldown.moves_turns
 
 
@@ -88,22 +92,35 @@ class Pools:
             return chain
         return sorted(chain, key=lambda each: self._is_covered(each, caller, now, _is_stated))
 
-    def is_out(self, chain: Sequence[Backend], caller: bytes, now: float) -> bool:
-        """Whether every account of every backend has lately failed in a way that lasts."""
+    def is_better_left(
+        self, chain: Sequence[Backend], other: Sequence[Backend], caller: bytes, now: float
+    ) -> bool:
+        """Whether a turn should start on the `other` tier's chain, because `chain` is cooling down.
+
+        That is so if every account of every backend in `chain` has lately failed in a way that
+        lasts, and `other` is not likely to fail for the same reason.
+        """
         if not self.cooldowns:
             return False
-        return all(self._is_covered(backend, caller, now, _moves_turns) for backend in chain)
+        if not all(self._is_covered(each, caller, now, _moves_turns) for each in chain):
+            return False
+        return not all(self._is_covered(each, caller, now, _is_likely_to_refuse) for each in other)
 
     def _is_covered(
-        self, backend: Backend, caller: bytes, now: float, counts: Callable[[Cooldown], bool]
+        self,
+        backend: Backend,
+        caller: bytes,
+        now: float,
+        counts: Callable[[Cooldown, Backend], bool],
     ) -> bool:
         """Whether each enabled account of `backend` has a cooldown that `counts`."""
         accounts = self.list_accounts(backend.upstream)
         enabled: list[Account | None] = [each for each in accounts if not each.disabled]
-        return all(
-            any(map(counts, self.cooldowns.covering(backend, account, caller, now)))
-            for account in enabled or [None]
-        )
+        for account in enabled or [None]:
+            covering = self.cooldowns.covering(backend, account, caller, now)
+            if not any(counts(cooldown, backend) for cooldown in covering):
+                return False
+        return True
 
     def accounts(
         self, backend: Backend, session: bytes, threshold: float, now: float

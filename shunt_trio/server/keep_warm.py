@@ -241,8 +241,8 @@ class KeepWarm:
             each.failure and each.failure.concern is not Concern.CONVERSATION
             for each in record.attempts
         )
-        chain = record.config.chain(chosen)
-        is_out = self._around.pools.is_out(chain, turn.hints.credential, turn.now)
+        chain, other = record.config.chain(chosen), record.config.chain(record.target)
+        is_out = self._around.pools.is_better_left(chain, other, turn.hints.credential, turn.now)
         return chosen if has_failed or is_out else record.target
 
     def _size(self) -> int:
@@ -331,10 +331,12 @@ class KeepWarm:
             return False  # A reload has changed the router.
         target = kept.target if kept.target in targets else targets[0]
         tiers = dispatcher.tiers(kept.key.model)
-        can_fall_back = tiers and target in tiers and tiers.other(target) in targets
-        if tiers and can_fall_back and pools.is_out(config.chain(target), kept.credential, now):
-            target = tiers.other(target)
-        backend = pools.in_order(config.chain(target), kept.credential, now)[0]
+        chain = config.chain(target)
+        if tiers and target in tiers and tiers.other(target) in targets:
+            other = config.chain(tiers.other(target))
+            if pools.is_better_left(chain, other, kept.credential, now):
+                chain = other
+        backend = pools.in_order(chain, kept.credential, now)[0]
         if backend.id != kept.warming.backend.id:
             return False
         threshold = config.server.pool.hard_threshold

@@ -106,7 +106,7 @@ class Api:
         if failed and (failed.error or failed.success is False):
             is_translated = bool(stamper and failures.overflow(body))
             reply.failure = failures.of_hidden_error(
-                body, backend, call.request.messages, is_translated=is_translated
+                body, backend, call.request, is_translated=is_translated
             )
             return
         reply.whole_usage = usage_of(body, Usage())

@@ -23,6 +23,7 @@ from shunt_trio.upstream.error_body import MAX_MESSAGE_CHARS, ErrorBody
 from shunt_trio.wire.headers import JSON, UNIFIED, Headers, back_in, find
 from shunt_trio.wire.message import Message
 from shunt_trio.wire.needs import Need, media_in
+from shunt_trio.wire.request import Request
 from shunt_trio.wire.response import ERROR_TYPES, TOO_LONG, ApiError, OverBudget, Response
 
 SHORT_LIMIT_SECONDS = 60  # a client waits out a rate limit that is no longer than this
@@ -41,9 +42,9 @@ class Kind(StrEnum):
     FORBIDDEN = auto()  # the key or login is known, and may not do this
     NO_CREDIT = auto()
     QUOTA = auto()  # a limit that lasts for longer than a client waits
-    RATE_LIMIT = auto()  # a limit that passes within a minute
+    RATE_LIMIT = auto()  # a limit that passes within a minute, or that the client can get around
     SERVER_ERROR = auto()
-    TIMEOUT = auto()  # no response headers came in time
+    TIMEOUT = auto()  # no response headers came in time, or the upstream says that it gave up
     NO_CONNECTION = auto()  # so nothing was sent
     DISCONNECTED = auto()  # the connection broke before any response
     OVER_BUDGET = auto()  # the gateway's own refusal
@@ -184,7 +185,7 @@ def of_broken_answer(error: bytes, *, is_garbled: bool = False) -> Failure:
 
 
 def of_refusal(
-    refusal: Response, backend: Backend, messages: list[Message], *, is_verbatim: bool = False
+    refusal: Response, backend: Backend, request: Request, *, is_verbatim: bool = False
 ) -> Failure:
     """The failure that a response with an error status stands for.
 
@@ -202,7 +203,7 @@ def of_refusal(
         error = translate_error(refusal.status, body)
         retry_after = [pair for pair in refusal.headers if pair[0] == b"retry-after"]
         response = Response(error.status, [JSON, *retry_after], error.body(), error)
-    return _classify(Response(meant, refusal.headers, body), response, backend, messages)
+    return _classify(Response(meant, refusal.headers, body), response, backend, request)
 
 
 # What a server says that has read a gzipped body as if it were plain, or could not inflate it.
@@ -225,14 +226,14 @@ def may_be_about_gzip(refusal: Response, gzip: Gzip) -> bool:
 
 
 def of_hidden_error(
-    body: bytes, backend: Backend, messages: list[Message], *, is_translated: bool = False
+    body: bytes, backend: Backend, request: Request, *, is_translated: bool = False
 ) -> Failure:
     """The failure that an error inside a 200 stands for."""
     said, meant = ErrorBody(body), meant_status(None, body)
     as_meant = response = Response(meant, [JSON], body)
     if is_translated or _hidden_cause(said) or not said.has_error_member:
         response = Response.error(translate_error(meant, body))
-    return _classify(as_meant, response, backend, messages)
+    return _classify(as_meant, response, backend, request)
 
 
 _LOST_SOCKET_CODES = {"previous_response_not_found", "websocket_connection_limit_reached"}
@@ -249,7 +250,7 @@ def needs_new_socket(error: bytes, refusal: Response | None, *, is_continued: bo
 
 
 def _classify(
-    refusal: Response, for_client: Response, backend: Backend, messages: list[Message]
+    refusal: Response, for_client: Response, backend: Backend, request: Request
 ) -> Failure:
     """`refusal` is the upstream's response, with the status that it stands for."""
     status, said = refusal.status, ErrorBody(refusal.body)
@@ -258,10 +259,10 @@ def _classify(
     if for_client.status in (400, 413) and overflow(for_client.body):
         kind, concern = Kind.TOO_LONG, Concern.CONVERSATION
     elif status == 429:
-        kind, concern, retry_in = _limit(said, refusal.headers)
+        kind, concern, retry_in = _limit(said, refusal.headers, is_fast=_is_fast(request, backend))
     else:
         kind, concern = _kind_of(status, said, backend)
-        media = _media_refused(status, message, messages)
+        media = _media_refused(status, message, request.messages)
     if media:  # The model is there for any other history.
         kind = Kind.NOT_FOUND if kind is Kind.UNAVAILABLE else kind
         concern = Concern.CONVERSATION
@@ -276,6 +277,8 @@ def _kind_of(status: int, said: ErrorBody, backend: Backend) -> tuple[Kind, Conc
         return Kind.SERVER_ERROR, Concern.ACCOUNT
     if status == 401:
         return Kind.UNAUTHORIZED, Concern.CREDENTIAL
+    if status == 408:
+        return Kind.TIMEOUT, Concern.REQUEST
     if status == 402:
         return Kind.NO_CREDIT, Concern.CREDENTIAL
     if status == 403 and _is_flagged(said):
@@ -305,23 +308,37 @@ def _is_flagged(said: ErrorBody) -> bool:
     return quotes_the_prompt or said.is_web_page or bool(_FLAGGED_WORDS.search(words))
 
 
-_SUBSCRIPTION_WIDE = (b"five_hour", b"seven_day", b"overage")
+_SUBSCRIPTION_WINDOWS = (b"five_hour", b"seven_day")  # One model's window has a longer name.
+_SUBSCRIPTION_WIDE = (*_SUBSCRIPTION_WINDOWS, b"overage")
 _PLAN_LIMITS = {"subscription_sharing_usage_limit_exceeded", "usage_limit_reached"}
 _QUOTA_WORDS = re.compile(r"usage limit|per.day|daily (limit|quota)|weekly.*limit", re.IGNORECASE)
 
 
-def _limit(said: ErrorBody, headers: Headers) -> tuple[Kind, Concern, float | None]:
-    """What a 429 means, and in how many seconds the limit is lifted."""
+def _is_fast(request: Request, backend: Backend) -> bool:
+    """Whether `backend` was asked for fast mode. A model that is known to lack it never is."""
+    has_fast_mode = backend.is_claude and (backend.catalog is None or backend.catalog.fast)
+    return bool(has_fast_mode) and request.get("speed", str) == "fast"
+
+
+def _limit(
+    said: ErrorBody, headers: Headers, *, is_fast: bool
+) -> tuple[Kind, Concern, float | None]:
+    """What a 429 means, and in how many seconds the limit is lifted.
+
+    Fast mode and a long context have limits of their own, and the model is there for any other
+    request. A client that is told so goes on at the standard speed, or compacts.
+    """
     retry_in = back_in(headers)
+    has_rejected = not find(headers, UNIFIED + b"status").startswith(b"allowed")
+    claim = find(headers, UNIFIED + b"representative-claim") if has_rejected else b""
+    if "required for long context" in _own_words(said):
+        return Kind.RATE_LIMIT, Concern.CONVERSATION, retry_in
+    if is_fast and not claim.startswith(_SUBSCRIPTION_WINDOWS):
+        return Kind.RATE_LIMIT, Concern.REQUEST, retry_in
     is_plans = bool(_PLAN_LIMITS.intersection(said.codes))
     if retry_in is None and (is_plans or _QUOTA_WORDS.search(_own_words(said))):
         retry_in = _resets_in(said)
-    has_rejected = not find(headers, UNIFIED + b"status").startswith(b"allowed")
-    claim = find(headers, UNIFIED + b"representative-claim")
-    if is_plans or (has_rejected and claim in _SUBSCRIPTION_WIDE):
-        concern = Concern.CREDENTIAL
-    else:
-        concern = Concern.ACCOUNT
+    concern = Concern.CREDENTIAL if is_plans or claim in _SUBSCRIPTION_WIDE else Concern.ACCOUNT
     is_long = retry_in is not None and retry_in > SHORT_LIMIT_SECONDS
     return Kind.QUOTA if is_long else Kind.RATE_LIMIT, concern, retry_in
 
@@ -377,6 +394,8 @@ _SPENT_WORDS = re.compile(
 )
 # Google and xAI refuse a key with a 400.
 _BAD_KEY_WORDS = re.compile("API key not valid|pass a valid API key|Incorrect API key")
+# Anthropic may refuse a revoked login with a 403, on which Claude Code renews it as on a 401.
+_REVOKED_WORDS = re.compile("OAuth (access )?token has been revoked")
 _MINIMAX_CODES = {1002: 429, 1039: 429, 1004: 401, 2049: 401, 1008: 402, 2056: 429, 2013: 400}
 _ALIASES = {422: 400, 498: 429}  # a request that does not validate; Groq's full flex tier
 _is_code = re.compile(r"[\w.-]{1,64}", re.ASCII).fullmatch
@@ -406,6 +425,8 @@ def meant_status(status: int | None, body: bytes) -> int:
     if is_spent and status in (None, 400, 403, 429, 500):
         return 402
     if status in (None, 400) and _BAD_KEY_WORDS.search(words):
+        return 401
+    if status == 403 and _REVOKED_WORDS.search(words):
         return 401
     if status == 413 and "rate_limit_exceeded" in codes:
         return 429

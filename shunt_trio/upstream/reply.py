@@ -90,13 +90,13 @@ class Events:
         if not self.has_failed:
             return None
         monitor, translator = self.monitor, self._translator
-        backend, messages = self._backend, self._call.request.messages
+        backend, request = self._backend, self._call.request
         if translator and translator.reported:
             reported = translator.reported
-            return failures.of_hidden_error(reported, backend, messages, is_translated=True)
+            return failures.of_hidden_error(reported, backend, request, is_translated=True)
         if translator or monitor.ending is Ending.UPSTREAM_CUT:
             return failures.of_broken_stream(monitor.error)
-        return failures.of_hidden_error(monitor.error, backend, messages)
+        return failures.of_hidden_error(monitor.error, backend, request)
 
     async def read_opening(self) -> Failure | None:
         """Read on to the first block, and return the error if one comes before it.

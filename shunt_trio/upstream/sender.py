@@ -122,7 +122,7 @@ async def _receive(
     else:
         refusal = await _read_refusal(incoming, call)
         reply.failure = failures.of_refusal(
-            refusal, backend, call.request.messages, is_verbatim=api.relays_errors_verbatim
+            refusal, backend, call.request, is_verbatim=api.relays_errors_verbatim
         )
         if failures.may_be_about_gzip(refusal, reply.gzip):
             reply.failure = replace(reply.failure, may_be_about_gzip=True)

@@ -33,8 +33,8 @@ def visited(mock):
 @pytest.mark.parametrize(
     ("plays", "hosts", "status", "named"),
     [
-        *(((code, 200), "ab", 200, "b") for code in (401, 402, 403, 404, 429, 500, 503, 529)),
-        *(((code, 200), "a", code, "a") for code in (200, 400, 408, 413, 422)),
+        *(((code, 200), "ab", 200, "b") for code in (401, 402, 403, 404, 408, 429, 503, 529)),
+        *(((code, 200), "a", code, "a") for code in (200, 400, 413, 422)),
         ((Answer(b"", 307, {"location": "http://b/"}), 200), "a", 307, "a"),
         ((REFUSED, 200), "aaab", 200, "b"),
         ((httpx.ConnectTimeout("slow"), 200), "aaab", 200, "b"),

@@ -11,6 +11,9 @@ their requests look the same. Only the answers tell them apart:
 | There has been neither | Not known. One-hour cache markers suggest a subscription |
 
 A guess may steer the router. It never reaches the ledger, and never makes a budget refuse a turn.
+
+A client renews its token every few hours, and a user can choose either kind of marker. So a session
+in which the markers have misled is remembered, and its next token is not misjudged in the same way.
 """
 
 import time
@@ -26,7 +29,7 @@ from shunt_trio.cost.prices import Payer
 from shunt_trio.cost.subscription import Subscription
 from shunt_trio.text import dollars
 from shunt_trio.wire.headers import Headers
-from shunt_trio.wire.hints import Hints, account_of
+from shunt_trio.wire.hints import Hints, account_of, digest
 from shunt_trio.wire.markers import LONG_LIFE, cache_life
 from shunt_trio.wire.request import Request
 
@@ -47,7 +50,10 @@ class Subscriber(NamedTuple):
 
 
 class Memory(Protocol):
-    """What earlier answers have shown. A login is known by the digest of its token."""
+    """What earlier answers have shown. A login is known by the digest of its token.
+
+    The same table holds the kind that a session's markers turned out to mean, under another digest.
+    """
 
     def login_kind(self, token: bytes) -> LoginKind | None:
         """Return how the login is billed, or None if no answer has shown that yet."""
@@ -95,7 +101,7 @@ class Wallet:
         payer = self._known_payer(backend)
         if payer is not None:
             return payer
-        if cache_life(self._request) == LONG_LIFE:
+        if self._guessed_kind() is LoginKind.SUBSCRIPTION:
             return self._subscriptions_payer(backend)
         return self._keys_payer
 
@@ -199,8 +205,31 @@ class Wallet:
             kind = self._memory.login_kind(token) or LoginKind.CONSOLE
         else:
             return
-        self._memory.keep_login_kind(token, kind)
-        self.tokens.add(token)
+        self._keep_login_kind(token, kind)
+        # Sub-agents and side requests have other markers than the main conversation.
+        hints = self._hints
+        is_main = hints.session and not hints.delegated and not hints.is_side(self._request)
+        if is_proof and is_main and self._guessed_kind() is not kind:
+            self._keep_login_kind(self._markers_in_session, kind)
+
+    def _keep_login_kind(self, key: bytes, kind: LoginKind) -> None:
+        self._memory.keep_login_kind(key, kind)
+        self.tokens.add(key)
+
+    def _guessed_kind(self) -> LoginKind:
+        """Return the kind that a login is taken for until it has been answered."""
+        return self._memory.login_kind(self._markers_in_session) or self._kind_by_markers
+
+    @cached_property
+    def _kind_by_markers(self) -> LoginKind:
+        """The kind of login that usually has the request's cache markers."""
+        is_long = cache_life(self._request) == LONG_LIFE
+        return LoginKind.SUBSCRIPTION if is_long else LoginKind.CONSOLE
+
+    @property
+    def _markers_in_session(self) -> bytes:
+        """The key under which memory has what such markers have meant in this session."""
+        return digest(self._hints.session + self._kind_by_markers.encode())
 
     def _known_payer(self, backend: Backend) -> Payer | None:
         """Return who would pay, or None for a login that has not been answered yet."""

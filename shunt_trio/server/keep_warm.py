@@ -117,11 +117,12 @@ class KeepWarm:
     def turn_ended(self, record: TurnRecord) -> float:
         """End a conversation's pause and start its next. Return the dollars that refreshes spared.
 
-        A turn that the API did not accept does neither.
+        A turn that the API did not accept does neither. Nor does one that the model has refused
+        for safety: the gateway must not send that prompt again under the user's key.
         """
         turn, served = record.turn, record.served
         cached = next(iter(record.facts(Cached)), None)
-        if served is None:
+        if served is None or served.stop_reason == "refusal":
             return 0.0
         is_compaction = turn.hints.request_class == b"compaction" and served.is_whole
         if not cached and not is_compaction:

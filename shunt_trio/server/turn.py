@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from shunt_trio import clock
 from shunt_trio.attempts.machine import Attempts
+from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import public_id
 from shunt_trio.cost.wallet import Wallet
 from shunt_trio.inbound.protocol import Arrival, Protocol
@@ -41,7 +42,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
         visitor = gateway.visitor(exchange, config)
         if arrival.hints.folder and visitor.is_trusted:  # A project's pin holds from turn one.
             learn_folder(gateway, arrival.hints)
-        turn = _turn(gateway, exchange, arrival, visitor)
+        turn = _turn(gateway, config, exchange, arrival, visitor)
 
         # Plan, and admit. Nothing has been called or written before these checks.
         visitor.require_model(turn.model)
@@ -122,7 +123,9 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
                     gateway.parse_cache.keep((turn.hints.session, turn.hints.agent), turn.request)
 
 
-def _turn(gateway: Gateway, exchange: Exchange, arrival: Arrival, visitor: Visitor) -> Turn:
+def _turn(
+    gateway: Gateway, config: Config, exchange: Exchange, arrival: Arrival, visitor: Visitor
+) -> Turn:
     """The request as routers see it."""
     hints, request, now = arrival.hints, arrival.request, clock.now()
     wallet = Wallet(
@@ -134,7 +137,7 @@ def _turn(gateway: Gateway, exchange: Exchange, arrival: Arrival, visitor: Visit
         is_guest=visitor.is_guest,
         may_spend=arrival.may_spend,
     )
-    asked, config = public_id(request.model), gateway.runtime.config
+    asked = public_id(request.model)
     return Turn(
         model_to_serve(asked, hints, arrival.headers, config, gateway.ledger),
         hints,

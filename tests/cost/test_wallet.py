@@ -106,6 +106,30 @@ async def test_a_subscription_that_looked_like_a_console_sign_in_goes_up_at_the_
     assert await paid_and_covered(rig) == (0, rig.billing.total)
 
 
+async def test_a_renewed_token_keeps_a_subscriber_with_short_markers_on_the_capable_tier():
+    rig = Rig(ADAPTIVE)
+    rig.api.headers = limit_headers(h5=(0.1, 4 * HOUR))
+    for step in ("", "text"):
+        await signed_in(rig, step, token="old", marker=MARKER)
+    assert (await signed_in(rig, "text text", token="new", marker=MARKER)).route[0] == OPUS
+
+
+async def test_a_renewed_token_does_not_move_a_console_sign_in_with_long_markers_up(autojump_clock):
+    rig = Rig(ADAPTIVE)
+    for step in ("", "text"):
+        await signed_in(rig, step, token="old")
+    await trio.sleep(2 * HOUR)
+    assert (await signed_in(rig, "text text", token="new")).route[0] == SONNET
+
+
+async def test_a_session_that_changes_from_a_subscription_to_the_console_comes_down_at_once():
+    rig = Rig(ADAPTIVE)
+    await signed_in(rig)
+    await signed_in(rig, marker=MARKER, more={"x-claude-code-agent-id": "a"})
+    await signed_in(rig, marker=MARKER, more={"x-claude-code-request-class": "auxiliary"})
+    assert (await signed_in(rig, "text", **CONSOLE)).route[0] == SONNET
+
+
 async def test_behind_a_proxy_that_drops_the_headers_the_config_names_a_subscription():
     proxy = upstream("http://proxy", "proxy", claude_login="subscription")
     rig = Rig(NO_MONEY + table("[server]", default_provider="proxy") + proxy + ADAPTIVE)

@@ -225,6 +225,20 @@ async def test_a_turn_that_was_accepted_and_then_interrupted_is_kept_warm(
     assert rig.has_read_its_cache
 
 
+async def test_a_prompt_that_the_model_refused_is_never_sent_again(warm, autojump_clock):
+    def refused(seen):
+        usage = rig.billing.charge(seen.json, [], workspace_of(seen)).usage
+        return sse_answer(frames(message([], usage=usage) | {"stop_reason": "refusal"}))
+
+    rig = warm()
+    await rig.work()
+    rig.answer = refused
+    await rig.work("text")
+    rig.answer = "ok"
+    await trio.sleep(700)
+    assert [len(seen.json["messages"]) for seen in rig.refreshes] == [1, 1]
+
+
 @pytest.mark.parametrize(
     "answer",
     [error(400), error(529), CUT, after(1000, "ok")],

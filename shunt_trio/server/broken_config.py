@@ -49,7 +49,7 @@ class BrokenConfig(Generic[T]):
         """Return what `load` gives once the config is mended, or None if told to stop first."""
         self._report(error)
         connections = Connections(self._answer)
-        connections.settings.keep_alive_max_requests = 0  # each request then has its own look
+        connections.close_after_each_request()  # each request then has its own look
         with trio.open_signal_receiver(signal.SIGHUP, signal.SIGINT, signal.SIGTERM) as signals:
             async with trio.open_nursery() as clients:
                 with self._waiting:

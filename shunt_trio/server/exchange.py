@@ -18,7 +18,7 @@ Scope = dict[str, Any]
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
-
+AsgiApp = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 PEER = "peer"  # the key of a connection's `Peer` in ASGI's `state`
 

@@ -14,7 +14,8 @@ import trio
 
 from shunt_trio.report.log import log
 from shunt_trio.server.app import App
-from shunt_trio.server.connection import LAST_CALL_SECONDS, Connections
+from shunt_trio.server.client_socket import LAST_CALL_SECONDS
+from shunt_trio.server.connection import Connections
 from shunt_trio.server.control import describe_running
 from shunt_trio.server.faults import keep_running
 from shunt_trio.server.gateway import Gateway

@@ -191,7 +191,7 @@ async def test_a_restart_waits_for_a_running_turn_and_no_other_turn_fails(statio
 
 
 async def test_a_turn_that_slips_in_as_a_restart_begins_makes_it_wait_again(station):
-    longer_last_call = ("from shunt_trio.server import connection as c", "c.LAST_CALL_SECONDS = 2")
+    longer_last_call = ("import shunt_trio.server.client_socket as c", "c.LAST_CALL_SECONDS = 2")
     async with station.running(*patched(*longer_last_call), "run", until="listening") as gateway:
         before = await station.started_at()  # this leaves a connection open
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as command:

@@ -14,12 +14,8 @@ import pytest
 import trio
 import trio.testing
 
-from shunt_trio.server.connection import (
-    BODY_IDLE_SECONDS,
-    IDLE_SECONDS,
-    STALLED_SECONDS,
-    Connections,
-)
+from shunt_trio.server.client_socket import BODY_IDLE_SECONDS, IDLE_SECONDS, STALLED_SECONDS
+from shunt_trio.server.connection import Connections
 from shunt_trio.server.exchange import DRAIN_SECONDS
 from tests.support import configs
 from tests.support.anthropic_streams import frames, message
@@ -183,6 +179,31 @@ async def test_pipelined_requests_are_answered_in_order(site):
     stream = await site.send(post(NOOP) + post(b"{") + post(NOOP, b"connection: close"))
     answers = (await read_until(stream)).split(b"HTTP/1.1 ")[1:]
     assert [answer[:3] for answer in answers] == [b"200", b"400", b"200"]
+
+
+async def test_a_body_in_tiny_chunks_is_read_whole(site):
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in NOOP + b" " * 100)
+    stream = await site.send(head(b"transfer-encoding: chunked") + chunks + b"0\r\n\r\n")
+    assert b"msg_noop_" in await read_until(stream, b"msg_noop_")
+
+
+async def test_the_answer_to_head_has_no_body_and_its_connection_goes_on(site):
+    asked = head(start=b"HEAD /health HTTP/1.1") + post(NOOP, b"connection: close")
+    first, second = (await read_until(await site.send(asked))).split(b"HTTP/1.1 200")[1:]
+    assert first.endswith(b"\r\n\r\n") and b"msg_noop_" in second
+
+
+async def test_a_connection_is_idle_only_from_the_end_of_its_last_request(site, mock_clock):
+    stream = await site.send(b"")
+    for _ in range(3):
+        await trio.testing.wait_all_tasks_blocked()
+        mock_clock.jump(IDLE_SECONDS - 1)
+        await trio.testing.wait_all_tasks_blocked()
+        await stream.send_all(post(NOOP))
+        assert b"msg_noop_" in await read_until(stream, b"msg_noop_")
+    await trio.testing.wait_all_tasks_blocked()
+    mock_clock.jump(IDLE_SECONDS)
+    assert b"HTTP/1.1" not in await read_until(stream)
 
 
 async def test_headers_that_never_end_lose_their_connection(site, mock_clock):

@@ -101,7 +101,7 @@ HOUR_LONG = {"marker": MARKER | {"ttl": "1h"}}
         (ADAPTIVE, LOGIN, {"model": OPUS}, "needs an API key"),
         (ADAPTIVE, {}, HOUR_LONG, "one-hour cache"),
         (ADAPTIVE, {"user-agent": "claude-cli/2 (external, sdk-cli)"}, {}, "`-p` run"),
-        (ADAPTIVE, {"user-agent": "Anthropic/Python"}, {}, "only Claude Code"),
+        (ADAPTIVE, {"user-agent": "Anthropic/Python"}, {}, "covers other clients only"),
         (ADAPTIVE, {}, {"compaction": {}}, "such settings"),
         (table("[budget]", day=0.001) + ADAPTIVE, {}, {}, "budget was used up"),
     ],

@@ -76,7 +76,7 @@ class TurnRecord(Struct):
             return None
         for fact in reversed(self.turn.facts):
             if type(fact) is Attempted and fact.usage and fact.caller is Caller.CLIENT:
-                return fact
+                return fact if fact.status < 300 else None
         return None
 
     @property

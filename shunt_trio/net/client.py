@@ -50,7 +50,10 @@ class Oversized(Cut):
 class _Outgoing(httpx.AsyncByteStream):
     """A body that moves the call's deadline on as the transport takes it."""
 
-    def __init__(self, parts: Sequence[memoryview], wait_limits: WaitLimits) -> None:
+    def __init__(
+        self, parts: Sequence[memoryview], wait_limits: WaitLimits, on_sent: Callable[[], None]
+    ) -> None:
+        self._on_sent = on_sent
         self.deadline = trio.move_on_after(wait_limits.upload)
         self.is_sent = False
         self._has_begun = False
@@ -66,6 +69,7 @@ class _Outgoing(httpx.AsyncByteStream):
                 self._has_begun = True
                 yield part[at : at + _SLICE_BYTES]  # type: ignore[misc]
         self.is_sent = True
+        self._on_sent()
         self.deadline.relative_deadline = self._wait_limits.headers
 
 
@@ -219,11 +223,15 @@ class HttpClient:
         body: Sequence[memoryview] = (),
         wait_limits: WaitLimits = _ENDLESS,
         method: str = "GET",
+        on_sent: Callable[[], None] = lambda: None,
     ) -> Incoming:
-        """Raises `httpx.TransportError` or `TooSlow`."""
+        """Send a request, and return its response. Raises `httpx.TransportError` or `TooSlow`.
+
+        `on_sent` is called when the whole body has been sent.
+        """
         transport = self.transport_for(network)
         url = _url(address)
-        size, outgoing = sum(map(len, body)), _Outgoing(body, wait_limits)
+        size, outgoing = sum(map(len, body)), _Outgoing(body, wait_limits, on_sent)
         length = [(b"content-length", b"%d" % size)] if size or method != "GET" else []
         request = httpx.Request(
             method,

@@ -28,6 +28,8 @@ LINGER_SECONDS = 1
 MAX_OPENING_BYTES = 64 << 10
 MAX_OPENING_SECONDS = 5
 
+AT_WORK_SECONDS = 1  # An upstream that has not refused a request by then has begun to answer it.
+
 _NOTHING_YET = Response(0, [], b"")
 
 
@@ -160,6 +162,7 @@ class Reply(Struct):
     token: Secret | None = None  # of the login that the request was signed with
     gzip: Gzip = Gzip.NOT_USED  # how the request was sent
     received: bytearray | None = None  # the upstream's body so far, if the call keeps answers
+    sent_at: float = math.inf  # when the upload ended, by trio's clock
     whole_usage: Usage | None = None  # of an answer that is not streamed to the client
 
     @property
@@ -184,6 +187,21 @@ class Reply(Struct):
         if self.events:
             return self.events.monitor.stop_reason
         return stop_reason_of(self.response.body)
+
+    def note_sent(self) -> None:
+        """Note that the upstream has been sent the whole request."""
+        self.sent_at = trio.current_time()
+
+    def give_up(self) -> bool:
+        """Note that no response is waited for any more, and return whether that costs money.
+
+        A refusal comes quickly. So an upstream that has been silent for a while is at work, and
+        its prompt is counted as an estimate.
+        """
+        if self.estimate_tokens is None or trio.current_time() - self.sent_at < AT_WORK_SECONDS:
+            return False
+        self.whole_usage = self.with_prompt(Usage())
+        return True
 
     def usage_of(self, events: Events) -> Usage:
         """What `events` cost. A stream that failed before any content costs what it reported."""

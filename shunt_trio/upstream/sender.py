@@ -24,6 +24,7 @@ from shunt_trio.wire.response import ApiError, Response
 from shunt_trio.wire.usage import Usage
 
 MAX_ERROR_BYTES = 1 << 20
+GIVEN_UP = 499  # in place of a status, for an attempt that was cancelled before its response
 
 
 class Sender:
@@ -40,7 +41,8 @@ class Sender:
         """Make the attempt, and give its reply. Leaving the block closes the upstream call.
 
         It appends an `Attempted` to the call's facts however the block ends, unless the attempt
-        was cancelled before any response. It raises `ApiError` for a request that cannot be sent.
+        was cancelled before it could cost anything. It raises `ApiError` for a request that cannot
+        be sent.
         """
         backend = attempt.backend
         if attempt.account and backend.upstream.logins:  # Each login has its own reasoning.
@@ -64,6 +66,8 @@ class Sender:
             yield reply
         finally:
             status = incoming.status if incoming else reply.failure and reply.failure.status
+            if not status and reply.give_up():
+                status = GIVEN_UP
             if status:
                 call.facts.append(_fact(reply, attempt, sent, began, seconds, status))
             if incoming:
@@ -95,6 +99,7 @@ class Sender:
                 upload.body,
                 call.wait_limits,
                 call.method,
+                reply.note_sent,
             )
         except LoginError as error:
             reply.failure = failures.of_credential(error.status, error.message, backend)

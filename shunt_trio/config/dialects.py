@@ -66,6 +66,7 @@ class Dialect(Struct, frozen=True):
     # Its fields on Chat Completions.
     limit_field: str = "max_tokens"
     limit_takes_window: bool = False  # it refuses a turn if prompt and limit do not both fit
+    cuts_prompts: bool = False  # it drops the start of a prompt that is too long, and says nothing
     system_role: str = "user"  # of a system message in the middle of the history
     effort_field: Literal["reasoning_effort", "reasoning"] = "reasoning_effort"
     thinking_switch: bool = False  # `thinking` turns it on and off
@@ -318,6 +319,7 @@ _ROWS = (
             )
         },
         schemas=Mend.REFS,
+        cuts_prompts=True,
     ),
     Dialect(
         "vllm",

@@ -165,3 +165,28 @@ async def test_an_answer_that_is_not_streamed_and_is_cut_is_estimated(autojump_c
     cut = Answer([b'{"content": [', CUT], 200, {"content-type": "application/json"})
     turn = await send(gateway(cut), "gpt", stream=False)
     assert (turn["cost"], turn["estimated"]) == (pytest.approx(0.1, rel=0.01), True)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_call_that_is_left_while_the_model_works_costs_its_prompt(stream, autojump_clock):
+    turn = await send(gateway(HANG), "responses", stream=stream)
+    assert (turn["status"], turn["estimated"]) == (499, True)
+    assert turn["cost"] == pytest.approx(0.1, rel=0.01)
+
+
+async def test_a_call_that_is_left_at_once_costs_nothing(autojump_clock):
+    shunt = gateway(HANG)
+    async with shunt.open("POST", "/v1/messages", request(model="responses"), headers()):
+        await trio.sleep(0.5)
+    assert (await shunt.get("/status")).json()["paid"] == 0
+
+
+@pytest.mark.parametrize(("read", "ending"), [(2050, "error"), (60_000, "message_stop")])
+async def test_an_answer_to_a_prompt_that_ollama_has_cut_ends_in_an_error(read, ending):
+    usage = data({"choices": [], "usage": {"prompt_tokens": read, "completion_tokens": 2}})
+    answer = sse_answer([chunk(content="Sure."), chunk("stop"), usage, DONE])
+    config = upstream("http://localhost:11434/v1", kind="openai_chat", auth="none")
+    shunt, _ = gateway_with(config, playing(lambda seen: answer))
+    received = await shunt.turn(request(history("", TASK), "qwen3-coder"))
+    assert received.events[-1][0] == ending
+    assert (b"OLLAMA_CONTEXT_LENGTH" in received.body) == (ending == "error")

@@ -22,6 +22,7 @@ from shunt_trio.upstream.translate.think_tags import TAGS
 from shunt_trio.upstream.translate.tools import Tool, Toolbox
 from shunt_trio.upstream.translate.translator import Translation
 from shunt_trio.wire.message import THINKING, Block
+from shunt_trio.wire.needs import media_in
 from shunt_trio.wire.rawjson import encode_large, raw
 from shunt_trio.wire.request import Request
 
@@ -31,8 +32,12 @@ def to_chat(request: Request, backend: Backend) -> Translation:
     body = encode_large(chat_request(request, backend, toolbox, ids), request.size)
     estimate = estimate_tokens(request, toolbox.tools)
 
+    # The estimate is far too rough for images, and may be three times too high for odd text.
+    is_checked = backend.dialect.cuts_prompts and not media_in(request.messages)
+    least_prompt = estimate // 3 if is_checked else 0
+
     def translator() -> ChatTranslator:
-        return ChatTranslator(Answer(request, toolbox, ids, backend.owner, estimate))
+        return ChatTranslator(Answer(request, toolbox, ids, backend.owner, estimate), least_prompt)
 
     return Translation("/chat/completions", [], body, translator)
 

@@ -77,6 +77,8 @@ class _Chunk(Struct, gc=False):
 
 _CHUNK = Decoder(_Chunk)
 
+SMALLEST_CUT_PROMPT = 1024  # Ollama cuts a prompt to half its window, which is at least 2,048.
+
 
 class _Slot:
     """A call's place in `tool_calls`. Arguments can come before the name does."""
@@ -99,8 +101,10 @@ class _Slot:
 
 
 class ChatTranslator(Translator):
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: Answer, least_prompt: int = 0) -> None:
+        """An upstream that reports fewer prompt tokens than `least_prompt` has cut the prompt."""
         super().__init__(answer)
+        self._least_prompt = least_prompt
         self._reason: StopReason | None = None
         self._slots: dict[int | None, _Slot] = {}
         self._latest: ToolCall | None = None
@@ -129,6 +133,12 @@ class ChatTranslator(Translator):
             return
         for slot in self._slots.values():
             slot.vacate()
+        read = self.answer.usage.prompt
+        if SMALLEST_CUT_PROMPT <= read < self._least_prompt:
+            raise Unfinished(
+                f"read only {read} tokens of a much longer prompt, so its answer cannot be trusted."
+                " Give the model a larger window, which for Ollama is OLLAMA_CONTEXT_LENGTH"
+            )
         self.answer.finish(reason)
 
     def _implied_reason(self) -> StopReason | None:

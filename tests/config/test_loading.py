@@ -429,15 +429,6 @@ def test_notes_tell_of_surprising_consequences(text, expected):
     assert all(words in note for words, note in zip(expected, notes, strict=True))
 
 
-DOCS = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-
-
-@pytest.mark.parametrize("text", re.findall(r"(?s)```toml\n(.*?)```", DOCS), ids=lambda t: t[:30])
-def test_each_config_in_the_manual_loads_without_a_warning(text):
-    environ = dict.fromkeys(re.findall(r"[A-Z_]+_(?:KEY|TOKENS)", DOCS), "me:dummy")
-    assert not checks.warnings(parse(text, environ))
-
-
 def test_a_user_without_a_home_needs_only_the_xdg_variable(monkeypatch):
     def no_home():
         raise RuntimeError

@@ -25,20 +25,22 @@ from shunt_trio.config.tables import Table, describe, keys_of, tag, unwrap
 
 ENVIRONMENT = {
     "SHUNT_CONFIG": "The config file, unless `--config` names one.",
-    "XDG_CONFIG_HOME, XDG_STATE_HOME, XDG_CACHE_HOME": "In place of ~/.config, ~/.local/state and"
-    " ~/.cache.",
+    "XDG_CONFIG_HOME, XDG_STATE_HOME, XDG_CACHE_HOME": "The folders to use in place of ~/.config,"
+    " ~/.local/state and ~/.cache.",
     "HTTPS_PROXY, HTTP_PROXY, NO_PROXY": "The proxy for upstreams that are not on loopback.",
-    "ALL_PROXY": "Stands in for the first two, if it is an http or https URL.",
+    "ALL_PROXY": "The proxy to use if HTTPS_PROXY or HTTP_PROXY is not set. It must be an http or"
+    " https URL.",
     "NODE_EXTRA_CA_CERTS": "Certificates to trust as well as the system's.",
     "SSL_CERT_FILE": "Certificates to trust in place of the system's.",
-    "CLAUDE_CONFIG_DIR": "In place of ~/.claude, for transcripts and Claude Code's settings.",
+    "CLAUDE_CONFIG_DIR": "Where Claude Code keeps transcripts and settings, if not ~/.claude.",
     "NO_COLOR": "If not empty, `shunt status` uses no colour.",
 }
 FILES = {
     "~/.config/shunt/shunt.toml": "The config. Without it, a built-in one applies.",
     "~/.config/shunt/shunt.env": "Keys and tokens, as NAME=value lines, beside the config. The"
-    " gateway reads it at each load. The environment beats it.",
-    "~/.local/state/shunt/ledger.sqlite": "The ledger. It holds no text of a conversation.",
+    " gateway reads it at each load. A variable in the gateway's environment overrides it.",
+    "~/.local/state/shunt/ledger.sqlite": "The record of what each turn cost. It holds no text of a"
+    " conversation.",
     "~/.local/state/shunt/chatgpt-plan/NAME.json": "A login from `shunt login`, with its tokens.",
     "~/.local/state/shunt/project-pins.json": "The tiers set with `shunt pin --project`.",
     "~/.local/state/shunt/gateway-PORT.log": "The log of a gateway that runs in the background"
@@ -47,7 +49,8 @@ FILES = {
     "~/.local/state/shunt/owner-secret": "What tells the gateway's owner from other users, where"
     " the system cannot, as on macOS.",
     "~/.cache/shunt": "The settings that `shunt claude` hands to Claude Code.",
-    "~/.config/systemd/user/shunt.service, shunt.socket": "From `shunt service install`.",
+    "~/.config/systemd/user/shunt.service, shunt.socket": "The systemd units that"
+    " `shunt service install` writes.",
 }
 SIGNALS = {
     "SIGHUP": "Reload the config, as saving it does. A broken one is refused.",
@@ -66,9 +69,12 @@ REFERENCES = {
     "$${": "The characters `${`.",
 }
 CONFIG = (
-    "A TOML file, by default ~/.config/shunt/shunt.toml. The gateway takes it up when it is saved,"
-    " and goes on with the last good one if it has an error, such as an unknown key. `shunt check`"
-    " tests it. Any string may hold these references:"
+    "The config is a TOML file, by default ~/.config/shunt/shunt.toml. It replaces"
+    " the built-in config completely, so start from the one that `shunt init` writes,"
+    " and test it with `shunt check`. When you save it, the next turn uses it. If it"
+    " has an error, such as an unknown key, the gateway keeps the last good config."
+    " This page gives each key with its default value. Any string may hold these"
+    " references:"
 )
 
 _GLYPHS = {"\\": r"\e", "-": r"\-", "'": r"\(aq", '"': r"\(dq", "~": r"\(ti", "^": r"\(ha"}
@@ -188,7 +194,7 @@ def section(
     title = ", ".join([title, *tags])
     yield f'.SS "{roff(title)}"'
     if table in seen:
-        yield roff(f"As {seen[table]}.")
+        yield roff(f"It has the same keys as {seen[table]}.")
         return
     seen[table] = f"`{title}`" + (f" under `{parent}`" if "=" in parent else "")
     if table is not File:

@@ -104,7 +104,9 @@ def build_parser() -> ArgumentParser:
         " key, shunt.env gets a line for that key and a token that guards it",
     )
     init.add_argument(
-        "--force", action="store_true", help="replace the config; shunt.env is only added to"
+        "--force",
+        action="store_true",
+        help="replace a config that exists; shunt.env keeps all its lines",
     )
 
     login = verb(
@@ -116,15 +118,23 @@ def build_parser() -> ArgumentParser:
     logout = verb("logout", "revoke a login's tokens, and remove them from this machine")
     for each in (login, logout):
         each.add_argument(
-            "provider", metavar="PROVIDER", nargs="?", default=PLAN, help=f"only {PLAN}"
+            "provider",
+            metavar="PROVIDER",
+            nargs="?",
+            default=PLAN,
+            help=f"the plan; there is only {PLAN}",
         )
         each.add_argument(
             "--name",
             type=_account,
             default=DEFAULT_LOGIN,
-            help=f"tells several logins apart (default: {DEFAULT_LOGIN})",
+            help=f"a name for this login, if you have several (default: {DEFAULT_LOGIN})",
         )
-    login.add_argument("--issuer", metavar="URL", help="for tests: a stand-in on loopback")
+    login.add_argument(
+        "--issuer",
+        metavar="URL",
+        help="for tests: sign in at this address on loopback, and not at OpenAI",
+    )
 
     env = verb(
         "env",
@@ -155,7 +165,7 @@ def build_parser() -> ArgumentParser:
         action="store_true",
         help="start as plain `claude` would: on your usual model, and even if no gateway answers",
     )
-    claude.add_argument("args", metavar="ARG", nargs="*", help="passed to claude as it is")
+    claude.add_argument("args", metavar="ARG", nargs="*", help="arguments for claude")
 
     for name, agent in (("codex", "Codex CLI"), ("opencode", "opencode")):
         launcher = verb(
@@ -165,9 +175,11 @@ def build_parser() -> ArgumentParser:
             " ANTHROPIC_API_KEY is set, that key goes to upstreams that have none of their own.",
             binds=True,
         )
-        launcher.add_argument("args", metavar="ARG", nargs="*", help=f"passed to {name} as it is")
+        launcher.add_argument("args", metavar="ARG", nargs="*", help=f"arguments for {name}")
 
-    status = verb("status", "show what the running gateway has done and saved", binds=True)
+    status = verb(
+        "status", "show the gateway's config, your limits and your recent sessions", binds=True
+    )
     status.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
     pin = verb(
@@ -177,17 +189,26 @@ def build_parser() -> ArgumentParser:
         " day without a turn. Inside Claude Code, type `!shunt pin capable`.",
         binds=True,
     )
-    pin.add_argument("tier", choices=("capable", "efficient", "auto"), help="where its turns go")
+    pin.add_argument(
+        "tier",
+        choices=("capable", "efficient", "auto"),
+        help="`capable` is the stronger model, `efficient` the cheaper one, and `auto` removes the"
+        " pin",
+    )
     pin.add_argument(
         "session",
         metavar="SESSION",
         nargs="?",
         default="",
-        help="the start of its id, or its project (default: $CLAUDE_CODE_SESSION_ID, else the one"
-        " recent session of this folder)",
+        help="the session's project, or the start of its id (default: $CLAUDE_CODE_SESSION_ID,"
+        " else the one recent session of this folder)",
     )
     pin.add_argument(
-        "--for", dest="seconds", metavar="TIME", type=_seconds, help="such as 30m, 2h or 1d"
+        "--for",
+        dest="seconds",
+        metavar="TIME",
+        type=_seconds,
+        help="remove the pin after this long, such as 30m, 2h or 1d",
     )
     pin.add_argument(
         "--project",
@@ -206,13 +227,13 @@ def build_parser() -> ArgumentParser:
         metavar="TIME",
         type=_period,
         default="7d",
-        help="`today`, or a time such as 12h (default: 7d)",
+        help="the period to show: `today`, or a length of time such as 12h (default: 7d)",
     )
     usage.add_argument(
         "--by",
         choices=("day", "project", "model", "session", "cause"),
         default="day",
-        help="what a row is (default: day); cause shows what the money was spent on",
+        help="how to group the turns (default: day); `cause` shows what the money was spent on",
     )
     usage.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
@@ -228,8 +249,8 @@ def build_parser() -> ArgumentParser:
         metavar="SESSION",
         nargs="?",
         default="",
-        help="the start of its id, or its project (default: $CLAUDE_CODE_SESSION_ID, else this"
-        " folder's session that is in use, else its latest)",
+        help="the session's project, or the start of its id (default: $CLAUDE_CODE_SESSION_ID,"
+        " else this folder's session that is in use, else its latest)",
     )
     why.add_argument("--json", action="store_true", help="print JSON, with every turn")
 
@@ -246,7 +267,7 @@ def build_parser() -> ArgumentParser:
         metavar="SESSION",
         nargs="?",
         default="",
-        help="the start of its id, or its project (default: any session)",
+        help="the session's project, or the start of its id (default: any session)",
     )
     capture.add_argument(
         "--turns", metavar="N", type=int, default=1, help="how many turns to wait for (default: 1)"
@@ -276,7 +297,10 @@ def build_parser() -> ArgumentParser:
         " ~/.claude/projects)",
     )
     replay.add_argument(
-        "--model", metavar="ID", action="append", help="only this router; repeatable"
+        "--model",
+        metavar="ID",
+        action="append",
+        help="replay only this router; may be given more than once",
     )
     replay.add_argument(
         "--since",
@@ -286,7 +310,9 @@ def build_parser() -> ArgumentParser:
     )
     replay.add_argument("--session", metavar="ID", help="show one session, turn by turn")
     replay.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    replay.add_argument("--html", metavar="FILE", help="also write a page of timelines")
+    replay.add_argument(
+        "--html", metavar="FILE", help="also write a web page with each session's timeline"
+    )
     return parser
 
 

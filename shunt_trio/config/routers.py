@@ -29,15 +29,27 @@ from shunt_trio.wire.headers import NAME
 ModelId = str
 Target = Annotated[ModelId, Meta(pattern=r"\S", title="a model id")]
 
-CapableTarget = Annotated[Target, doc("Serves the hard turns.")]
-EfficientTarget = Annotated[Target, doc("Serves the rest.")]
-JudgeTarget = Annotated[Target, doc("The judge. No upstream of its chain may be `passthrough`.")]
-BaseThreshold = Annotated[
-    Fraction, doc("The cheaper model serves when the judge gives it at least this chance.")
+CapableTarget = Annotated[Target, doc("The stronger model, which serves the hard turns.")]
+EfficientTarget = Annotated[Target, doc("The cheaper model, which serves the routine turns.")]
+JudgeTarget = Annotated[
+    Target,
+    doc(
+        "The model that is asked for the verdict. It never gets the client's credential,"
+        " so none of its upstreams may be `passthrough`."
+    ),
 ]
-WHEN = doc("When the judge is asked.")
+BaseThreshold = Annotated[
+    Fraction,
+    doc(
+        "The cheaper model serves if the judge gives it at least this chance of finishing the task."
+    ),
+]
+WHEN = doc(
+    "When to ask the judge: `every_request` is on every turn, `user_turn` at each of"
+    " your prompts, and `new_session` once."
+)
 HashFallback = Annotated[bool, doc("Tell sessions without an id apart by their first message.")]
-OwnPrompt = Annotated[Text | None, doc("In place of the packaged prompt.")]
+OwnPrompt = Annotated[Text | None, doc("Your own prompt, to use in place of the built-in one.")]
 
 
 def public_id(model: str) -> ModelId:
@@ -84,39 +96,78 @@ class TwoTiers(Routing, kw_only=True):
 
 
 class Bounded(Routing):
-    """For a router that asks a judge. Only `escalation` and `advisor` hold turns."""
+    """Limits for a router that asks a judge.
 
-    judge_timeout_ms: Annotated[Positive, doc("For a whole judge call.")] = 30_000
-    judge_max_response_bytes: Annotated[Positive, doc("For a judge's reply.")] = 65_536
-    max_judge_calls: Annotated[Positive, doc("For each session and each of its sub-agents.")] = 8
-    gated_max_bytes: Annotated[Positive, doc("For a held turn.")] = 8 << 20
-    gated_idle_ms: Annotated[Positive, doc("The longest silence in a held turn.")] = 60_000
-    gated_max_duration_ms: Annotated[Positive, doc("For a whole held turn.")] = 600_000
+    The `gated_` keys apply only to `escalation` and `advisor`, which hold an answer back until the
+    judge has read it.
+    """
+
+    judge_timeout_ms: Annotated[Positive, doc("How long one call to the judge may take.")] = 30_000
+    judge_max_response_bytes: Annotated[
+        Positive, doc("The largest reply that the judge may give.")
+    ] = 65_536
+    max_judge_calls: Annotated[
+        Positive,
+        doc(
+            "How many times each session, and each of its sub-agents, may call the judge."
+            " After that, the router goes on without verdicts."
+        ),
+    ] = 8
+    gated_max_bytes: Annotated[Positive, doc("The largest answer that is held back.")] = 8 << 20
+    gated_idle_ms: Annotated[Positive, doc("How long a held answer may be silent.")] = 60_000
+    gated_max_duration_ms: Annotated[Positive, doc("How long a held answer may take in all.")] = (
+        600_000
+    )
 
 
-_Confidence = Annotated[Fraction, doc("A score must be stronger than this to count as evidence.")]
-_Window = Annotated[Positive, doc("How many assistant messages count as recent.")]
-_Hold = Annotated[Count, doc("Turns that stay capable after evidence, whatever they show.")]
+_Confidence = Annotated[
+    Fraction,
+    doc(
+        "How strong the score of the tool signals must be to change the tier. One signal"
+        " scores 0.46, and two score 0.76."
+    ),
+]
+_Window = Annotated[
+    Positive, doc("How many of the latest assistant messages the tool signals are read from.")
+]
+_Hold = Annotated[
+    Count,
+    doc(
+        "After failures have called for the capable model, keep it for this many more"
+        " turns, whatever happens in them."
+    ),
+]
 
 
 class HandoffNotes(Table, kw_only=True):
     """Text added to a turn that changes tier."""
 
-    escalation_note: Annotated[Text, doc("On the way up.")]
-    deescalation_note: Annotated[Text | None, doc("On the way down.")] = None
+    escalation_note: Annotated[
+        Text, doc("The text to add when a session moves up to the capable model.")
+    ]
+    deescalation_note: Annotated[
+        Text | None, doc("The text to add when a session comes down to the efficient model.")
+    ] = None
     only_on_wrong_signal_escalation: Annotated[
-        bool, doc("No note when it was the judge who went up.")
+        bool,
+        doc(
+            "Add `escalation_note` only when failing tool calls caused the move, and not when"
+            " the judge did."
+        ),
     ] = True
 
 
 class JudgeFallback(Table, kw_only=True):
-    """A judge for the turns that the signals leave open."""
+    """A judge, which decides the turns for which the tool signals are too weak."""
 
     target: JudgeTarget
     base_threshold: BaseThreshold = 0.5
     classify_trigger: Annotated[
         Literal["every_request", "user_turn", "new_session"],
-        doc("When the judge is asked. Here `new_session` is the same as `every_request`."),
+        doc(
+            "When to ask the judge: `every_request` is on every such turn, and `user_turn`"
+            " only at your prompts. Here `new_session` works like `every_request`."
+        ),
     ] = "every_request"
 
 
@@ -125,7 +176,9 @@ class Pinned(Bounded, kw_only=True):
     efficient_target: EfficientTarget
     confidence_threshold: _Confidence = 0.5
     recent_turn_window: _Window = 3
-    session_ttl_seconds: Annotated[Count, doc("An idle session's tier is then forgotten.")] = 3600
+    session_ttl_seconds: Annotated[
+        Count, doc("A session's tier is forgotten when it has been idle for this long.")
+    ] = 3600
     tool_semantics: ToolSemantics = ToolSemantics()
     handoff_notes: HandoffNotes | None = None
     classifier: JudgeFallback | None = None
@@ -144,16 +197,30 @@ class Pinned(Bounded, kw_only=True):
 
 
 class Adaptive(Pinned, kw_only=True):
-    """The capable model when you ask, while your limits have room, or when tool calls fail."""
+    """Picks the capable model when you ask, while your limits have room, or when tools fail."""
 
     type: Literal["adaptive"] = "adaptive"
-    settle_turns: Annotated[Positive, doc("Batches of results without a failure, to descend.")] = 5
+    settle_turns: Annotated[
+        Positive,
+        doc(
+            "After failures, a session comes down once this many rounds of tool calls have"
+            " passed without another."
+        ),
+    ] = 5
     pace: Annotated[
         Literal["subscription", "always", "never"],
-        doc("Whose turns stay on the capable tier while every allowance is on pace."),
+        doc(
+            "Who gets the capable model while their limits and budgets are being used slowly"
+            " enough to last: only a `subscription`, `always` everyone, or `never` anyone."
+        ),
     ] = "subscription"
     cheap_move_dollars: Annotated[
-        float, doc("One failure moves a session up only if that adds no more than this.", ge=0)
+        float,
+        doc(
+            "A single failure moves a session up only if the move adds no more than this to"
+            " the turn's cost.",
+            ge=0,
+        ),
     ] = 0.10
     follow_asks: Annotated[
         bool, doc("Plan mode, `ultrathink`, a high effort and a Plan agent get the capable tier.")
@@ -161,19 +228,28 @@ class Adaptive(Pinned, kw_only=True):
 
 
 class Stage(Pinned, kw_only=True):
-    """Goes up when tool calls fail. With default thresholds it then stays up."""
+    """Moves to the capable model when tool calls fail, and by default then stays there."""
 
     type: Literal["stage_router"] = "stage_router"
     picker: Annotated[
-        Literal["efficient_first", "capable_first"], doc("The tier of a turn without evidence.")
+        Literal["efficient_first", "capable_first"],
+        doc("Which tier serves while the tool signals are too weak to decide."),
     ] = "efficient_first"
-    deescalate_threshold: Annotated[Fraction, doc("The confidence needed to descend.")] = 0.75
-    min_dwell_turns: Annotated[Count, doc("Turns on the capable tier before descending.")] = 3
+    deescalate_threshold: Annotated[
+        Fraction,
+        doc(
+            "How strong the score toward the efficient model must be for a session to come"
+            " down. That score never exceeds 0.46."
+        ),
+    ] = 0.75
+    min_dwell_turns: Annotated[
+        Count, doc("How many turns a session stays on the capable model before it may come down.")
+    ] = 3
     capable_hold_turns: _Hold = 0
 
 
 class Auto(TwoTiers, kw_only=True):
-    """`stage_router` with every default."""
+    """The same as `stage_router`, with every other key at its default."""
 
     type: Literal["auto"] = "auto"
 
@@ -183,7 +259,7 @@ class Auto(TwoTiers, kw_only=True):
 
 
 class CompositeJudge(Table, kw_only=True):
-    """Sets the tier of turns without evidence."""
+    """The judge, which sets the tier unless the tool signals overrule it."""
 
     target: JudgeTarget
     base_threshold: BaseThreshold
@@ -192,7 +268,7 @@ class CompositeJudge(Table, kw_only=True):
 
 
 class CompositeStage(TwoTiers, kw_only=True):
-    """Decides the turns that have evidence."""
+    """The two models, and the tool signals that can overrule the judge."""
 
     confidence_threshold: _Confidence
     recent_turn_window: _Window = 3
@@ -218,7 +294,9 @@ class Composite(Bounded, kw_only=True):
 
 Trigger = Literal["every_request", "user_turn", "new_session"]
 
-_OutputTokens = Annotated[Positive, doc("`max_tokens` of a judge call.")]
+_OutputTokens = Annotated[
+    Positive, doc("The most tokens that the judge may write, including its thinking.")
+]
 
 
 class Classifying(Bounded, kw_only=True):
@@ -249,7 +327,12 @@ class Capability(Classifying, kw_only=True):
     weak_target: EfficientTarget
     base_threshold: BaseThreshold
     threshold_step: Annotated[
-        float, doc("Added once for an uncertain task and twice for an unsupported one.", ge=0)
+        float,
+        doc(
+            "Added to `base_threshold` if the model could be wrong without knowing it, and"
+            " added twice if it could not check its result.",
+            ge=0,
+        ),
     ] = 0.0
     prompt: OwnPrompt = None
 
@@ -269,11 +352,13 @@ class Capability(Classifying, kw_only=True):
 
 
 class Policy(Table, kw_only=True):
-    """Where the verdict names its group."""
+    """Says which field of the verdict holds the name of the group."""
 
     type: Literal["target_selector"]
     selector: Annotated[
-        str, shaped("(/([^~/]|~[01])*)+", "a JSON Pointer"), doc("Such as `/target`.")
+        str,
+        shaped("(/([^~/]|~[01])*)+", "a JSON Pointer"),
+        doc("The path to that field, such as `/target`."),
     ]
 
 
@@ -283,7 +368,11 @@ class Custom(Classifying, kw_only=True):
     mode: Literal["custom"]
     models: Annotated[
         dict[Text, tuple[Target, ...]],
-        doc('Group name = ids. Group "judge" is the judge; group "any" must list all other ids.'),
+        doc(
+            "For each group's name, its model ids, of which the first serves. The group"
+            " `judge` holds the judge, and the group `any` must list the ids of all other"
+            " groups."
+        ),
     ]
     default_target: Annotated[Text, doc("The group that serves when the judge fails.")]
     prompt: Annotated[Text, doc("The judge's system prompt.")]
@@ -331,9 +420,16 @@ class JudgedOverlay(Custom, kw_only=True):
 class EscalationRules(Table):
     """What the judge sees, and how often it must agree."""
 
-    confirmations: Annotated[Positive, doc("Verdicts in a row that move the session up.")] = 2
-    recent_turn_window: Annotated[Positive, doc("How many last messages the judge sees.")] = 28
-    window_message_chars: Annotated[int, doc("Each is cut to this length.", ge=50)] = 500
+    confirmations: Annotated[
+        Positive,
+        doc("The session moves up after this many verdicts in a row that the work is stuck."),
+    ] = 2
+    recent_turn_window: Annotated[
+        Positive, doc("How many of the latest messages the judge sees.")
+    ] = 28
+    window_message_chars: Annotated[
+        int, doc("Each of those messages is cut to this many characters.", ge=50)
+    ] = 500
 
 
 class Escalation(Bounded, kw_only=True):
@@ -364,32 +460,52 @@ class Advisor(Bounded, kw_only=True):
     """One model does the work, and another reviews it before it may stop."""
 
     type: Literal["advisor"]
-    executor_target: Annotated[Target, doc("Writes every answer.")]
+    executor_target: Annotated[
+        Target, doc("The model that does the work, and writes every answer.")
+    ]
     advisor_target: JudgeTarget
     gate_trigger: Annotated[
-        Literal["no_tool_call", "pattern"], doc("Which answers are reviewed.")
+        Literal["no_tool_call", "pattern"],
+        doc(
+            "Which answers are reviewed: those that call no tool, or those that match"
+            " `gate_trigger_pattern`."
+        ),
     ] = "no_tool_call"
     gate_trigger_pattern: Annotated[
         str | None, doc("For `pattern`: a regular expression to find in the answer's text.")
     ] = None
-    max_reviews: Annotated[Positive, doc("For each session, sub-agents included.")] = 1
+    max_reviews: Annotated[
+        Positive, doc("How many reviews each session gets, together with its sub-agents.")
+    ] = 1
     gate_stall_turns: Annotated[
         Count, doc("Also review once when a conversation has this many answers. 0 is never.")
     ] = 0
     gate_min_tool_results: Annotated[
-        Count, doc("`no_tool_call` waits for this many tool results.")
+        Count,
+        doc(
+            "With `no_tool_call`, review nothing until the conversation has this many tool results."
+        ),
     ] = 0
     advisor_max_tokens: _OutputTokens = 2048
     advisor_temperature: Annotated[
-        float | None, doc("Sent only if set, and if the model takes it.")
+        float | None, doc("The advisor's temperature. It is sent only if the model accepts one.")
     ] = None
     transcript_max_chars: Annotated[
-        int, doc("How much of the conversation the advisor reads.", ge=256)
+        int, doc("How many characters of the conversation the advisor reads.", ge=256)
     ] = 200_000
-    fail_open: Annotated[bool, doc("Serve an answer whose review failed; if not, 502.")] = True
-    reviewer_system_prompt: Annotated[str | None, doc("In place of the packaged prompt.")] = None
+    fail_open: Annotated[
+        bool,
+        doc(
+            "If the advisor cannot be asked, serve the answer without a review. If false, the"
+            " turn fails with status 502."
+        ),
+    ] = True
+    reviewer_system_prompt: Annotated[
+        str | None, doc("Your own prompt, to use in place of the built-in one.")
+    ] = None
     redo_feedback_prefix: Annotated[
-        str | None, doc("In place of the packaged text before the advisor's plan.")
+        str | None,
+        doc("Your own text to put before the advisor's plan, when it sends an answer back."),
     ] = None
 
     def __post_init__(self) -> None:
@@ -420,9 +536,15 @@ class PlanExecute(TwoTiers, kw_only=True):
 
     type: Literal["plan_execute"]
     planning_prompt: OwnPrompt = None
-    handoff_prompt: Annotated[Text | None, doc("Said to the efficient model at the start.")] = None
+    handoff_prompt: Annotated[
+        Text | None, doc("Text that the efficient model gets when it takes over.")
+    ] = None
     planner_reasoning_as_text: Annotated[
-        bool, doc("At the handoff, show the planner's thinking as text.")
+        bool,
+        doc(
+            "When the efficient model takes over, give it the planner's thinking as text,"
+            " since it cannot read that otherwise."
+        ),
     ] = False
     tool_semantics: ToolSemantics = ToolSemantics()
 
@@ -432,15 +554,21 @@ class PlanExecute(TwoTiers, kw_only=True):
 
 
 class Random(Routing, kw_only=True):
-    """A weighted split, for canaries."""
+    """Splits sessions between models at random, for example to try a new one on a few."""
 
     type: Literal["random"]
-    targets: Annotated[tuple[Target, ...], doc("The model ids.")]
+    targets: Annotated[tuple[Target, ...], doc("The model ids to choose from.")]
     weights: Annotated[
-        tuple[Annotated[float, Meta(ge=0)], ...] | None, doc("One for each; equal by default.")
+        tuple[Annotated[float, Meta(ge=0)], ...] | None,
+        doc("The relative share of each target, in the same order. By default all are equal."),
     ] = None
-    seed: Annotated[Count | None, doc("Makes the draws repeatable. Below 2^64.")] = None
-    affinity: Annotated[Literal["session", "request"], doc("What one draw is for.")] = "session"
+    seed: Annotated[Count | None, doc("Makes the choices repeatable. It must be below 2^64.")] = (
+        None
+    )
+    affinity: Annotated[
+        Literal["session", "request"],
+        doc("Whether to choose once for each session, or anew for each request."),
+    ] = "session"
 
     def __post_init__(self) -> None:
         if not self.targets:
@@ -465,29 +593,42 @@ _TimeOfDay = Annotated[str, shaped("([01][0-9]|2[0-3]):[0-5][0-9]", "a time from
 class TimeBetween(Table, kw_only=True):
     """A part of every day."""
 
-    start: Annotated[_TimeOfDay, doc("Its first minute.")]
+    start: Annotated[_TimeOfDay, doc("The period's first minute.")]
     end: Annotated[
-        _TimeOfDay, doc("The minute after it. One that is not after `start` is the next day's.")
+        _TimeOfDay,
+        doc(
+            "The minute at which the period ends. If that is not after `start`, the period"
+            " runs past midnight."
+        ),
     ]
 
 
 class HeaderMatch(Table, kw_only=True):
     """A header of the request. ASCII case is ignored."""
 
-    name: Annotated[str, shaped(NAME, "a header name"), doc("Only its first value counts.")]
-    value: Annotated[Text, doc("What to look for.")]
-    mode: Annotated[Literal["equals", "contains", "starts_with"], doc("How to look.")] = "equals"
+    name: Annotated[
+        str,
+        shaped(NAME, "a header name"),
+        doc("The header's name. If it is repeated, only its first value counts."),
+    ]
+    value: Annotated[Text, doc("The text to look for in the header's value.")]
+    mode: Annotated[
+        Literal["equals", "contains", "starts_with"],
+        doc("How the header's value must match that text."),
+    ] = "equals"
 
 
 class When(Table, kw_only=True):
     """One or more conditions, which must all hold."""
 
     time_between: TimeBetween | None = None
-    days: Annotated[tuple[Day, ...] | None, doc("Today is one of these, from `mon` to `sun`.")] = (
-        None
-    )
+    days: Annotated[
+        tuple[Day, ...] | None, doc("Today must be one of these days, written `mon` to `sun`.")
+    ] = None
     header: HeaderMatch | None = None
-    model_starts_with: Annotated[Text | None, doc("How the requested id starts.")] = None
+    model_starts_with: Annotated[
+        Text | None, doc("The id that the client asked for must start with this.")
+    ] = None
 
     def __post_init__(self) -> None:
         if self.days == ():
@@ -500,19 +641,22 @@ class When(Table, kw_only=True):
 class Rule(Table, kw_only=True):
     """The first rule that holds picks the target."""
 
-    name: Annotated[str, doc("What errors call it.")]
-    target: Annotated[Target, doc("Serves when the rule holds.")]
-    priority: Annotated[Count, doc("Lower goes first; ties keep the file's order.")] = 0
+    name: Annotated[str, doc("A name for the rule, which error messages use.")]
+    target: Annotated[Target, doc("The model that serves when the rule holds.")]
+    priority: Annotated[
+        Count, doc("Rules with a lower number are tried first, and equal ones in the file's order.")
+    ] = 0
     when: When
 
 
 class Conditional(Routing, kw_only=True):
-    """Rules over the clock and the headers."""
+    """Picks a model by rules about the time, the day, or the request's headers."""
 
     type: Literal["conditional"]
-    default_target: Annotated[Target, doc("Serves when no rule holds.")]
+    default_target: Annotated[Target, doc("The model that serves when no rule holds.")]
     utc_offset_hours: Annotated[
-        float, doc("The rules' time zone. There is no daylight saving.", ge=-12, le=14)
+        float,
+        doc("The time zone of the rules. It does not follow daylight saving time.", ge=-12, le=14),
     ] = 0.0
     rules: tuple[Rule, ...]
 
@@ -540,16 +684,31 @@ class Prefill(Routing, kw_only=True):
     targets: Annotated[
         tuple[Target, ...], doc("A model id for each head, in order. The first is the default.")
     ]
-    checkpoint: Annotated[_Path, doc("Absolute, or from the config's folder.")]
+    checkpoint: Annotated[
+        _Path,
+        doc("The file with your trained heads. A relative path starts at the config's folder."),
+    ]
     device: Annotated[
         Annotated[str, shaped("cpu|mps|cuda(:[0-9]+)?", "`cpu`, `mps`, `cuda` or `cuda:N`")] | None,
-        doc("By default the first that there is of CUDA, MPS and the CPU."),
+        doc(
+            "Where the local model runs. By default it is CUDA if available, else MPS, else"
+            " the CPU."
+        ),
     ] = None
-    cache_dir: Annotated[_Path | None, doc("In place of Hugging Face's own cache.")] = None
-    max_length: Annotated[Positive, doc("The model reads this many tokens at most.")] = 2048
+    cache_dir: Annotated[
+        _Path | None,
+        doc("The folder to download the local model to, in place of Hugging Face's own cache."),
+    ] = None
+    max_length: Annotated[
+        Positive, doc("The local model reads at most this many tokens of a prompt.")
+    ] = 2048
     batch_size: Annotated[Positive | None, doc("No effect: prompts are read one by one.")] = None
-    timeout_ms: Annotated[Positive, doc("For a prediction, with its wait for others.")] = 30_000
-    load_timeout_ms: Annotated[Positive, doc("For a load, with any download.")] = 600_000
+    timeout_ms: Annotated[
+        Positive, doc("How long one prediction may take, including its wait for earlier ones.")
+    ] = 30_000
+    load_timeout_ms: Annotated[
+        Positive, doc("How long loading the local model may take, including any download.")
+    ] = 600_000
 
     def __post_init__(self) -> None:
         if not 0 < len(self.targets) == len(set(self.targets)):
@@ -570,8 +729,14 @@ class FixedOverlay(Routing, kw_only=True):
     """Sends sub-agents to a model of their own."""
 
     type: Literal["passthrough"]
-    target: Annotated[Target, doc("Serves every sub-agent that `by_type` does not name.")]
-    by_type: Annotated[dict[Word, Target], doc("Agent type = model id. Needs hint headers.")] = {}
+    target: Annotated[Target, doc("The model for every sub-agent that `by_type` does not name.")]
+    by_type: Annotated[
+        dict[Word, Target],
+        doc(
+            "For a type of sub-agent, such as `Explore`, its model. Claude Code sends the"
+            " type only under `shunt claude` or `shunt env`."
+        ),
+    ] = {}
 
     @property
     def answerers(self) -> tuple[ModelId, ...]:

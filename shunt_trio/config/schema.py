@@ -22,25 +22,33 @@ AccountName = Annotated[str, shaped(ACCOUNT_NAME, "a name of up to 64 of a-z, 0-
 Price = Annotated[float, Meta(ge=0)]
 
 _EFFORT = doc(
-    "Reasoning effort for a translated kind: `low`, `medium`, `high`, `xhigh`, `max`, or `off` "
-    "for a model that does not reason. Other text is sent as written."
+    "The reasoning effort to ask of an upstream of kind `responses` or `openai_chat`:"
+    " `low`, `medium`, `high`, `xhigh`, `max`, or `off` for a model that does not"
+    " reason. Other text is sent as written."
 )
 _SERVICE_TIER = doc(
-    "Service tier for a translated kind. `fast` is `priority`; `default` is none. "
-    "A tier's prices go in the catalog under `MODEL@priority` or `MODEL@flex`."
+    "The service tier to ask of an upstream of kind `responses` or `openai_chat`."
+    " `fast` means `priority`, and `default` asks for none. Give a tier's prices in"
+    " the catalog, under `MODEL@priority` or `MODEL@flex`."
 )
 _KEY = doc("The key itself, best written as `${file:/path}`.")
 _NO_EFFECT = doc("Accepted so that a config of the Rust shunt loads. No effect.")
 
 
 class Limits(Table):
-    """Bounds on request bodies."""
+    """Limits on the size of requests, in bytes."""
 
     refused: ClassVar = frozenset({"max_request_header_bytes", "max_url_length"})
 
-    max_request_bytes: Annotated[Positive, doc("A larger body gets 413.")] = 32 << 20
+    max_request_bytes: Annotated[
+        Positive, doc("The largest body that a request may have. A larger one gets status 413.")
+    ] = 32 << 20
     max_buffered_bytes: Annotated[
-        Positive, doc("All bodies held at once. A request that would pass it gets 503.")
+        Positive,
+        doc(
+            "The most that the bodies of all running requests may add up to. A request that"
+            " would exceed it gets status 503."
+        ),
     ] = 256 << 20
 
     def __post_init__(self) -> None:
@@ -49,39 +57,59 @@ class Limits(Table):
 
 
 class Timeouts(Table):
-    """How long an upstream may keep a turn waiting. 0 turns a timeout off."""
+    """How many milliseconds an upstream may keep a turn waiting. 0 turns a timeout off."""
 
     upstream_ttfb_ms: Annotated[
-        Count, doc("From the end of the upload to the headers. Without streaming, 600000 or more.")
+        Count,
+        doc(
+            "How long to wait for a response to begin, from the end of the upload. A request"
+            " that is not streamed gets at least 600000."
+        ),
     ] = 120_000
-    upstream_idle_ms: Annotated[Count, doc("The longest silence in a response body.")] = 300_000
+    upstream_idle_ms: Annotated[
+        Count, doc("How long an answer that has begun may be silent before it counts as cut off.")
+    ] = 300_000
 
 
 class InboundAuth(Table):
     """With this table, even empty, a caller needs a token to spend the gateway's keys."""
 
     header: Annotated[
-        HeaderName, doc("Carries the token. `Authorization: Bearer` and `x-api-key` work too.")
+        HeaderName,
+        doc(
+            "The header in which a client sends its token. `Authorization: Bearer` and"
+            " `x-api-key` work too."
+        ),
     ] = "x-shunt-token"
-    tokens_env: Annotated[Variable, doc("The variable that holds `name:token,name:token`.")] = (
-        "SHUNT_CLIENT_TOKENS"
-    )
+    tokens_env: Annotated[
+        Variable, doc("The variable that lists the tokens, as `name:token,name:token`.")
+    ] = "SHUNT_CLIENT_TOKENS"
     models: Annotated[
         dict[Text, tuple[Text, ...]],
-        doc("Token name = the ids it may ask for; `*` is any text. Other tokens may ask for any."),
+        doc(
+            "For a token's name, the model ids that it may ask for. `*` matches any text. A"
+            " token that is not listed may ask for any id."
+        ),
     ] = {}
 
 
 class PlainRoute(Table, kw_only=True):
-    """Sends one id to one upstream."""
+    """Sends one model id to one upstream."""
 
-    model: Annotated[Target, doc("The id, matched exactly.")]
-    provider: Annotated[Text, doc("The upstream's name.")]
-    upstream_model: Annotated[Text | None, doc("The backend id, if it differs.")] = None
+    model: Annotated[
+        Target, doc("The id that a client asks for, or that a router picks. It is matched exactly.")
+    ]
+    provider: Annotated[Text, doc("The name of the upstream to send it to.")]
+    upstream_model: Annotated[
+        Text | None, doc("The upstream's own name for the model, if that is different.")
+    ] = None
 
 
 class CodexEndpoint(Table, kw_only=True):
-    """Where a Responses request is relayed to, unless its id has a router or is Claude's."""
+    """Relays requests in OpenAI's Responses protocol, such as Codex CLI's, without translating.
+
+    A Claude id, or an id that has a router, is still translated unless it is in `routes`.
+    """
 
     provider: Annotated[
         Text, doc("An upstream of kind `responses`. It serves every id without a route here.")
@@ -121,27 +149,52 @@ class Server(Table):
     )
 
     bind: Annotated[
-        str, doc("IP address or `localhost`, and port. Beyond loopback it needs `[server.auth]`.")
+        str,
+        doc(
+            "Where the gateway listens: an IP address or `localhost`, and a port. An address"
+            " that other machines can reach needs `[server.auth]`."
+        ),
     ] = "127.0.0.1:3001"
     auto_start: Annotated[
         bool, doc("Let `shunt claude` start a gateway if nothing listens at `bind`.")
     ] = True
-    default_provider: Annotated[Text, doc("Serves every id that no route names.")] = "anthropic"
+    default_provider: Annotated[
+        Text, doc("The name of the upstream that serves every id without a route.")
+    ] = "anthropic"
     sse_keepalive_seconds: Annotated[
-        Count, doc("Silence after which a stream gets a ping. 0 is never.")
+        Count,
+        doc(
+            "After this much silence in a stream, the client gets a ping so that it keeps"
+            " waiting. 0 turns pings off."
+        ),
     ] = 15
-    max_concurrent_requests: Annotated[Count, doc("One more gets 503. 0 is no limit.")] = 1024
+    max_concurrent_requests: Annotated[
+        Count,
+        doc("How many requests may run at once. A further one gets status 503. 0 means no limit."),
+    ] = 1024
     shutdown_timeout_seconds: Annotated[
         Positive, doc("How long running requests may take to finish at shutdown.", le=3600)
     ] = 30
     cache_bookmarks: Annotated[
-        bool, doc("Add a cache marker so that a tier that is returned to finds its prompt cache.")
+        bool,
+        doc(
+            "When a session returns to a Claude model, add a cache marker so that the model"
+            " finds its earlier prompt cache."
+        ),
     ] = True
     ledger: Annotated[
-        bool, doc("Keep the ledger in $XDG_STATE_HOME/shunt. If not, it is in memory only.")
+        bool,
+        doc(
+            "Save what each turn cost in ~/.local/state/shunt/ledger.sqlite. If false,"
+            " spending and budgets start from zero at each restart."
+        ),
     ] = True
     keep_warm: Annotated[
-        bool, doc("Refresh the prompt cache of a Claude Code conversation while it pauses.")
+        bool,
+        doc(
+            "While a conversation on an API key pauses, send small paid requests that stop"
+            " its prompt cache from expiring."
+        ),
     ] = True
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
@@ -157,12 +210,19 @@ class Server(Table):
 
 
 class Retry(Table):
-    """Resending after a failure to connect. No HTTP status is retried: it may have been billed."""
+    """How to try again after a failure to connect.
 
-    max_retries: Annotated[Count, doc("Tries after the first.", le=10)] = 2
+    A request that got any HTTP status is not retried in this way, since it may have been billed.
+    """
+
+    max_retries: Annotated[
+        Count, doc("How many more times to try after the first failure.", le=10)
+    ] = 2
     initial_backoff_ms: Annotated[Count, doc("The longest wait before the first retry.")] = 500
     max_backoff_ms: Annotated[Count, doc("The longest wait before any retry.")] = 8000
-    multiplier: Annotated[float, doc("How that wait grows with each retry.", ge=1)] = 2.0
+    multiplier: Annotated[
+        float, doc("The factor by which the longest wait grows with each retry.", ge=1)
+    ] = 2.0
 
     def __post_init__(self) -> None:
         for key in ("initial_backoff_ms", "max_backoff_ms"):
@@ -171,18 +231,36 @@ class Retry(Table):
 
 
 class AccountTable(Table):
-    """A key or a login in a pool. A session keeps to one. A bare string is the `name`."""
+    """One key or ChatGPT login in a pool. Each session stays on one account while that works.
+
+    In place of the table, you may write just its `name` as a string.
+    """
 
     shorthand: ClassVar = "name"
     refused: ClassVar = frozenset(
         "credentials token_env uuid threshold threshold_5h threshold_7d threshold_fable".split()
     )
 
-    name: Annotated[AccountName, doc("Unique. For a login, the `--name` of `shunt login`.")]
+    name: Annotated[
+        AccountName,
+        doc(
+            "A name of your choice, different for each account. For a login, the `--name`"
+            " that you gave to `shunt login`."
+        ),
+    ]
     env: Annotated[Variable | None, doc("The variable that holds the key.")] = None
     key: Annotated[Text | None, _KEY] = None
-    priority: Annotated[int, doc("Lower is tried first when a session has to move.")] = 100
-    disabled: Annotated[bool, doc("Skip it, without moving other accounts' sessions.")] = False
+    priority: Annotated[
+        int,
+        doc("When a session has to leave its account, those with a lower number are tried first."),
+    ] = 100
+    disabled: Annotated[
+        bool,
+        doc(
+            "Do not use this account. Unlike removing it, this moves no sessions between the"
+            " other accounts."
+        ),
+    ] = False
 
 
 def _check_accounts(mode: AuthMode, accounts: tuple[AccountTable, ...]) -> None:
@@ -200,21 +278,32 @@ def _check_accounts(mode: AuthMode, accounts: tuple[AccountTable, ...]) -> None:
 
 
 class AuthTable(Table):
-    """The credential that an upstream gets. A bare string is the `mode`."""
+    """The credential that an upstream gets. In place of the table, you may write its `mode`."""
 
     shorthand: ClassVar = "mode"
 
     mode: Annotated[
         AuthMode,
-        doc("The caller's own, a key of the gateway's, the logins of `shunt login`, or none."),
+        doc(
+            "`passthrough` sends the client's own key or login, `api_key` a key from this"
+            " config, `chatgpt_plan_oauth` a login from `shunt login`, and `none` nothing."
+        ),
     ]
     env: Annotated[Variable | None, doc("The variable that holds the key.")] = None
     key: Annotated[Text | None, _KEY] = None
     header: Annotated[
-        KeyHeader | None, doc("How an `anthropic` upstream takes the key; `bearer` by default.")
+        KeyHeader | None,
+        doc(
+            "The header in which an upstream of kind `anthropic` gets the key. The default is"
+            " `bearer`, which means `Authorization: Bearer`."
+        ),
     ] = None
     account: Annotated[
-        AccountName | None, doc("The one login to use. Without it or `accounts`, all are pooled.")
+        AccountName | None,
+        doc(
+            "The one ChatGPT login to use. With neither this nor `accounts`, all your logins"
+            " are pooled."
+        ),
     ] = None
     accounts: tuple[AccountTable, ...] | None = None
 
@@ -236,17 +325,29 @@ class UpstreamKeys(Table):
 
     tuning: ClassVar = ("count_tokens", "tool_search")
 
-    kind: Annotated[Kind | None, doc("The protocol. Required without a preset.")] = None
-    base_url: Annotated[str | None, doc("Required without a preset.")] = None
+    kind: Annotated[
+        Kind | None,
+        doc(
+            "The protocol that the upstream speaks: Anthropic's Messages, OpenAI's Responses,"
+            " or Chat Completions. Required without a preset."
+        ),
+    ] = None
+    base_url: Annotated[str | None, doc("The upstream's address. Required without a preset.")] = (
+        None
+    )
     dialect: Annotated[
         Text | None,
         doc(
-            "The provider whose habits it has: one of the dialects below. By default, by its host."
+            "Which provider's quirks to allow for; see DIALECTS. By default it is chosen by"
+            " the preset or the host."
         ),
     ] = None
     effort: Annotated[Text | None, _EFFORT] = None
     service_tier: Annotated[ServiceTier | None, _SERVICE_TIER] = None
-    max_tokens: Annotated[Positive | None, doc("A ceiling on the request's value.")] = None
+    max_tokens: Annotated[
+        Positive | None,
+        doc("A request that asks for more output tokens than this is lowered to it."),
+    ] = None
     claude_login: Annotated[
         Literal["detect", "subscription"],
         doc(
@@ -255,7 +356,7 @@ class UpstreamKeys(Table):
         ),
     ] = "detect"
     headers: Annotated[
-        dict[HeaderName, HeaderValue], doc("Name = value, set on each request.")
+        dict[HeaderName, HeaderValue], doc("Headers to set on every request to this upstream.")
     ] = {}
     retry: Retry = Retry()
     websocket: Annotated[
@@ -284,30 +385,46 @@ class UpstreamKeys(Table):
 
 
 class UpstreamTable(UpstreamKeys, kw_only=True):
-    """A place to send requests. They are tried in file order, and replace the built-in ones."""
+    """A place to send requests to, such as a provider's API or a local server.
 
-    name: Annotated[Text, doc("What routes call it. Unique.")]
-    provider: Annotated[str | None, doc("One of the presets below.")] = None
+    This list replaces the built-in upstreams. A model that names several tries them in this order.
+    """
+
+    name: Annotated[Text, doc("A name of your choice, by which routes and models refer to it.")]
+    provider: Annotated[
+        str | None, doc("A preset, which fills in `kind`, `base_url` and `auth`; see PRESETS.")
+    ] = None
     auth: AuthTable | None = None
 
 
 class ProviderTable(UpstreamKeys):
-    """The upstream NAME, without failover. `anthropic`, `openai` and `xai` exist already."""
+    """A shorter way to define or change the upstream NAME, for a config that needs no failover.
 
-    auth: Annotated[AuthMode | None, doc("As `auth.mode` of an upstream.")] = None
+    `anthropic`, `openai` and `xai` exist already. A file cannot have both this and `[[upstreams]]`.
+    """
+
+    auth: Annotated[
+        AuthMode | None, doc("The credential that it gets. See `mode` under `[upstreams.auth]`.")
+    ] = None
     api_key_env: Annotated[Variable | None, doc("The variable that holds the key.")] = None
-    api_key_header: Annotated[KeyHeader | None, doc("As `auth.header` of an upstream.")] = None
+    api_key_header: Annotated[
+        KeyHeader | None,
+        doc("The header in which it gets the key. See `header` under `[upstreams.auth]`."),
+    ] = None
     accounts: tuple[AccountTable, ...] | None = None
 
 
 class Model(Table, kw_only=True):
-    """An id that the gateway lists and serves."""
+    """A model id that the gateway lists and serves, usually with a router or with upstreams."""
 
-    id: Annotated[Target, doc("What a client asks for.")]
+    id: Annotated[Target, doc("The id that a client asks for, as in `--model`.")]
     display_name: Annotated[str | None, doc("Its name in the client's model list.")] = None
     upstream_model: Annotated[
         dict[Text, Text] | None,
-        doc("Upstream name = backend id. They are tried in `[[upstreams]]` order."),
+        doc(
+            "For each upstream that may serve this id, its own name for the model. They are"
+            " tried in the order of `[[upstreams]]`."
+        ),
     ] = None
     router: RouterTable | None = None
     subagents: OverlayTable | None = None
@@ -324,60 +441,126 @@ class Model(Table, kw_only=True):
 
 
 class Route(PlainRoute, kw_only=True):
-    """Sends one id to one upstream."""
+    """Sends one model id to one upstream."""
 
-    effort: Annotated[Text | None, doc("For a translated kind; beats the upstream's.")] = None
+    effort: Annotated[
+        Text | None,
+        doc(
+            "Overrides the upstream's key of the same name for this id. It has no effect on"
+            " an upstream of kind `anthropic`."
+        ),
+    ] = None
     service_tier: Annotated[
-        ServiceTier | None, doc("For a translated kind; beats the upstream's.")
+        ServiceTier | None,
+        doc(
+            "Overrides the upstream's key of the same name for this id. It has no effect on"
+            " an upstream of kind `anthropic`."
+        ),
     ] = None
 
 
 class RoutePrefix(Table, kw_only=True):
     """Sends ids that start alike to one upstream. The first match in the file wins."""
 
-    prefix: Annotated[str, doc("It stays on the id.")]
-    provider: Annotated[Text, doc("The upstream's name.")]
+    prefix: Annotated[
+        str, doc("How the ids start. The upstream gets the whole id, with this prefix.")
+    ]
+    provider: Annotated[Text, doc("The name of the upstream to send it to.")]
 
 
 class CatalogEntry(Table):
-    """Facts about backend id NAME, over the packaged ones. Prices are USD a million tokens."""
+    """What a model costs and accepts. NAME is the upstream's own name for the model.
 
-    context_window: Annotated[Positive | None, doc("In tokens.")] = None
-    max_output: Annotated[Positive | None, doc("The highest `max_tokens` it takes.")] = None
+    Claude models are known already, and an entry for one overrides only the keys that it gives.
+    Prices are in US dollars for a million tokens.
+    """
+
+    context_window: Annotated[
+        Positive | None, doc("How many tokens the model's context window holds.")
+    ] = None
+    max_output: Annotated[
+        Positive | None, doc("The highest `max_tokens` that the model accepts.")
+    ] = None
     thinking: Annotated[
-        Literal["budget", "adaptive", "always"] | None, doc("The kind of thinking it takes.")
+        Literal["budget", "adaptive", "always"] | None,
+        doc(
+            "How the model thinks: within a `budget` of tokens, `adaptive`, or adaptively and"
+            " `always`, so that thinking cannot be turned off."
+        ),
     ] = None
     effort: Annotated[
         tuple[str, ...] | str | None,
-        doc("The effort levels it takes; a string is split at spaces."),
+        doc("The effort levels that the model accepts. A string is split at spaces."),
     ] = None
     system_messages: Annotated[
-        bool | None, doc("It takes role `system` inside `messages`. By default, if it is Claude.")
+        bool | None,
+        doc(
+            "Whether the model accepts the role `system` inside `messages`. By default, only"
+            " Claude does."
+        ),
     ] = None
     message_effort: Annotated[
-        bool | None, doc("It takes an effort on such a message. By default, if it is Claude.")
+        bool | None,
+        doc("Whether the model accepts an effort on such a message. By default, only Claude does."),
     ] = None
     binds_thinking: Annotated[
         bool | None,
-        doc("It refuses its thinking after an edit to the history. By default, if it is Claude."),
+        doc(
+            "Whether the model refuses its earlier thinking once the history before it has"
+            " changed. By default, only Claude does."
+        ),
     ] = None
-    forced_tools: Annotated[bool, doc("It takes a `tool_choice` of `any` or `tool`.")] = True
-    sampling: Annotated[bool, doc("It takes `temperature`, `top_p` and `top_k`.")] = True
-    fast: Annotated[bool, doc("It takes `speed`.")] = True
-    between_tools: Annotated[bool, doc("It takes thinking of that type.")] = False
-    structured_output: Annotated[bool, doc("As a judge, it takes a JSON schema.")] = True
-    images: Annotated[bool | None, doc("It takes images. By default, as its dialect says.")] = None
-    documents: Annotated[bool | None, doc("It takes PDFs. The default is likewise.")] = None
+    forced_tools: Annotated[
+        bool, doc("Whether the model accepts a `tool_choice` of `any` or `tool`.")
+    ] = True
+    sampling: Annotated[
+        bool, doc("Whether the model accepts `temperature`, `top_p` and `top_k`.")
+    ] = True
+    fast: Annotated[bool, doc("Whether the model has fast mode, and so accepts `speed`.")] = True
+    between_tools: Annotated[
+        bool, doc("Whether the model accepts thinking of the type `between_tools`.")
+    ] = False
+    structured_output: Annotated[
+        bool, doc("Whether the model, as a judge, accepts a JSON Schema for its verdict.")
+    ] = True
+    images: Annotated[
+        bool | None, doc("Whether the model accepts images. The default depends on its dialect.")
+    ] = None
+    documents: Annotated[
+        bool | None, doc("Whether the model accepts PDFs. The default depends on its dialect.")
+    ] = None
     web_search: Annotated[
-        bool | None, doc("It searches the web, which none does on Chat. The default is likewise.")
+        bool | None,
+        doc(
+            "Whether the model can search the web. The default depends on its dialect. No"
+            " model can over Chat Completions."
+        ),
     ] = None
-    input_price: Annotated[Price | None, doc("Without it, costs are unknown.")] = None
-    output_price: Annotated[Price | None, doc("Without it, costs are unknown.")] = None
-    cache_read_price: Annotated[Price | None, doc("By default, the input price.")] = None
-    cache_write_price: Annotated[Price | None, doc("By default, the input price.")] = None
-    cache_write_1h_price: Annotated[Price | None, doc("By default, the write price.")] = None
-    long_prompt_tokens: Annotated[Positive | None, doc("A larger prompt is a long one.")] = None
-    long_prompt_factor: Annotated[Price, doc("Multiplies every price of a long request.")] = 1.0
+    input_price: Annotated[
+        Price | None, doc("The price of input. Without it, the model's cost is unknown.")
+    ] = None
+    output_price: Annotated[
+        Price | None, doc("The price of output. Without it, the model's cost is unknown.")
+    ] = None
+    cache_read_price: Annotated[
+        Price | None, doc("The price of reading the cache. By default, `input_price`.")
+    ] = None
+    cache_write_price: Annotated[
+        Price | None, doc("The price of writing the cache. By default, `input_price`.")
+    ] = None
+    cache_write_1h_price: Annotated[
+        Price | None,
+        doc("The price of writing the one-hour cache. By default, `cache_write_price`."),
+    ] = None
+    long_prompt_tokens: Annotated[
+        Positive | None,
+        doc(
+            "A request with more prompt tokens than this costs `long_prompt_factor` times as much."
+        ),
+    ] = None
+    long_prompt_factor: Annotated[
+        Price, doc("Multiplies every price of a request that exceeds `long_prompt_tokens`.")
+    ] = 1.0
 
     @property
     def is_priced(self) -> bool:
@@ -385,11 +568,15 @@ class CatalogEntry(Table):
 
 
 class Budget(Table):
-    """Dollars that may be paid with keys, by local time. Subscription use does not count."""
+    """The most that you want to pay, in US dollars. At the limit, paid models are refused.
 
-    day: Annotated[Price | None, doc("From midnight.")] = None
-    week: Annotated[Price | None, doc("From Monday.")] = None
-    month: Annotated[Price | None, doc("From the first.")] = None
+    Keys, Console sign-ins and a subscription's overage count. Use that a subscription covers does
+    not. Periods go by your local time.
+    """
+
+    day: Annotated[Price | None, doc("The limit for one day, from midnight.")] = None
+    week: Annotated[Price | None, doc("The limit for one week, from Monday.")] = None
+    month: Annotated[Price | None, doc("The limit for one month, from its first day.")] = None
 
 
 class File(Table):
@@ -398,7 +585,7 @@ class File(Table):
     refused: ClassVar = frozenset({"sentry", "otel"})
 
     auto_include_builtin_models: Annotated[
-        bool, doc("`/v1/models` also lists the default provider's models.")
+        bool, doc("Have `/v1/models` list the default provider's models after your own.")
     ] = True
     server: Server = Server()
     budget: Budget = Budget()

@@ -2,7 +2,8 @@
 
 `client` makes one HTTP call, through a transport that keeps connections open. `transport` is ours,
 on h11, and `sockets` is the TCP stream under it and under the server's connections. `websocket`
-opens a WebSocket through the same transports.
+opens a WebSocket through the same transports. `heads` writes the head of a message, for the
+transport and for the server.
 """
 
 from msgspec import Struct

@@ -11,13 +11,10 @@ import trio
 
 from shunt_trio import clock
 from shunt_trio.net import Network
-from shunt_trio.net.transport import CONNECT_SECONDS, HAS_BEGUN
+from shunt_trio.net.transport import CONNECT_SECONDS, HAS_BEGUN, WRITE_BYTES
 from shunt_trio.wire.headers import HOP_BY_HOP, Headers
 
 OpenTransport = Callable[[Network], httpx.AsyncBaseTransport]
-
-# An upload shows progress a slice at a time, and TLS encrypts a whole one without yielding.
-_SLICE_BYTES = 256 << 10
 
 _SLACK = 0.01  # a deadline may be this much late, so that few reads have to move it
 
@@ -48,7 +45,7 @@ class Oversized(Cut):
 
 
 class _Outgoing(httpx.AsyncByteStream):
-    """A body that moves the call's deadline on as the transport takes it."""
+    """A body that moves the call's deadline on each time the transport has taken `WRITE_BYTES`."""
 
     def __init__(
         self, parts: Sequence[memoryview], wait_limits: WaitLimits, on_sent: Callable[[], None]
@@ -61,13 +58,19 @@ class _Outgoing(httpx.AsyncByteStream):
         self._wait_limits = wait_limits
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        self.is_sent = False  # A transport may begin again on a new connection.
+        if self._has_begun:  # A transport may begin again on a new connection.
+            self.deadline.relative_deadline = self._wait_limits.upload
+        self.is_sent, self._has_begun = False, True
+        room = WRITE_BYTES
         for part in self._parts:
-            for at in range(0, len(part), _SLICE_BYTES):
-                if self._has_begun:
+            rest = part
+            while rest:
+                if not room:
                     self.deadline.relative_deadline = self._wait_limits.upload
-                self._has_begun = True
-                yield part[at : at + _SLICE_BYTES]  # type: ignore[misc]
+                    room = WRITE_BYTES
+                piece, rest = rest[:room], rest[room:]
+                room -= len(piece)
+                yield piece  # type: ignore[misc]
         self.is_sent = True
         self._on_sent()
         self.deadline.relative_deadline = self._wait_limits.headers

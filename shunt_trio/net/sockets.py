@@ -10,8 +10,8 @@ import socket
 import ssl
 import struct
 import sys
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 
 import trio
 from trio.lowlevel import wait_readable, wait_writable
@@ -31,11 +31,6 @@ class Unacknowledged(Exception):
     """The peer acknowledged nothing in the time that `TcpStream.expect_acknowledgement` gave."""
 
 
-class _Expectation(NamedTuple):
-    deadline: float
-    acknowledged_before: int
-
-
 class TcpStream(trio.abc.Stream):
     """A trio stream over a connected TCP socket."""
 
@@ -46,7 +41,8 @@ class TcpStream(trio.abc.Stream):
         self._fd = self.socket.fileno()
         self._has_unread = False  # TLS has decrypted more than was asked for
         self._is_sending = False
-        self._expectation: _Expectation | None = None
+        self._acknowledged_when_idle = 0
+        self._acknowledge_by: float | None = None
 
     async def start_tls(self, context: ssl.SSLContext, server_hostname: str | None) -> None:
         """Do the TLS handshake, as the server if there is no name. Raises `OSError`."""
@@ -75,15 +71,16 @@ class TcpStream(trio.abc.Stream):
             return 0
         return count
 
-    def keep_alive(self) -> None:
-        """Probe the peer while the connection is idle. It needs `acknowledged_bytes` to work."""
-        if sys.platform == "linux":
-            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_AFTER_SECONDS)
-            self.socket.setsockopt(
-                socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEPALIVE_RETRY_SECONDS
-            )
-            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, KEEPALIVE_TRIES)
-            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    def keep_alive(self) -> bool:
+        """Probe the peer while the connection is idle. Return False if this system cannot."""
+        self._acknowledged_when_idle = self.acknowledged_bytes()
+        if sys.platform != "linux" or not self._acknowledged_when_idle:
+            return False
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_AFTER_SECONDS)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEPALIVE_RETRY_SECONDS)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, KEEPALIVE_TRIES)
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        return True
 
     def expect_acknowledgement(self, seconds: float) -> None:
         """End `keep_alive`, and give the peer `seconds` to acknowledge some of what is sent next.
@@ -91,23 +88,27 @@ class TcpStream(trio.abc.Stream):
         If it does not, the stream is closed, and the read or write that is waiting then raises
         `Unacknowledged`. Probes end so that a short outage cannot cut off a slow answer.
         """
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
-        self._expectation = _Expectation(trio.current_time() + seconds, self.acknowledged_bytes())
+        self._acknowledge_by = trio.current_time() + seconds
 
     async def _wait(self, until_ready: Callable[[int], Awaitable[None]]) -> None:
-        """Wait for the socket to be ready, and meanwhile check the `_expectation`, if any."""
-        expectation = self._expectation
-        if expectation and self.acknowledged_bytes() == expectation.acknowledged_before:
-            with trio.move_on_at(expectation.deadline):
-                await until_ready(self._fd)
-                return
-            if self.acknowledged_bytes() == expectation.acknowledged_before:
-                # After an ordinary close, the kernel would go on trying to deliver the data.
-                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-                self.close()
-                raise Unacknowledged
-        self._expectation = None
+        """Wait for the socket to be ready, and meanwhile for an acknowledgement if one is due."""
+        if self._acknowledge_by is not None:
+            # The probes end only here, so that the request does not wait for a system call.
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
+            if self.acknowledged_bytes() == self._acknowledged_when_idle:
+                with trio.move_on_at(self._acknowledge_by):
+                    await until_ready(self._fd)
+                    return
+                self._require_acknowledgement()
+            self._acknowledge_by = None
         await until_ready(self._fd)
+
+    def _require_acknowledgement(self) -> None:
+        if self.acknowledged_bytes() == self._acknowledged_when_idle:
+            # After an ordinary close, the kernel would go on trying to deliver the data.
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            self.close()
+            raise Unacknowledged
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if max_bytes is None:
@@ -117,7 +118,7 @@ class TcpStream(trio.abc.Stream):
         while True:
             if self._has_unread or self._fd < 0:
                 await trio.lowlevel.checkpoint()
-            elif self._expectation:
+            elif self._acknowledge_by is not None:
                 await self._wait(wait_readable)
             else:
                 await wait_readable(self._fd)
@@ -145,15 +146,31 @@ class TcpStream(trio.abc.Stream):
         self._begin_sending()
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
-            rest = memoryview(data).cast("B")
-            while rest:
-                sent = self.send_some(rest)
-                rest = rest[sent:]
-                if not sent:
-                    await self._wait(wait_writable)
+            await self._send_rest(memoryview(data).cast("B"))
             await trio.lowlevel.cancel_shielded_checkpoint()
         finally:
             self._is_sending = False
+
+    async def send_parts(self, parts: Sequence[bytes]) -> None:
+        """Send all of `parts`, in one write if the socket takes that. Then it is no checkpoint."""
+        self._begin_sending()
+        try:
+            sent = 0
+            if not isinstance(self.socket, ssl.SSLSocket):  # TLS takes only one buffer at a time
+                with suppress(OSError):  # `_send_rest` meets it again, and knows what it means
+                    sent = self.socket.sendmsg(parts)
+            if sent < sum(map(len, parts)):
+                whole = parts[0] if len(parts) == 1 else b"".join(parts)
+                await self._send_rest(memoryview(whole)[sent:])
+        finally:
+            self._is_sending = False
+
+    async def _send_rest(self, rest: memoryview) -> None:
+        while rest:
+            sent = self.send_some(rest)
+            rest = rest[sent:]
+            if not sent:
+                await self._wait(wait_writable)
 
     async def wait_send_all_might_not_block(self) -> None:
         self._begin_sending()

@@ -19,8 +19,9 @@ import h11
 import httpx
 import trio
 
-from shunt_trio.net import Network
+from shunt_trio.net import Network, heads
 from shunt_trio.net.sockets import TcpStream, Unacknowledged
+from shunt_trio.wire.headers import find
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 330  # a pause of five minutes, and a little more
@@ -29,6 +30,8 @@ ACKNOWLEDGE_SECONDS = 3
 ROUND_TRIP_SECONDS = 2
 MAX_IDLE_CONNECTIONS = 64
 MAX_HEADER_BYTES = 100 << 10  # as in httpx's own
+# An upload shows progress a write at a time, and TLS encrypts a whole one without yielding.
+WRITE_BYTES = 256 << 10
 
 # A response extension: some of the body came with the headers, so one read will not wait.
 HAS_BEGUN = "has_begun"
@@ -134,9 +137,7 @@ class _Connection:
     def become_idle(self) -> None:
         """Get ready for another request, and set the time until which that may come."""
         self.http.start_next_cycle()
-        self._is_watched = self._stream.acknowledged_bytes() > 0
-        if self._is_watched:
-            self._stream.keep_alive()
+        self._is_watched = self._stream.keep_alive()
         seconds = IDLE_SECONDS if self._is_watched else UNWATCHED_IDLE_SECONDS
         self.expires = trio.current_time() + seconds
 
@@ -148,6 +149,7 @@ class _Connection:
         self._has_answered = False
         if self._is_watched:
             self._stream.expect_acknowledgement(ACKNOWLEDGE_SECONDS)
+        await trio.lowlevel.checkpoint_if_cancelled()
         # A server may refuse, say why, and close before it has read everything.
         with suppress(*_BROKEN):
             await self._send(request)
@@ -164,20 +166,28 @@ class _Connection:
         return _Switched(self._stream, self.http.trailing_data[0])
 
     async def _send(self, request: httpx.Request) -> None:
+        """Send the request in as few writes as its length allows."""
         assert isinstance(request.stream, httpx.AsyncByteStream)
-        method, target = request.method, request.url.raw_path
         try:
-            head = self.http.send(
-                h11.Request(method=method, target=target, headers=request.headers.raw)
-            )
+            headers, lines = heads.split(request.headers.raw)
+            event = h11.Request(method=request.method, target=request.url.raw_path, headers=headers)
+            batch = [heads.joined(self.http.send(event), lines)]
         except h11.LocalProtocolError:  # its text may quote a key
             raise httpx.LocalProtocolError("a header of the request is not valid HTTP") from None
+        length = int(find(headers, b"content-length") or 0)
+        taken = written = 0
         async for piece in request.stream:
-            for data in self.http.send_with_data_passthrough(h11.Data(piece)) or ():
-                await self._stream.send_all(head + data if head else data)
-                head = b""
-        if rest := head + self.http.send(h11.EndOfMessage()):
-            await self._stream.send_all(rest)
+            batch += self.http.send_with_data_passthrough(h11.Data(piece)) or ()
+            taken += len(piece)
+            # The last piece is written before the stream ends, which tells that it has been sent.
+            if taken >= length or taken - written >= WRITE_BYTES:
+                if written:
+                    await trio.lowlevel.checkpoint()
+                await self._stream.send_parts(batch)
+                batch, written = [], taken
+        batch += self.http.send_with_data_passthrough(h11.EndOfMessage()) or ()
+        if batch:
+            await self._stream.send_parts(batch)
 
     def next_event(self) -> object:
         try:

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 import h11
 import trio
 
+from shunt_trio.net import heads
 from shunt_trio.server.client_socket import BODY_IDLE_SECONDS, ClientSocket, body_stalled
 from shunt_trio.server.exchange import AsgiApp, Message, Scope
 from shunt_trio.wire.headers import Headers
@@ -134,10 +135,13 @@ class Http1:
         """Send a part of a response, or of the refusal of a WebSocket, which has the same form."""
         http = self._http
         if "status" in message:
-            status, headers = message["status"], message["headers"]
-            headers = headers if self._may_stay_open() else [*headers, _CLOSE]
+            status = message["status"]
+            headers, lines = heads.split(message["headers"])
+            if not self._may_stay_open():
+                headers.append(_CLOSE)
+            head = http.send(h11.Response(status_code=status, headers=headers))
             # ASGI lets the head wait for the first piece of the body, so they share one write.
-            self._head = http.send(h11.Response(status_code=status, headers=headers))
+            self._head = heads.joined(head, lines)
             self._sends_body = self._sends_body and status not in _BODILESS_STATUSES
             return
         if "body" not in message:  # `websocket.close`, for which ASGI names this status

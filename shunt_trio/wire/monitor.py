@@ -80,7 +80,8 @@ class Monitor:
     error_body = staticmethod(ApiError.body)
 
     def __init__(self, model: str | None) -> None:
-        self.usage = Usage()
+        self._usage = Usage()
+        self._unread: _Metered | None = None  # an event whose figures `_usage` still lacks
         self.ending: Ending | None = None
         self._model = model  # to put in `message_start`, if the upstream knows another
         self._framer = sse.Framer()
@@ -88,6 +89,18 @@ class Monitor:
         self.has_content = False  # a block has begun
         self.error = b""  # the data of the `error` event, or of the one that we made for a cut
         self._deltas = self._delta_bytes = 0
+
+    @property
+    def usage(self) -> Usage:
+        """What the stream has reported. It is read only now, so the first event does not wait."""
+        if self._unread is not None:
+            event, self._unread = self._unread, None
+            self._usage = usage_of(event.message, self._usage.updated(event.usage))
+        return self._usage
+
+    @usage.setter
+    def usage(self, usage: Usage) -> None:
+        self._usage, self._unread = usage, None
 
     @property
     def used(self) -> Usage:
@@ -138,16 +151,19 @@ class Monitor:
             read_to = span.stop
             data = _data(frames[span])
             event = view(data, _Metered) or _Metered()
-            self.usage = usage_of(event.message, self.usage.updated(event.usage))
-            stopped = _stopped(event.delta)
-            self.stop_reason = stopped.stop_reason or self.stop_reason
-            if stopped.is_free_refusal and not self.has_content:
-                self.usage = replace(self.usage, is_free_refusal=True)
+            self._usage, self._unread = self.usage, event
+            if event.delta:
+                self._note_stop(_stopped(event.delta))
             if self._model and match[1] == b"message_start":
                 start = _renamed_start(frames[span], data, event.message, self._model)
                 result = b"".join((frames[: span.start], start, frames[span.stop :]))
                 self._model = None
         return result
+
+    def _note_stop(self, stopped: _Stopped) -> None:
+        self.stop_reason = stopped.stop_reason or self.stop_reason
+        if stopped.is_free_refusal and not self.has_content:
+            self.usage = replace(self.usage, is_free_refusal=True)
 
 
 def _data(frame: bytes) -> bytes:

@@ -21,7 +21,7 @@ from shunt_trio.wire.segments import Finder, Segment, joined
 T = TypeVar("T")
 Buffer = bytes | bytearray
 
-COPIED_BYTES = 256 << 10  # to copy this much is cheaper than one more write
+COPIED_BYTES = 32 << 10  # to copy this much is cheaper than to send it as a part of its own
 
 # Decoded, a value can take a hundred times the bytes that it is written in. A session that fills
 # a window of a million tokens has about a tenth of this many.
@@ -100,8 +100,9 @@ class Request:
         if self._body or len(self.raw("messages")) <= COPIED_BYTES:
             return [memoryview(self.body)]
         # No JSON text holds a NUL, so one can stand in for the messages.
-        before, after = rawjson.encode(self.fields | {"messages": Raw(b"\0")}).split(b"\0")
-        return [memoryview(before), memoryview(self.raw("messages")), memoryview(after)]
+        others = rawjson.encode(self.fields | {"messages": Raw(b"\0")})
+        at, view = others.index(b"\0"), memoryview(others)
+        return [view[:at], memoryview(self.raw("messages")), view[at + 1 :]]
 
     def raw(self, name: str) -> Raw:
         return self.fields.get(name, rawjson.ABSENT)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -20,6 +21,11 @@ from shunt_trio.wire.request import Buffer, Request
 from shunt_trio.wire.response import ApiError, Response
 
 
+@lru_cache(maxsize=8)
+def _quoted(path: str) -> str:
+    return quote(path, safe="/:@=+,")
+
+
 class Head(NamedTuple):
     """All of a client's request but its body."""
 
@@ -30,7 +36,7 @@ class Head(NamedTuple):
 
     def target(self, path: str | None = None) -> str:
         """The request's path, or `path` in its place, followed by the query."""
-        path = path or quote(self.path, safe="/:@=+,")
+        path = path or _quoted(self.path)
         return f"{path}?{self.query}" if self.query else path
 
 

@@ -11,7 +11,7 @@ import trio
 
 from shunt_trio import clock
 from shunt_trio.net import Network
-from shunt_trio.net.transport import CONNECT_SECONDS, HAS_BEGUN, WRITE_BYTES
+from shunt_trio.net.transport import WRITE_BYTES, Request, Response, send
 from shunt_trio.wire.headers import HOP_BY_HOP, Headers
 
 OpenTransport = Callable[[Network], httpx.AsyncBaseTransport]
@@ -121,14 +121,15 @@ class _Copying:
 class Incoming:
     """A response whose body is yet to be read. It must be closed."""
 
-    def __init__(self, response: httpx.Response) -> None:
-        assert isinstance(response.stream, httpx.AsyncByteStream)
-        self.status = response.status_code
-        self.has_begun: bool = response.extensions.get(HAS_BEGUN, False)
-        pairs = ((name.lower(), value) for name, value in response.headers.raw)
-        self.headers = [pair for pair in pairs if pair[0] not in HOP_BY_HOP]
-        self._stream = response.stream
-        self._chunks = aiter(response.stream)
+    def __init__(self, response: Response) -> None:
+        self.status = response.status
+        self.has_begun = response.has_begun
+        self.headers: Headers = []
+        for name, value in response.headers:
+            if name.lower() not in HOP_BY_HOP:
+                self.headers.append((name.lower(), value))
+        self._stream = response.body
+        self._chunks = aiter(response.body)
         self._ahead: _ReadAhead | None = None
         self._silence: trio.CancelScope | None = None  # within `one_deadline`
         self._fell_silent = False
@@ -236,15 +237,9 @@ class HttpClient:
         url = _url(address)
         size, outgoing = sum(map(len, body)), _Outgoing(body, wait_limits, on_sent)
         length = [(b"content-length", b"%d" % size)] if size or method != "GET" else []
-        request = httpx.Request(
-            method,
-            url,
-            headers=[(b"host", url.netloc), *headers, *length],
-            stream=outgoing,
-            extensions={"timeout": {"connect": CONNECT_SECONDS}},
-        )
+        request = Request(method, url, [(b"host", url.netloc), *headers, *length], outgoing)
         with outgoing.deadline:
-            return Incoming(await transport.handle_async_request(request))
+            return Incoming(await send(transport, request))
         if outgoing.is_sent:
             raise TooSlow(f"sent no response headers in {wait_limits.headers:g} s")
         raise TooSlow(f"took no more of the request for {wait_limits.upload:g} s")

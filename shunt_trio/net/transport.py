@@ -14,14 +14,16 @@ import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, suppress
 from functools import cache, partial
+from typing import Self
 
 import h11
 import httpx
 import trio
+from msgspec import Struct
 
 from shunt_trio.net import Network, heads
 from shunt_trio.net.sockets import TcpStream, Unacknowledged
-from shunt_trio.wire.headers import find
+from shunt_trio.wire.headers import Headers, find
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 330  # a pause of five minutes, and a little more
@@ -33,8 +35,6 @@ MAX_HEADER_BYTES = 100 << 10  # as in httpx's own
 # An upload shows progress a write at a time, and TLS encrypts a whole one without yielding.
 WRITE_BYTES = 256 << 10
 
-# A response extension: some of the body came with the headers, so one read will not wait.
-HAS_BEGUN = "has_begun"
 # A response extension, as in httpx: after a 101, the connection itself.
 NETWORK_STREAM = "network_stream"
 
@@ -43,6 +43,49 @@ _NOT_HTTP = "the response is cut short or is not HTTP"
 _BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 _Origin = tuple[bytes, bytes, int | None]
+
+
+class Request(Struct, frozen=True):
+    """A request whose headers are as they go out, with `host` and the body's length."""
+
+    method: str
+    url: httpx.URL
+    headers: Headers
+    body: httpx.AsyncByteStream
+
+
+class Response(Struct, frozen=True):
+    """The head of a response, with the stream of its body, which must be closed."""
+
+    status: int
+    headers: Headers  # with their names as they came
+    body: httpx.AsyncByteStream
+    has_begun: bool = False  # Some of the body came with the head, so one read will not wait.
+
+    @classmethod
+    def of(cls, response: httpx.Response) -> Self:
+        """Return httpx's form of a response in ours."""
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        return cls(response.status_code, response.headers.raw, response.stream)
+
+
+async def send(transport: httpx.AsyncBaseTransport, request: Request) -> Response:
+    """Send a request through any transport. Raises `httpx.TransportError`.
+
+    Ours is spared httpx's own objects, which take time to build for each header.
+    """
+    if isinstance(transport, H11Transport):
+        return await transport.send(request)
+    response = await transport.handle_async_request(
+        httpx.Request(
+            request.method,
+            request.url,
+            headers=request.headers,
+            stream=request.body,
+            extensions={"timeout": {"connect": CONNECT_SECONDS}},
+        )
+    )
+    return Response.of(response)
 
 
 def open_transport(network: Network) -> httpx.AsyncBaseTransport:
@@ -141,7 +184,7 @@ class _Connection:
         seconds = IDLE_SECONDS if self._is_watched else UNWATCHED_IDLE_SECONDS
         self.expires = trio.current_time() + seconds
 
-    async def exchange(self, request: httpx.Request) -> h11.Response | h11.InformationalResponse:
+    async def exchange(self, request: Request) -> h11.Response | h11.InformationalResponse:
         """Send a request, and return its response's head.
 
         Raises `httpx.TransportError`, or `Unacknowledged` if this connection died while idle.
@@ -165,18 +208,17 @@ class _Connection:
         """Return this connection for another protocol's use, after a 101."""
         return _Switched(self._stream, self.http.trailing_data[0])
 
-    async def _send(self, request: httpx.Request) -> None:
+    async def _send(self, request: Request) -> None:
         """Send the request in as few writes as its length allows."""
-        assert isinstance(request.stream, httpx.AsyncByteStream)
         try:
-            headers, lines = heads.split(request.headers.raw)
+            headers, lines = heads.split(request.headers)
             event = h11.Request(method=request.method, target=request.url.raw_path, headers=headers)
             batch = [heads.joined(self.http.send(event), lines)]
         except h11.LocalProtocolError:  # its text may quote a key
             raise httpx.LocalProtocolError("a header of the request is not valid HTTP") from None
         length = int(find(headers, b"content-length") or 0)
         taken = written = 0
-        async for piece in request.stream:
+        async for piece in request.body:
             batch += self.http.send_with_data_passthrough(h11.Data(piece)) or ()
             taken += len(piece)
             # The last piece is written before the stream ends, which tells that it has been sent.
@@ -278,6 +320,17 @@ class H11Transport(httpx.AsyncBaseTransport):
         self._idle: list[_Connection] = []  # oldest first
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        """Do what `send` does, with httpx's forms of a request and a response."""
+        assert isinstance(request.stream, httpx.AsyncByteStream)
+        ours = Request(request.method, request.url, request.headers.raw, request.stream)
+        response = await self.send(ours)
+        body = response.body
+        extensions = {NETWORK_STREAM: body} if isinstance(body, _Switched) else {}
+        return httpx.Response(
+            response.status, headers=response.headers, stream=body, extensions=extensions
+        )
+
+    async def send(self, request: Request) -> Response:
         """Send a request on a kept connection, or on a new one if that turns out to be dead."""
         url = request.url
         origin = (url.raw_scheme, url.raw_host, url.port)
@@ -296,23 +349,17 @@ class H11Transport(httpx.AsyncBaseTransport):
         while self._idle:
             self._idle.pop().close()
 
-    async def _exchange(self, connection: _Connection, request: httpx.Request) -> httpx.Response:
+    async def _exchange(self, connection: _Connection, request: Request) -> Response:
         try:
             response = await connection.exchange(request)
         except BaseException:
             connection.close()
             raise
+        headers = response.headers.raw_items()
         if response.status_code == 101:
-            switched = connection.switched()
-            headers, extensions = response.headers.raw_items(), {NETWORK_STREAM: switched}
-            return httpx.Response(101, headers=headers, stream=switched, extensions=extensions)
-        stream = _Body(connection, self._keep)
-        return httpx.Response(
-            response.status_code,
-            headers=response.headers.raw_items(),
-            stream=stream,
-            extensions={HAS_BEGUN: stream.gather()},
-        )
+            return Response(101, headers, connection.switched())
+        body = _Body(connection, self._keep)
+        return Response(response.status_code, headers, body, has_begun=body.gather())
 
     async def _connect(self, origin: _Origin) -> _Connection:
         scheme, host, port = origin
@@ -340,7 +387,9 @@ class H11Transport(httpx.AsyncBaseTransport):
 
     def _take_idle(self, origin: _Origin) -> _Connection | None:
         self._trim()
-        for connection in [each for each in reversed(self._idle) if each.origin == origin]:
+        for connection in self._idle[::-1]:
+            if connection.origin != origin:
+                continue
             self._idle.remove(connection)
             if not connection.is_stale:
                 return connection

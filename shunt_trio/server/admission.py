@@ -2,8 +2,7 @@
 
 import glob
 import hmac
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
 
@@ -21,9 +20,10 @@ from shunt_trio.wire.response import ApiError
 def keep_out_web_pages(headers: Headers, listening: Address, *, is_for_our_page: bool) -> None:
     """A page can send requests to loopback, directly or by rebinding its own host's name."""
     host = find(headers, b"host").decode("latin-1")
-    ours = {f"http://{host}", f"https://{host}"} if is_for_our_page else set()
-    if {value.decode("latin-1") for name, value in headers if name == b"origin"} - ours:
-        raise ApiError(403, "requests from web pages (with an Origin header) are refused")
+    ours = (f"http://{host}", f"https://{host}") if is_for_our_page else ()
+    for header, value in headers:
+        if header == b"origin" and value.decode("latin-1") not in ours:
+            raise ApiError(403, "requests from web pages (with an Origin header) are refused")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     # An HTTP/1.0 client may name no host. A browser always names one.
     if host and is_loopback(listening.host) and not is_loopback(name):
@@ -138,23 +138,32 @@ class Capacity:
 
     def __init__(self, what: str, on_refusal: Callable[[], None]) -> None:
         self.in_use = 0
-        self._what = what
-        self._on_refusal = on_refusal
+        self.what = what
+        self.on_refusal = on_refusal
 
-    @contextmanager
-    def share(self, limit: int) -> Iterator[Callable[[int], None]]:
-        """Gives a function that takes an amount, until the block ends. A limit of 0 is none."""
-        taken = 0
+    def share(self, limit: int) -> "Share":
+        """Return a request's share of it, which is nothing yet. A limit of 0 is none."""
+        return Share(self, limit)
 
-        def take(amount: int) -> None:
-            nonlocal taken
-            if 0 < limit < self.in_use + amount:
-                self._on_refusal()
-                raise ApiError(503, f"the gateway is at its limit of {limit} {self._what}")
-            taken += amount
-            self.in_use += amount
 
-        try:
-            yield take
-        finally:
-            self.in_use -= taken
+class Share:
+    """What one request has taken of a `Capacity`. It is given back when its `with` block ends."""
+
+    def __init__(self, capacity: Capacity, limit: int) -> None:
+        self._capacity = capacity
+        self._limit = limit
+        self._taken = 0
+
+    def __enter__(self) -> Callable[[int], None]:
+        return self._take
+
+    def __exit__(self, *error: object) -> None:
+        self._capacity.in_use -= self._taken
+
+    def _take(self, amount: int) -> None:
+        capacity, limit = self._capacity, self._limit
+        if 0 < limit < capacity.in_use + amount:
+            capacity.on_refusal()
+            raise ApiError(503, f"the gateway is at its limit of {limit} {capacity.what}")
+        self._taken += amount
+        capacity.in_use += amount

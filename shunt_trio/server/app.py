@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 from urllib.parse import parse_qs
@@ -99,13 +98,14 @@ class App:
         elif scope["type"] == "websocket":
             await _decline_websocket(send)
         else:
-            await self._serve(Exchange(scope, receive, send))
-
-    async def _serve(self, exchange: Exchange) -> None:
-        with suppress(ClientLeft):
-            if error := await self._attempt(exchange):
-                await exchange.respond(Response.error(error))
-            await exchange.finish()
+            exchange = Exchange(scope, receive, send)
+            try:
+                error = await self._attempt(exchange)
+                if error:
+                    await exchange.respond(Response.error(error))
+                await exchange.finish()
+            except ClientLeft:
+                return
 
     async def _attempt(self, exchange: Exchange) -> ApiError | None:
         self._running.add(exchange.running)

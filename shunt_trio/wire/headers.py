@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterable
 from email.utils import mktime_tz, parsedate_tz
+from functools import lru_cache
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -55,9 +56,15 @@ def without_betas(headers: Headers, prefixes: tuple[bytes, ...]) -> Headers:
     for name, value in headers:
         if name != b"anthropic-beta":
             kept.append((name, value))
-        elif betas := [b for b in value.split(b",") if not b.strip().startswith(prefixes)]:
-            kept.append((name, b",".join(betas).strip()))
+        elif others := _other_betas(value, prefixes):
+            kept.append((name, others))
     return kept
+
+
+@lru_cache(maxsize=16)
+def _other_betas(betas: bytes, prefixes: tuple[bytes, ...]) -> bytes:
+    others = [beta for beta in betas.split(b",") if not beta.strip().startswith(prefixes)]
+    return b",".join(others).strip()
 
 
 def back_in(headers: Headers) -> float | None:

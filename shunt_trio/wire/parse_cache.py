@@ -5,6 +5,9 @@ cache marker off those. If the next body holds the same bytes in the same place,
 their place, and the little that is left is parsed as usual. The stand-in is a number that no client
 can know, so finding it first in `messages` proves that the place was the right one.
 
+The members after `messages`, such as the system prompt and the tools, seldom change either. If the
+next body ends in the same bytes, they are not read again.
+
 Whatever is odd is left to `Request.parse`, so the result is always the same as its.
 """
 
@@ -38,9 +41,33 @@ class _Kept(NamedTuple):
     size: int  # in memory
 
 
+class _Tail(NamedTuple):
+    """The end of a body, from the comma after its `messages`."""
+
+    text: bytes
+    fields: dict[str, Raw]
+    values: int  # an upper bound on its JSON values
+
+
+_NO_TAIL = _Tail(b"", {}, 0)
+
+
+class _Conversation(NamedTuple):
+    history: list[_Kept]
+    tail: _Tail
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it takes in memory. The tail's fields are a copy of its text."""
+        tail_size = 2 * len(self.tail.text) + _BYTES_A_BLOCK * len(self.tail.fields)
+        return sum([each.size for each in self.history]) + tail_size
+
+
 class ParseCache:
+    """What has been parsed of each conversation's last request."""
+
     def __init__(self) -> None:
-        self._kept: OrderedDict[Hashable, list[_Kept]] = OrderedDict()
+        self._kept: OrderedDict[Hashable, _Conversation] = OrderedDict()
         self._size = 0
 
     def parse(self, key: Hashable, body: Buffer) -> Request:
@@ -57,7 +84,7 @@ class ParseCache:
         if not SMALLEST_BODY <= request.size <= LARGEST_BODY or _OPENING not in request.body:
             return
         *reused, last = request.segments
-        kept = [each for each in earlier if each.segment in reused]
+        kept = [each for each in earlier.history if each.segment in reused]
         if len(kept) < len(reused):  # a turn beside this one has been kept meanwhile
             return
         new = last.raw_messages[: _settled(last)]
@@ -68,14 +95,16 @@ class ParseCache:
             kept.append(_copied(new))
             kept[-1].segment.find_as_in(last)
         if kept:
-            self._kept[key] = kept
-            self._size += sum([each.size for each in kept])
+            self._kept[key] = _Conversation(kept, _tail_of(request, earlier.tail))
+            self._size += self._kept[key].size
         while self._size > MAX_BYTES:
             self._forget(next(iter(self._kept)))
 
-    def _forget(self, key: Hashable) -> list[_Kept]:
-        kept = self._kept.pop(key, [])
-        self._size -= sum([each.size for each in kept])
+    def _forget(self, key: Hashable) -> _Conversation:
+        kept = self._kept.pop(key, None)
+        if kept is None:
+            return _Conversation([], _NO_TAIL)
+        self._size -= kept.size
         return kept
 
 
@@ -96,14 +125,31 @@ def _copied(messages: list[Raw]) -> _Kept:
     return _Kept(segment, memoryview(array)[1:-1], rawjson.most_values(array), size)
 
 
-def _parse_after(kept: list[_Kept], body: Buffer) -> Request | None:
-    reused = kept[: count_known(body, "messages", [each.text for each in kept])]
-    room = MAX_VALUES - sum([each.values for each in reused])
-    split = split_after(body, "messages", [each.text for each in reused], room)
+def _tail_of(request: Request, earlier: _Tail) -> _Tail:
+    """Return the members that follow the request's `messages`, which may be those of `earlier`."""
+    body = request.body
+    end = _array_start(body, "messages") - 1 + len(request.raw("messages"))
+    if len(body) - end == len(earlier.text) and body.endswith(earlier.text):
+        return earlier
+    text = bytes(body[end:])
+    fields = rawjson.view(b"{" + text[1:], dict[str, Raw])
+    if not fields or "messages" in fields or not text.startswith(b","):
+        return _NO_TAIL
+    return _Tail(text, fields, rawjson.most_values(text))
+
+
+def _parse_after(kept: _Conversation, body: Buffer) -> Request | None:
+    texts = [each.text for each in kept.history]
+    count = count_known(body, "messages", texts)
+    tail = kept.tail if body.endswith(kept.tail.text) else _NO_TAIL
+    segments, room = [], MAX_VALUES - tail.values
+    for each in kept.history[:count]:
+        segments.append(each.segment)
+        room -= each.values
+    split = split_after(body, "messages", texts[:count], room, tail.text)
     if split is None:
         return None
-    segments = [*(each.segment for each in reused), Segment(split.new)]
-    return Request(split.fields, body, segments).checked()
+    return Request(split.fields | tail.fields, body, [*segments, Segment(split.new)]).checked()
 
 
 class Split(NamedTuple):
@@ -124,18 +170,24 @@ def count_known(body: Buffer, name: str, texts: Sequence[bytes | memoryview]) ->
 
 
 def split_after(
-    body: Buffer, name: str, known: Sequence[bytes | memoryview], max_values: int = MAX_VALUES
+    body: Buffer,
+    name: str,
+    known: Sequence[bytes | memoryview],
+    max_values: int = MAX_VALUES,
+    tail: bytes = b"",
 ) -> Split | None:
     """Parse a body without reading the `known` texts, which `count_known` has found in it.
 
-    Returns None if there are none, if they were not in the real array `name` after all, or if the
-    rest may have `max_values` values. Raises `ApiError` if the rest is not JSON.
+    `tail` is the body's end from the comma before a member. Those members are left out.
+
+    Returns None if there are no known texts, if they were not in the real array `name` after all,
+    or if the rest may have `max_values` values. Raises `ApiError` if the rest is not JSON.
     """
     if not known:
         return None
     start, whole = _array_start(body, name), memoryview(body)
     end = start + sum(map(len, known)) + len(known)
-    short = b"".join((whole[:start], _STAND_IN, whole[end:]))
+    short = b"".join((whole[:start], _STAND_IN, whole[end : len(body) - len(tail)], tail and b"}"))
     if len(short) >= max_values and rawjson.most_values(short) >= max_values:
         return None
     fields = rawjson.members(short)

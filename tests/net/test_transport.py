@@ -20,7 +20,7 @@ from shunt_trio.config.secrets import Secret
 from shunt_trio.net import Network
 from shunt_trio.net.client import HttpClient, Incoming, TooSlow, WaitLimits
 from shunt_trio.net.sockets import TcpStream
-from shunt_trio.net.transport import ACKNOWLEDGE_SECONDS, open_transport
+from shunt_trio.net.transport import ACKNOWLEDGE_SECONDS, Response, open_transport
 from tests.support.gateway import playing
 from tests.support.upstream import CUT, HANG, Answer, Upstream
 
@@ -424,7 +424,7 @@ async def test_a_stalled_upload_and_late_headers_are_told_apart(line, why, autoj
 async def test_to_give_up_waiting_for_a_chunk_does_not_lose_it(line, nursery):
     go_on = trio.Event()
     transport, upstream = await line([go_on, b"late"])
-    incoming = Incoming(await post(transport, upstream.url))
+    incoming = Incoming(Response.of(await post(transport, upstream.url)))
     assert not await incoming.wait(0.01, nursery)
     go_on.set()
     assert await incoming.read_all(10, 10) == b"late"

@@ -63,6 +63,9 @@ def mangled(chance, body):
             body.replace(array, b'"inner":{%b},"messages":[1]' % array),
             body.replace(b'"messages":[', b'"x\\"messages":[', 1),
             body.replace(b'"model"', b'"modem"'),
+            body.replace(b',"stream"', b',"stream":0,"stream"'),
+            body.replace(b',"stream"', b',"open":{"a":1,"stream"'),
+            body.replace(b',"stream"', b',"model":"later","stream"'),
             json.dumps(json.loads(body), indent=1).encode(),
         ]
     )
@@ -75,7 +78,8 @@ def test_a_reused_parse_always_equals_a_fresh_one():
         for _ in range(40):
             messages = evolved(chance, messages)
             sent = [*messages, marked(user(chance.choice(TEXTS[:-1])))]
-            body = compact({"model": chance.choice(TEXTS), "messages": sent, "stream": True})
+            last = {"stream": True, "system": chance.choice([*TEXTS, *["usual"] * 20])}
+            body = compact({"model": chance.choice(TEXTS), "messages": sent, **last})
             body = mangled(chance, body) if chance.random() < 0.3 else body
             body = chance.choice([bytes, bytearray])(body)
             expected = outcome(Request.parse, body)

@@ -63,9 +63,12 @@ class Pins(SessionTable[Pin]):
     def _promote(self, entries: OrderedDict[Key, Pin], key: Key) -> None:
         """Keep pins in the order of deciding: a turn that waited for a judge writes late."""
         entries.move_to_end(key)
-        sequence = entries[key].sequence
-        newer = itertools.takewhile(lambda k: entries[k].sequence >= sequence, reversed(entries))
-        for overtaker in reversed(list(newer)[1:]):
+        newer = []
+        for other, pin in reversed(entries.items()):
+            if pin.sequence < entries[key].sequence:
+                break
+            newer.append(other)
+        for overtaker in reversed(newer[1:]):
             entries.move_to_end(overtaker)
 
     def _make_room(self, entries: OrderedDict[Key, Pin], newest: Pin) -> None:

@@ -17,8 +17,9 @@ import httpx
 import trio
 from wsproto.frame_protocol import CloseReason
 
+from shunt_trio.net import transport
 from shunt_trio.net.client import Incoming, TooSlow, WaitLimits
-from shunt_trio.net.transport import HAS_BEGUN, ROUND_TRIP_SECONDS
+from shunt_trio.net.transport import ROUND_TRIP_SECONDS
 from shunt_trio.net.websocket import Closed
 from shunt_trio.upstream.failures import needs_new_socket
 from shunt_trio.upstream.websocket.continuation import Sending
@@ -101,9 +102,7 @@ class Exchange(httpx.AsyncByteStream):
         except BaseException:
             await self.aclose()
             raise
-        head = httpx.Response(200, headers=[EVENT_STREAM], stream=self)
-        head.extensions[HAS_BEGUN] = True
-        return Incoming(head)
+        return Incoming(transport.Response(200, [EVENT_STREAM], self, has_begun=True))
 
     async def _read_whole(self) -> Incoming:
         try:
@@ -112,7 +111,7 @@ class Exchange(httpx.AsyncByteStream):
                     await self._read()
         except httpx.ReadError:
             # A response that breaks off is counted as billed, and this one had surely begun.
-            return Incoming(httpx.Response(200, headers=[JSON], stream=_BrokenBody()))
+            return Incoming(transport.Response(200, [JSON], _BrokenBody()))
         if not self._transcript.ending:
             raise TooSlow(f"did not finish its answer in {self._limits.headers:g} s")
         return _incoming(self._transcript.whole())
@@ -175,4 +174,4 @@ class _BrokenBody(httpx.AsyncByteStream):
 
 def _incoming(response: Response) -> Incoming:
     body = httpx.ByteStream(response.body)
-    return Incoming(httpx.Response(response.status, headers=response.headers, stream=body))
+    return Incoming(transport.Response(response.status, response.headers, body))

@@ -1,5 +1,6 @@
 """The ASGI app: the table of endpoints, and what every request goes through."""
 
+import math
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -78,6 +79,8 @@ CODEX_ENDPOINTS = {
 }
 _OPENAI_PATHS = {CHAT_PATH, *RESPONSES_PATHS, *CODEX_ENDPOINTS}
 
+QUIET_SECONDS = 3600  # between the log's lines about a page that polls without a token
+
 
 class App:
     def __init__(self, gateway: Gateway, reloader: Reloader | None = None) -> None:
@@ -85,6 +88,7 @@ class App:
         self._reloader = reloader
         self._endpoints = ENDPOINTS | _openai_endpoints()
         self._running: set[trio.CancelScope] = set()
+        self._quiet_until = -math.inf
 
     def abort(self) -> None:
         """End every running request with an error that tells its client to try again."""
@@ -117,9 +121,24 @@ class App:
         except ClientLeft:
             raise
         except Exception as error:
+            if self._is_repeated_poll(error, exchange):
+                return faults.for_client(error)
             return _explain(error, exchange)
         finally:
             self._running.remove(exchange.running)
+
+    def _is_repeated_poll(self, error: Exception, exchange: Exchange) -> bool:
+        """Return whether this refuses a caller of `/status`, as the log has said only lately.
+
+        An open page that lacks its token polls for ever, and would push all else out of the log.
+        """
+        is_unwelcome = isinstance(error, ApiError) and error.status in (401, 403)
+        if exchange.path != "/status" or not is_unwelcome:
+            return False
+        if trio.current_time() < self._quiet_until:
+            return True
+        self._quiet_until = trio.current_time() + QUIET_SECONDS
+        return False
 
     async def _dispatch(self, exchange: Exchange) -> None:
         gateway = self._gateway

@@ -179,3 +179,12 @@ async def test_clients_that_leave_at_any_moment_give_their_slots_back():
     assert all(seen.closed.is_set() for seen in mock.seen)
     mock.handler = playing(lambda seen: 200)
     assert (await gateway.turn(request())).status == 200
+
+
+async def test_a_page_that_polls_without_a_token_is_logged_once_an_hour(caplog, autojump_clock):
+    shunt, _ = gateway_with(GUARDED, **TOKENS)
+    for _ in range(7):
+        assert (await shunt.request("GET", "/status")).status == 401
+        assert (await shunt.request("GET", "/metrics")).status == 401
+        await trio.sleep(700)
+    assert (caplog.text.count("/status refused"), caplog.text.count("/metrics refused")) == (2, 7)

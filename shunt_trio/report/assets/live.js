@@ -1,7 +1,7 @@
 // Runs the page at `/ui`. It polls `/status` for what is new, and says so when it cannot.
 
 const POLL_MS = 1500;
-const REFUSED_POLL_MS = 5000; // each refusal is a line in the gateway's log
+const REFUSED_POLL_MS = 5000; // nothing will change until a token is given or the config is edited
 const PATIENCE_MS = 10_000;
 const ANSWER_SHOWN_MS = 20_000;
 const FIRST_SESSIONS = 12; // enough to fill a window while the others load

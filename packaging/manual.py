@@ -54,8 +54,9 @@ FILES = {
 }
 SIGNALS = {
     "SIGHUP": "Reload the config, as saving it does. A broken one is refused.",
-    "SIGTERM, SIGINT": "Let running requests finish, then exit. Another signal, a second or more"
-    " later, exits at once.",
+    "SIGTERM, SIGINT": "Let running requests finish, and then exit with 0. One that takes longer"
+    " than `shutdown_timeout_seconds` gets an error. Another signal, a second or more later, exits"
+    " at once with 143 or 130. It waits only for the renewal of a ChatGPT login, for up to 10 s.",
 }
 EXIT_STATUS = {
     "0": "Success.",

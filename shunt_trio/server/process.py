@@ -20,13 +20,15 @@ from shunt_trio.server.control import describe_running
 from shunt_trio.server.faults import keep_running
 from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.reload import Reloader
-from shunt_trio.server.shutdown import POLL_SECONDS, Shutdown
+from shunt_trio.server.shutdown import POLL_SECONDS
 from shunt_trio.server.systemd import Supervisor
+from shunt_trio.upstream.plan.tokens import Tokens
 from shunt_trio.wire.stop import When
 
 # systemd and the binary's launcher can deliver one signal twice.
 ECHO_SECONDS = 1
 FAREWELL_SECONDS = 0.5  # for the error events of requests that ran out of time
+LOGIN_SECONDS = 10  # that a second signal waits for the refresh of a login
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from <malloc.h>
 
@@ -57,7 +59,7 @@ async def serve(
     app, shutdown = App(gateway, reloader), gateway.shutdown
     with trio.open_signal_receiver(signal.SIGHUP, signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as background:
-            background.start_soon(keep_running, partial(_obey, signals, reloader, shutdown))
+            background.start_soon(keep_running, partial(_obey, signals, reloader, gateway))
             await background.start(gateway.saving.run, store)
             background.start_soon(keep_running, reloader.run)
             background.start_soon(keep_running, supervisor.feed_watchdog)
@@ -116,9 +118,9 @@ async def _abort_after(seconds: float, app: App) -> None:
     app.abort()
 
 
-async def _obey(signals: AsyncIterator[int], reloader: Reloader, shutdown: Shutdown) -> None:
-    """Reload on SIGHUP, and stop on another signal. A second one ends the process at once."""
-    first_at = 0.0
+async def _obey(signals: AsyncIterator[int], reloader: Reloader, gateway: Gateway) -> None:
+    """Reload on SIGHUP, and stop on another signal. A second one does not wait for turns."""
+    shutdown, first_at = gateway.shutdown, 0.0
     async for number in signals:
         if number == signal.SIGHUP:
             reloader.demand()
@@ -126,4 +128,14 @@ async def _obey(signals: AsyncIterator[int], reloader: Reloader, shutdown: Shutd
             first_at = trio.current_time()
             shutdown.begin()
         elif trio.current_time() - first_at > ECHO_SECONDS:
+            await _let_logins_be_saved(gateway.sender.tokens)
             os._exit(128 + number)
+
+
+async def _let_logins_be_saved(tokens: Tokens) -> None:
+    """Wait briefly for any refresh of a login, whose old token may have been spent already."""
+    if tokens.is_refreshing:
+        log.info("waiting for a login to be renewed, for at most %d s", LOGIN_SECONDS)
+    with trio.move_on_after(LOGIN_SECONDS):
+        while tokens.is_refreshing:  # noqa: ASYNC110 - more refreshes may begin meanwhile
+            await trio.sleep(POLL_SECONDS)

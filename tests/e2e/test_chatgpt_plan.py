@@ -91,6 +91,32 @@ async def test_a_gateway_that_ends_in_mid_refresh_loses_no_login(tmp_path, serve
     assert chatgpt.refreshes == (2 if ending is signal.SIGKILL else 1)
 
 
+async def test_a_second_signal_waits_for_a_refresh_to_be_saved(tmp_path, serve, launch):
+    user, chatgpt = User(tmp_path), await served(serve)
+    chatgpt.sign_in(user.home, seconds=200)
+    shunt, has_come = await launch(config_for(chatgpt), env=home_of(user)), trio.Event()
+    old_token, may_answer = chatgpt.grants[0].refresh_token, trio.Event()
+
+    async def hold():
+        has_come.set()
+        await may_answer.wait()
+
+    chatgpt.on_refresh = hold
+    assert (await shunt.turn(request(model="plan"))).status_code == 200
+    with trio.fail_after(PATIENCE):
+        await has_come.wait()
+        shunt.process.terminate()
+        await shunt.logged("stopping")
+        await trio.sleep(1.1)  # an earlier signal would be taken for an echo of the first
+        shunt.process.terminate()
+        await shunt.logged("waiting for a login")
+        may_answer.set()
+        await shunt.process.wait()
+
+    saved = json.loads((folder_in(user.home) / "default.json").read_text())
+    assert old_token != saved["refresh_token"] == chatgpt.grants[0].refresh_token
+
+
 async def test_claude_code_does_a_task_with_the_plan_as_its_efficient_tier(claude, serve, launch):
     user, script = User(claude.home), task(claude.project)
     above, chatgpt = await serve(Anthropic(script)), await served(serve, script=script)

@@ -65,6 +65,11 @@ class Tokens:
         async with trio.open_nursery() as self._nursery:
             yield
 
+    @property
+    def is_refreshing(self) -> bool:
+        """Whether a login is being refreshed, and might be lost if the process ended now."""
+        return any(not refresh.is_done.is_set() for refresh in self._refreshes.values())
+
     async def get(self, file: LoginFile, network: Network, refused: str | None = None) -> Secret:
         """A token other than the one that the API has just `refused`. Raises `LoginError`."""
         login, refresh = self._look_up(file)

@@ -6,6 +6,7 @@ from datetime import date
 from pathlib import PurePath, PureWindowsPath
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from shunt_trio.ledger.rows import LedgerRow, Names, Subtotal, TimelineEntry, Totals, session_name
 from shunt_trio.text import printable, short_id
@@ -16,6 +17,29 @@ MAX_TURNS = 500
 MAX_UNPRICED = 20
 MAX_PROJECTS = 100  # on one day; further ones count as having none
 DAYS = 32  # enough for any month's budget
+
+
+class DayUse(Struct, gc=False):
+    """What a project or a session used on one day."""
+
+    turns: int = 0
+    paid: float = 0.0
+    subscription: float = 0.0
+    unpriced_turns: int = 0
+
+    @classmethod
+    def of(cls, subtotal: Subtotal) -> "DayUse":
+        """Return the use of a turn or a refresh, or of a group of like ones."""
+        turns = 0 if subtotal.is_refresh else subtotal.count
+        unpriced_turns = subtotal.count if subtotal.cost is None else 0
+        return cls(turns, subtotal.paid, subtotal.subscription, unpriced_turns)
+
+    def add(self, more: "DayUse") -> None:
+        """Add some more use."""
+        self.turns += more.turns
+        self.paid += more.paid
+        self.subscription += more.subscription
+        self.unpriced_turns += more.unpriced_turns
 
 
 class Session(Struct):
@@ -47,10 +71,14 @@ class Session(Struct):
 
 
 class Day(Struct):
-    """One calendar day's sums: what counts toward a budget, and each project's use."""
+    """One calendar day's sums: what counts toward a budget, and who used what.
+
+    A session may learn its project late, so its use is kept apart while it is in memory.
+    """
 
     budgeted: float = 0.0
-    projects: dict[str, Totals] = {}
+    sessions: dict[bytes, DayUse] = {}  # of the sessions in memory
+    projects: dict[str, DayUse] = {}  # of all other turns
 
 
 class Ledger:
@@ -66,7 +94,7 @@ class Ledger:
     def add(self, row: LedgerRow) -> None:
         """Count a turn or a refresh, and put a turn on its session's timeline."""
         session = self.session(row.session) if row.session else None
-        self.count(row.subtotal, row.day, session.names.project if session else "", session)
+        self.count(row.subtotal, row.day, row.session)
         if len(self.unpriced) < MAX_UNPRICED:
             self.unpriced.update(bill.model for bill in row.bills if bill.dollars is None)
         if not row.subtotal.is_refresh:
@@ -75,33 +103,56 @@ class Ledger:
                 self.sessions.move_to_end(row.session)
                 show(session, row)
 
-    def count(self, subtotal: Subtotal, day: int, project: str, session: Session | None) -> None:
-        """Add `subtotal` to the totals, and to those of its day, its project and its session."""
+    def count(self, subtotal: Subtotal, day: int, key: bytes, project: str = "") -> None:
+        """Add `subtotal` to the totals, and to those of its day and of the session `key`.
+
+        `project` is used only if that session is not in memory.
+        """
         if day not in self.days:
             # With room to spare, so that a turn under a wrong date pushes out no day of a budget.
             if len(self.days) >= 2 * DAYS:
                 del self.days[max(self.days, key=lambda n: abs(day - n))]
             self.days[day] = Day()
         self.days[day].budgeted += subtotal.budgeted
-        projects = self.days[day].projects
-        if project not in projects:
-            project = project if len(projects) < MAX_PROJECTS else ""
-            projects.setdefault(project, Totals())
-        for totals in (self.totals, projects[project], *([session.totals] if session else ())):
-            totals.add(subtotal)
+        self.totals.add(subtotal)
+        use = DayUse.of(subtotal)
+        if key in self.sessions:
+            self.sessions[key].totals.add(subtotal)
+            self.days[day].sessions.setdefault(key, DayUse()).add(use)
+        else:
+            _add_to(self.days[day].projects, project, use)
+
+    def by_project(self, day: int) -> dict[str, DayUse]:
+        """Return what each project used on a day, with each session in its present project."""
+        projects = {name: replace(use) for name, use in self.days[day].projects.items()}
+        for key, use in self.days[day].sessions.items():
+            _add_to(projects, self.sessions[key].names.project, use)
+        return projects
 
     def session(self, key: bytes) -> Session:
         """Return the session with this key, which is made if there is none."""
         if key not in self.sessions:
             self.sessions[key] = Session(short_id(key))
             if len(self.sessions) > MAX_SESSIONS:
-                self.sessions.popitem(last=False)
+                self._forget_oldest_session()
         return self.sessions[key]
+
+    def _forget_oldest_session(self) -> None:
+        key, session = self.sessions.popitem(last=False)
+        for day in self.days.values():
+            if key in day.sessions:
+                _add_to(day.projects, session.names.project, day.sessions.pop(key))
 
     def budgeted(self, start: date, end: date) -> float:
         """Return the dollars that count toward a budget from `start` up to, but not on, `end`."""
         days = range(start.toordinal(), end.toordinal())
         return sum([self.days[day].budgeted for day in days if day in self.days])
+
+
+def _add_to(projects: dict[str, DayUse], project: str, use: DayUse) -> None:
+    """Add `use` to a project's, or to that of no project if there are too many."""
+    has_room = project in projects or len(projects) < MAX_PROJECTS
+    projects.setdefault(project if has_room else "", DayUse()).add(use)
 
 
 def show(session: Session, row: LedgerRow) -> None:

@@ -190,7 +190,7 @@ class Store(Database):
             for day, sums in groups:
                 key = sums["session"]
                 session = ledger.sessions.get(key)
-                ledger.count(_figures(sums), day, names.get(key, Names()).project, session)
+                ledger.count(_figures(sums), day, key, names.get(key, Names()).project)
                 if session and sums["last_main"]:
                     last_main[key] = max(last_main.get(key, 0), sums["last_main"])
             rows = self._latest_rows(since, list(last_main.values()))

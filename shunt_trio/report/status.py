@@ -20,7 +20,6 @@ from shunt_trio.text import model_name, printable
 from shunt_trio.wire.rawjson import encode
 
 BUDGET_SHOWN_FROM = 0.8
-_HISTORY = ("turns", "paid", "subscription", "unpriced_turns")
 
 
 class ConfigStatus(Struct):
@@ -134,10 +133,10 @@ def status_json(
         "numbered_at": ledger.built_at,
         "unpriced_models": sorted(ledger.unpriced),
         "history": [
-            {"day": date.fromordinal(n), "project": project} | {k: getattr(t, k) for k in _HISTORY}
-            for n, day in sorted(ledger.days.items())
+            {"day": date.fromordinal(n), "project": project} | asdict(use)
+            for n in sorted(ledger.days)
             if abs(today - n) < DAYS
-            for project, t in day.projects.items()
+            for project, use in ledger.by_project(n).items()
         ],
     }
     until, sessions = ledger.totals.turns, list(reversed(ledger.sessions.items()))[:most]

@@ -195,3 +195,19 @@ async def test_a_session_is_found_by_any_of_its_names_even_after_its_end():
         assert (await why(rig, query))["session"] == "aaaa1111"
     statuses = [(await rig.get(f"/why?{each}")).status for each in ("session=aaaa", "session=zz")]
     assert statuses == [409, 404]
+
+
+async def test_turns_from_before_a_session_was_named_join_its_project_in_the_history():
+    rig = Rig(ADAPTIVE)
+
+    async def turns_by_project():
+        return {day["project"]: day["turns"] for day in (await rig.status())["history"]}
+
+    await rig.ask(session=SESSION)
+    await name(rig)
+    assert await turns_by_project() == {"webshop": 1}
+    await rig.ask(session=SESSION)
+    await rig.ask(session="nameless")
+    moved = {"session_id": SESSION, "workspace": {"project_dir": "/work/api"}}
+    await rig.request("POST", "/statusline", moved)
+    assert await turns_by_project() == {"api": 2, "": 1}

@@ -10,7 +10,7 @@ import msgspec
 
 from shunt_trio.cli import Failure
 from shunt_trio.cli.access import Access
-from shunt_trio.report.capture import CapturedTurn, HttpMessage
+from shunt_trio.report.capture import MAX_TURNS, CapturedTurn, HttpMessage
 from shunt_trio.text import counted, printable
 from shunt_trio.wire.rawjson import UNREADABLE
 
@@ -18,8 +18,9 @@ from shunt_trio.wire.rawjson import UNREADABLE
 def main(arguments: Namespace) -> None:
     """Wait for the turns that were asked for, and write a folder for each."""
     folder, wanted = Path(arguments.folder), arguments.turns
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise Failure(f"{folder} exists already; name a folder that is new or empty")
+    if not 1 <= wanted <= MAX_TURNS:
+        raise Failure(f"--turns must be from 1 to {MAX_TURNS:,}")
+    _require_empty(folder)
     wish = msgspec.json.encode({"session": printable(arguments.session, 200), "turns": wanted})
     with Access.find(arguments).open("/capture", posting=wish) as lines:
         _make_folder(folder)
@@ -41,6 +42,15 @@ def main(arguments: Namespace) -> None:
             f"the capture ended after {turns} of {wanted} turns, because the gateway stopped or"
             " this command fell too far behind"
         )
+
+
+def _require_empty(folder: Path) -> None:
+    try:
+        is_taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+    except OSError as error:
+        raise Failure(f"cannot use {folder}: {error.strerror}") from None
+    if is_taken:
+        raise Failure(f"{folder} exists already; name a folder that is new or empty")
 
 
 def _save(turn: CapturedTurn, folder: Path) -> None:

@@ -61,7 +61,7 @@ class TurnRecord(Struct):
     seconds: float = 0.0
 
     def facts(self, kind: type[F]) -> list[F]:
-        """The turn's facts of one kind, in the order in which they came."""
+        """Return the turn's facts of one kind, in the order in which they came."""
         return [fact for fact in self.turn.facts if type(fact) is kind]
 
     @property
@@ -100,7 +100,7 @@ class TurnRecord(Struct):
             facts[facts.index(served)] = replace(served, ending=Ending.ERROR_EVENT)
 
     def chain(self, target: str) -> Chain:
-        """The backends that could have served the turn as `target`."""
+        """Return the backends that could have served the turn as `target`."""
         fixed = self.decision.backend if self.decision else None
         return (fixed,) if fixed else self.config.chain(target)
 

@@ -62,7 +62,7 @@ class CallBill(Struct):
     parts: Parts | None = None  # of `dollars`, if it had a price when its turn ended
 
     def priced(self, config: Config) -> Self:
-        """Give it a price, if it has none yet and the catalog has."""
+        """Give this bill a price, if it has none yet and the catalog has one. Return the bill."""
         if self.dollars is None:
             self.dollars = price(config.catalog_entry(self.model), self.usage, SHORT_LIFE)
         if self.payer.is_budgeted:

@@ -16,6 +16,7 @@ from shunt_trio.wire.headers import Headers
 from shunt_trio.wire.request import Buffer
 
 HIDDEN = "(hidden)"
+MAX_TURNS = 1000  # for one capture
 
 _is_harmless = re.compile(
     rb"accept|accept-encoding|cache-control|content-(type|length|encoding)|date|user-agent|x-app"
@@ -55,7 +56,7 @@ class CapturedTurn(Struct):
 
 
 def captured(record: TurnRecord, head: Head, body: Buffer) -> CapturedTurn:
-    """A finished turn as it is captured. `head` and `body` are the client's request."""
+    """Return a finished turn as captured. `head` and `body` are the client's request."""
     turn, method = record.turn, head.method
     return CapturedTurn(
         session=session_name(turn.hints.session_id),

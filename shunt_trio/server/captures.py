@@ -23,7 +23,7 @@ class Capture:
     """One reader's wish for some turns. Iterate over `turns` to get them as they end."""
 
     def __init__(self, session: bytes, count: int) -> None:
-        """It wants `count` turns of `session`, or of any session if that is empty."""
+        """Ask for `count` turns of `session`, or of any session if that is empty."""
         self.session = session
         self.unclaimed = count
         self.reading = trio.CancelScope()  # cancelled if the reader falls too far behind
@@ -76,7 +76,7 @@ class Captures:
             capture.close()
 
     def claim(self, turn: Turn, visitor: Visitor) -> list[Capture]:
-        """The captures that want a turn which is beginning. Each must be given it when it ends.
+        """Return the captures that want a turn which is beginning. Each must get it at its end.
 
         A side request, such as a title, is captured too, but does not count as one of the turns.
         """
@@ -97,6 +97,6 @@ class Captures:
 
 
 def size_of(turn: CapturedTurn) -> int:
-    """The bytes of all the bodies in a captured turn."""
+    """Return the bytes of all the bodies in a captured turn."""
     attempts = sum(len(each.sent.body) + len(each.answer.body) for each in turn.attempts)
     return len(turn.request.body) + attempts

@@ -7,6 +7,7 @@ import msgspec
 import trio
 from msgspec import Meta, Struct
 
+from shunt_trio.report.capture import MAX_TURNS
 from shunt_trio.server import control
 from shunt_trio.server.captures import size_of
 from shunt_trio.server.exchange import Exchange
@@ -14,7 +15,6 @@ from shunt_trio.server.gateway import Gateway
 from shunt_trio.server.status import GUARDS
 from shunt_trio.upstream.call import by_size
 
-MAX_TURNS = 1000
 STALL_SECONDS = 30  # for a reader to take one turn
 
 _LINES = (b"content-type", b"application/jsonl")

@@ -41,3 +41,9 @@ async def test_a_capture_does_not_hold_up_a_stop_and_says_that_it_was_cut(
         process = await start_capture(nursery, user, "look", "--turns", "2")
         shunt.process.terminate()
         assert (await process.wait(), await shunt.process.wait()) == (1, 0)
+
+
+async def test_a_count_or_a_folder_that_cannot_be_used_is_refused_in_plain_words(user):
+    said = await user.refusal("capture", "new", "--turns", "0")
+    assert said == "shunt: --turns must be from 1 to 1,000"
+    assert (await user.refusal("capture", "x" * 300)).endswith("File name too long")

@@ -24,7 +24,9 @@ from shunt_trio.wire.markers import LONG_LIFE
 from shunt_trio.wire.usage import Usage
 
 # A read may fall short by a twentieth, within these bounds, since providers round what they cache.
+# A provider that reports no writes always gets the most: it does not say how much it has cached.
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 512, 4096
+_SERVER_TOOL_CALLS = ("server_tool_use", "mcp_tool_use")
 
 
 class Switch(StrEnum):
@@ -40,7 +42,8 @@ class Detour(StrEnum):
     """Why a turn went elsewhere, where neither a router's choice nor a failure says so."""
 
     ASKED = auto()  # the client asked for another model id
-    RETURNED = auto()  # the last turn's upstream had only stood in for this one
+    RETURNED = auto()  # the last turn's backend had only stood in for this one
+    OVER_BUDGET = auto()  # the last turn's backend costs money, and a budget is used up
     PASSED_OVER = auto()  # the last turn's upstream or account was not tried first
     REROUTED = auto()  # the last turn's upstream is not in this turn's chain
 
@@ -77,6 +80,7 @@ class Finding(Struct, frozen=True):
     pause_seconds: int = 0  # expired: from the start of the last turn
     kept_seconds: int = 0  # expired: from then to keep-warm's last refresh
     not_kept: NotKept | None = None  # expired; None in replay
+    is_life_known: bool = True  # expired: only Claude's cache has a stated life
     tools: ToolChanges | None = None  # tools_changed
     position: int = 0  # system_changed, history_changed: the block or the message, from 1
     settings: tuple[Setting, ...] = ()  # settings_changed
@@ -98,7 +102,7 @@ def find_miss(
     prefix of `prompt`. `compare` is called only for a miss, and adds the cause that a comparison of
     the two requests shows.
     """
-    tokens = _rewritten_tokens(last, usage) if last else 0
+    tokens = _rewritten_tokens(last, backend, usage) if last else 0
     if last is None or not tokens:
         return None
     if last.prefix.written_at > prompt.at:
@@ -106,17 +110,34 @@ def find_miss(
     if usage.cache_creation_1h is None and prompt.life == LONG_LIFE:
         usage = replace(usage, cache_creation_1h=usage.cache_creation)
     unexplained = Finding(Cause.UNKNOWN, tokens, cost_above_read(backend.prices, usage, tokens))
-    candidates = [_by_cache_model(unexplained, last, backend, prompt), compare(unexplained)]
-    explained = [each for each in candidates if each.cause is not Cause.UNKNOWN]
-    miss = min(explained, key=lambda each: list(Cause).index(each.cause), default=candidates[-1])
+    miss = min(compare(unexplained), _by_cache_model(unexplained, last, backend, prompt), key=_rank)
+    if miss.cause is Cause.UNKNOWN and _has_run_server_tools(last, prompt):
+        return None
     return replace(miss, had_cache=had_cache) if miss.cause is Cause.MODEL_CHANGED else miss
 
 
-def _rewritten_tokens(last: LastTurn, usage: Usage) -> int:
+def _rank(miss: Finding) -> tuple[bool, bool, int]:
+    """Return a key that puts causes in their order, but an expiry that is only likely last."""
+    return miss.cause is Cause.UNKNOWN, not miss.is_life_known, list(Cause).index(miss.cause)
+
+
+def _has_run_server_tools(last: LastTurn, prompt: Prompt) -> bool:
+    """Return whether the provider ran tools of its own in the last turn's answer.
+
+    The model then reads the prompt once more after each, and the answer reports the sum. So that
+    turn seems to have left more in the cache than it did.
+    """
+    added = prompt.messages[last.prefix.length :]
+    return any(block.type in _SERVER_TOOL_CALLS for message in added for block in message.blocks)
+
+
+def _rewritten_tokens(last: LastTurn, backend: Backend, usage: Usage) -> int:
     """Return how many tokens a turn paid for in full that it could have read, or 0 for no miss."""
     left = last.prefix.cached
     shortfall = left - usage.cache_read
-    tolerance = min(max(left // 20, _LEAST_TOLERANCE), _MOST_TOLERANCE)
+    tolerance = _MOST_TOLERANCE
+    if backend.is_claude or usage.cache_creation:
+        tolerance = min(max(left // 20, _LEAST_TOLERANCE), _MOST_TOLERANCE)
     if shortfall <= tolerance or not is_prompt_reported(usage):
         return 0
     # A provider that reports no writes bills what it caches as plain input.
@@ -144,6 +165,7 @@ def _by_cache_model(miss: Finding, last: LastTurn, backend: Backend, prompt: Pro
             pause_seconds=round(prompt.at - last.prefix.written_at),
             kept_seconds=round(last.prefix.prolonged),
             not_kept=last.not_kept,
+            is_life_known=backend.is_claude,
         )
     return miss
 

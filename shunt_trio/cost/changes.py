@@ -23,7 +23,8 @@ from shunt_trio.wire.response import ApiError
 
 # Claude Code opens the message that replaces a compacted history with these words.
 _SUMMARY_OPENING = b"This session is being continued from a previous conversation"
-# Claude Code's first system block names the conversation, and changes with its first message.
+# Claude Code's first system block names the client and the conversation. Anthropic leaves it out of
+# the prompt but a proxy may not, so a change of it is named only if nothing else explains the miss.
 _ATTRIBUTION = b"x-anthropic-billing-header:"
 
 
@@ -120,7 +121,7 @@ def _compare(miss: Finding, old: _Request, new: _Request, has_longer_life: bool)
     tools = _tool_changes(old.tools(), new.tools())
     if tools:
         return replace(miss, cause=Cause.TOOLS_CHANGED, tools=tools)
-    block = _first_other_block(old.system, new.system, skips_attribution=message == 1)
+    block = _first_other_block(old.system, new.system)
     if block:
         return replace(miss, cause=Cause.SYSTEM_CHANGED, position=block)
     old_settings, new_settings = old.settings(), new.settings()
@@ -133,6 +134,8 @@ def _compare(miss: Finding, old: _Request, new: _Request, has_longer_life: bool)
         return replace(miss, cause=Cause.HISTORY_CHANGED, position=message)
     if cached and _is_out_of_reach(old, new, cached):
         return replace(miss, cause=Cause.OUT_OF_REACH)
+    if list(map(_plain, old.system[:1])) != list(map(_plain, new.system[:1])):
+        return replace(miss, cause=Cause.SYSTEM_CHANGED, position=1)
     return replace(miss, was_compared=True)
 
 
@@ -157,10 +160,10 @@ def _tool_changes(old: dict[str, object], new: dict[str, object]) -> ToolChanges
     )
 
 
-def _first_other_block(old: list[Raw], new: list[Raw], *, skips_attribution: bool) -> int | None:
-    """Return the number, from 1, of the first block of the system prompt that differs."""
+def _first_other_block(old: list[Raw], new: list[Raw]) -> int | None:
+    """Return the number, from 1, of the first system block that differs, attribution aside."""
     for number, (before, after) in enumerate(zip_longest(old, new, fillvalue=ABSENT), 1):
-        if skips_attribution and number == 1 and _ATTRIBUTION in bytes(before):
+        if number == 1 and _ATTRIBUTION in bytes(before) and _ATTRIBUTION in bytes(after):
             continue
         if _plain(before) != _plain(after):
             return number

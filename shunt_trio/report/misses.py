@@ -37,7 +37,10 @@ NOT_KEPT = {
 _DETOURS = {
     Detour.ASKED: "The client asked for another model.",
     Detour.RETURNED: "{after} comes first, and {before} had only stood in for it.",
-    Detour.PASSED_OVER: "{before} was passed over, as happens in its cooldown after an error.",
+    Detour.OVER_BUDGET: "A budget was used up, and {before} costs money.",
+    Detour.PASSED_OVER: (
+        "{before} was passed over, as happens after an error there, or when it cannot take a turn."
+    ),
     Detour.REROUTED: "The turn's route did not include {before}.",
 }
 _SETTINGS = {
@@ -104,10 +107,10 @@ def _explanation(found: Finding, entry: TimelineEntry | None) -> str:
 def _model_changed(found: Finding, entry: TimelineEntry | None) -> str:
     before, after = tier_names(found.before, found.after)
     sentences = [f"Moved from {before} to {after}."]
-    if found.detour:
-        sentences.append(_DETOURS[found.detour])
-    elif entry:
-        sentences.append(words.reason(entry).sentence)
+    if entry and (entry.failures or not found.detour):
+        sentences.append(words.route_reason(entry).sentence)
+    elif found.detour:
+        sentences.append(_DETOURS[found.detour].format(before=before, after=after))
     if found.had_cache:
         sentences.append(f"{after} had only an earlier part of this session cached.")
     else:
@@ -124,14 +127,15 @@ def _account_changed(found: Finding, entry: TimelineEntry | None) -> str:
     kind = "upstream" if found.switch is Switch.UPSTREAM else "account"
     moved = f"The {kind} {after} answered in place of {before}, and has a cache of its own."
     if entry and entry.failures:
-        return f"{moved} {words.reason(entry).sentence}"
+        return f"{moved} {words.route_reason(entry).sentence}"
     if found.detour:
         return f"{moved} {_DETOURS[found.detour].format(before=before, after=after)}"
     return moved
 
 
 def _expired(found: Finding) -> str:
-    expired = f"The cache expired in a pause of {_length(found.pause_seconds)}."
+    verb = "expired" if found.is_life_known else "had probably expired"
+    expired = f"The cache {verb} in a pause of {_length(found.pause_seconds)}."
     if found.not_kept is NotKept.HORIZON and found.kept_seconds:
         return f"{expired} Keep-warm had stopped after {_length(found.kept_seconds)}."
     if found.not_kept is None:

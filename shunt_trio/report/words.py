@@ -169,7 +169,6 @@ _STATUSES = {
 
 def reason(entry: TimelineEntry) -> Reason:
     """Return why a turn went where it did, or why it failed."""
-    failures = "; ".join(f"{each.backend}: {_cause(each)}" for each in entry.failures)
     if entry.over_budget:
         return Reason("budget used up", f"A budget was used up, and {entry.answerer} costs money.")
     if entry.has_failed and entry.ending:
@@ -177,8 +176,13 @@ def reason(entry: TimelineEntry) -> Reason:
         return Reason("stream failed", f"The answer {how}.")
     if entry.has_failed:
         cause = _cause(next(iter(entry.failures), FailedAttempt("", entry.status)))
-        return Reason(f"failed: {cause}", f"No answer. {failures or cause.capitalize()}.")
-    names = _names(entry)
+        return Reason(f"failed: {cause}", f"No answer. {_failures(entry) or cause.capitalize()}.")
+    return route_reason(entry)
+
+
+def route_reason(entry: TimelineEntry) -> Reason:
+    """Return why a turn that got an answer went where it did, however that answer ended."""
+    names, failures = _names(entry), _failures(entry)
     brief, sentence = (text.format_map(names) for text in _choice(entry))
     if failures and entry.status != CLIENT_LEFT:
         answered = f"{entry.backend or entry.target} at {entry.upstream}"
@@ -188,6 +192,11 @@ def reason(entry: TimelineEntry) -> Reason:
     if entry.spilled:
         return Reason(f"{brief}, paid by key", f"{sentence} A key paid, not your subscription.")
     return Reason(brief, sentence)
+
+
+def _failures(entry: TimelineEntry) -> str:
+    """Return each backend that failed in a turn, with its error."""
+    return "; ".join(f"{each.backend}: {_cause(each)}" for each in entry.failures)
 
 
 def _second_try(entry: TimelineEntry, answered: str) -> str:

@@ -12,18 +12,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shunt_trio import clock
-from shunt_trio.config.resolved import Chain
 from shunt_trio.config.upstreams import Account
 from shunt_trio.cost.causes import Detour, Finding, Switch, find_miss
 from shunt_trio.cost.changes import first_change
 from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.cost.pauses import ENDLESS
-from shunt_trio.cost.prompt_cache import NotKept, PromptCache
+from shunt_trio.cost.prompt_cache import LastTurn, NotKept, PromptCache
 from shunt_trio.inbound.relayed_responses import NAMELESS_SESSION
 from shunt_trio.ledger.record import TurnRecord
 from shunt_trio.ledger.rows import TimelineEntry
 from shunt_trio.report.misses import describe
-from shunt_trio.routing.base import Key, Turn, whole_session
+from shunt_trio.routing.base import Key, Source, Turn, whole_session
 from shunt_trio.routing.caching import Cached
 from shunt_trio.routing.state.table import SessionTable
 from shunt_trio.wire.hints import account_of
@@ -49,6 +48,8 @@ class _LastRequest(NamedTuple):
     upstream: str
     signer: _Signer
     slept: float  # `clock.slept` when it ended
+    answered_at: float  # when its answer began, from which time on its prompt could be read
+    stood_in_for: str | None  # the target that its router had chosen, if the other tier served
 
 
 class _Body(NamedTuple):
@@ -95,7 +96,15 @@ class MissFinder:
             return None
         assert served.sent
         upstream, signer = served.backend.upstream.name, _signer(turn, served.account)
-        this = _LastRequest(turn.model, cached.cache, upstream, signer, clock.slept())
+        this = _LastRequest(
+            model=turn.model,
+            cache=cached.cache,
+            upstream=upstream,
+            signer=signer,
+            slept=clock.slept(),
+            answered_at=served.began + served.seconds,
+            stood_in_for=_stood_in_for(record),
+        )
         body = _Body(served.sent.body, sum(map(len, served.sent.body)), turn.now)
         previous, previous_body = self._last.get(key), self._drop_body(key)
         self._last.put(key, this)
@@ -105,6 +114,8 @@ class MissFinder:
         last = previous.cache.last_turn if previous and has_asked else cached.last
         if last is None:
             return None
+        if previous and previous.answered_at > turn.now:
+            return None  # The two ran side by side, so this one had no prefix of the other to read.
 
         def compare(miss: Finding) -> Finding:
             changed = miss
@@ -131,8 +142,10 @@ class MissFinder:
         if previous and has_asked:
             was_held = previous.cache.find(served.backend, cached.prompt) is not None
             found = replace(found, detour=Detour.ASKED, had_cache=found.had_cache or was_held)
-        elif found.cause is Cause.ACCOUNT_CHANGED:
-            found = replace(found, detour=_detour(found, record.config.chain(record.target)))
+        elif found.cause in (Cause.MODEL_CHANGED, Cause.ACCOUNT_CHANGED):
+            has_returned = previous is not None and previous.stood_in_for == record.target
+            detour = Detour.RETURNED if has_returned else _detour(found, last, record)
+            found = replace(found, detour=detour)
         return describe(found, entry)
 
     def _keep_body(self, key: Key, body: _Body) -> None:
@@ -177,15 +190,28 @@ def _account_change(miss: Finding, previous: _LastRequest, this: _LastRequest) -
     return replace(changed, before=before.account or "", after=after.account or "")
 
 
-def _detour(found: Finding, chain: Chain) -> Detour:
-    """Return why a turn with this `chain` did not first try the last turn's upstream or account."""
-    if found.switch is not Switch.UPSTREAM:
+def _stood_in_for(record: TurnRecord) -> str | None:
+    """Return the target that a turn's router chose, if the other tier had to serve instead."""
+    is_fallback = record.decision and record.decision.source is Source.FALLBACK
+    return record.tiers.other(record.target) if record.tiers and is_fallback else None
+
+
+def _detour(found: Finding, last: LastTurn, record: TurnRecord) -> Detour | None:
+    """Return why a turn did not first try the last turn's backend or account.
+
+    Returns None for a change of model that the turn's own reason explains, such as a router's.
+    """
+    if found.switch not in (None, Switch.UPSTREAM):
         return Detour.PASSED_OVER
-    names = [backend.upstream.name for backend in chain]
-    if found.before not in names or found.after not in names:
-        return Detour.REROUTED
-    has_returned = names.index(found.after) < names.index(found.before)
-    return Detour.RETURNED if has_returned else Detour.PASSED_OVER
+    assert record.served
+    chain = record.config.chain(record.target)
+    ids = [backend.id for backend in chain]
+    if last.holder not in ids or record.served.backend.id not in ids:
+        return Detour.REROUTED if found.switch else None
+    place = ids.index(last.holder)
+    if ids.index(record.served.backend.id) < place:
+        return Detour.RETURNED
+    return Detour.OVER_BUDGET if record.turn.wallet.bars(chain[place]) else Detour.PASSED_OVER
 
 
 def _interruption(previous: _LastRequest | None, this: _LastRequest) -> NotKept | None:

@@ -13,6 +13,7 @@ from shunt_trio.attempts.pools import Standing
 from shunt_trio.config.secrets import shown
 from shunt_trio.config.upstreams import Account
 from shunt_trio.cost.allowances import Allowance
+from shunt_trio.cost.prices import Payer
 from shunt_trio.ledger.rows import session_name
 from shunt_trio.ledger.sessions import DAYS, MAX_SESSIONS
 from shunt_trio.report import metrics, misses
@@ -93,7 +94,8 @@ async def statusline(gateway: Gateway, exchange: Exchange) -> None:
         session, miss = gateway.ledger.sessions.get(key), gateway.miss_finder.costly_miss(key)
         line = status_line(session, _overview(gateway), _pin(gateway, key))
         if session and miss:
-            line += f" · {misses.briefly(miss, is_paid=session.totals.paid > 0)}"
+            is_covered = session.latest is not None and session.latest.payer is Payer.SUBSCRIPTION
+            line += f" · {misses.briefly(miss, is_paid=not is_covered)}"
         code = 200
     except ApiError as error:
         code, line = error.status, f"shunt · {error.message}"

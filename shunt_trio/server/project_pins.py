@@ -24,8 +24,11 @@ FORMAT = 1
 MAX_PINS = 500
 
 
-class _File(Struct):
+class _Versioned(Struct):
     format: int
+
+
+class _File(_Versioned):
     pins: list[ProjectPin]
 
 
@@ -35,14 +38,16 @@ class ProjectPinFile:
     def __init__(self, pins: ProjectPins) -> None:
         self._pins = pins
         self._path: Path | None = None  # until `open`, the pins are in memory only
+        self.problem: str | None = None  # why the saved pins are not in force
 
     def open(self, state_folder: Path) -> None:
-        """Take up the pins that were saved. A file that cannot be read is logged and left alone."""
+        """Take up the pins that were saved. A file that cannot be read is named and left alone."""
         self._path = state_folder / FILE_NAME
         try:
             self._read()
         except ApiError as error:
-            log.warning("no project is pinned: %s", error.message)
+            self.problem = printable(f"no project is pinned: {error.message}", 1000)
+            log.warning("%s", self.problem)
 
     def set(self, folder: str, tier: Tier | None) -> str:
         """Pin `folder` to `tier`, or with None hand it back. Return a sentence for the user."""
@@ -64,15 +69,15 @@ class ProjectPinFile:
         return f"{sessions} are pinned to {tier}, until `shunt pin auto --project`."
 
     def _read(self) -> None:
+        """Put the file's pins in force. If there is no file, there are none."""
+        if self._path is None:
+            return
         try:
-            if self._path is None or not self._path.exists():
-                return
-            saved = msgspec.json.decode(read_text(self._path), type=_File)
+            pins = _pins_in(self._path) if self._path.exists() else []
         except (ConfigError, OSError, *UNREADABLE) as error:
             raise ApiError(500, f"cannot read {self._path}; mend or delete it: {error}") from None
-        if saved.format != FORMAT:
-            raise ApiError(500, f"{self._path} was written by a newer version of shunt")
-        self._pins.replace_all(saved.pins)
+        self._pins.replace_all(pins)
+        self.problem = None
 
     def _write(self, pins: list[ProjectPin]) -> None:
         """Replace the file in one step, so that it is never half written."""
@@ -88,3 +93,17 @@ class ProjectPinFile:
                 draft.replace(self._path)
         except OSError as error:
             raise ApiError(500, f"cannot write {self._path}: {error.strerror}") from None
+
+
+def _pins_in(path: Path) -> list[ProjectPin]:
+    """Return the pins of a file that the user may have edited by hand."""
+    text = read_text(path)
+    if msgspec.json.decode(text, type=_Versioned).format > FORMAT:
+        raise ApiError(500, f"{path} was written by a newer version of shunt")
+    pins = []
+    for pin in msgspec.json.decode(text, type=_File).pins:
+        folder = PurePath(pin.folder)  # which drops a slash at the end
+        if not folder.is_absolute():
+            raise ConfigError("", f"{printable(pin.folder)!r} is not an absolute path")
+        pins.append(ProjectPin(str(folder), pin.tier))
+    return pins

@@ -177,12 +177,13 @@ def _overview(gateway: Gateway) -> Overview:
     ]
     windows += [(None, window) for window in gateway.budget()]
     names = gateway.tier_names()
-    notice, config = gateway.saving.notice, gateway.config_status
+    config = gateway.config_status
+    notices = filter(None, [gateway.saving.notice, gateway.project_pins.problem])
     return Overview(
         started_at=gateway.started_at,
         # The totals were loaded at the start, and have only been added to since.
         days_counted=DAYS + int(max(time.time() - gateway.started_at, 0) // 86_400),
-        config=replace(config, warnings=[*config.warnings, notice]) if notice else config,
+        config=replace(config, warnings=[*config.warnings, *notices]),
         cooling_keys=[
             RestingAccount(upstream, account, math.ceil(seconds))
             for (upstream, account), seconds in gateway.pools.cooling(now).items()

@@ -82,12 +82,31 @@ async def test_pins_that_were_saved_in_the_first_format_are_kept_when_another_is
     assert {folder: await first_turn_in(second, folder) for folder in cases} == cases
 
 
-@pytest.mark.parametrize("text", ["{ half", '{"format": 2, "pins": []}'])
-async def test_a_file_that_cannot_be_read_is_named_and_not_overwritten(tmp_path, text, caplog):
+async def test_a_file_may_be_edited_by_hand_or_deleted(tmp_path):
+    rig, path = Rig(ADAPTIVE), tmp_path / "project-pins.json"
+    text = '\ufeff{"format": 1,\r\n"pins": [{"folder": "/work/", "tier": "capable"}]}\r\n'
+    path.write_bytes(text.encode())
+    rig.gateway.project_pins.open(tmp_path)
+    assert await first_turn_in(rig, "/work") == CAPABLE
+    path.unlink()
+    await pin(rig, "capable", folder="/other", project=True)
+    assert await first_turn_in(rig, "/work/src") == EFFICIENT
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{ half", "mend or delete it"),
+        ('{"format": 2, "folders": {}}', "a newer version"),
+        ('{"format": 1, "pins": [{"folder": "~/work", "tier": "capable"}]}', "not an absolute"),
+    ],
+)
+async def test_a_file_that_cannot_be_read_is_named_and_not_overwritten(tmp_path, text, cause):
     rig, path = Rig(ADAPTIVE), tmp_path / "project-pins.json"
     path.write_text(text)
     rig.gateway.project_pins.open(tmp_path)
-    assert str(path) in caplog.text
+    warning = (await rig.status())["config"]["warnings"][-1]
+    assert str(path) in warning and cause in warning
     assert str(path) in await pin(rig, "capable", folder="/work", project=True)
     assert path.read_text() == text
 

@@ -22,7 +22,7 @@ from shunt_trio.config.checks import check_exposure
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.folders import state_folder
 from shunt_trio.config.load import Location
-from shunt_trio.config.owner_secret import owner_secret
+from shunt_trio.config.owner_secret import OwnerCheck
 from shunt_trio.config.resolved import Config
 from shunt_trio.ledger.store import default_path
 from shunt_trio.net import peer
@@ -80,7 +80,7 @@ def _run(arguments: Namespace, supervisor: Supervisor, detached: socket.socket |
         config,
         _most_exposed(sockets),
         knows_users=peer.is_possible(),
-        owner_secret=None if peer.is_possible() else owner_secret(os.environ),
+        owner_secret=None if peer.is_possible() else OwnerCheck(os.environ),
         predictors=predictors,
     )
     gateway.shutdown.listener = None if inherited else sockets[0]

@@ -5,6 +5,7 @@ Elsewhere, as on macOS, the gateway and its owner's commands share a file that o
 read. Whichever of them needs it first creates it.
 """
 
+import hmac
 import os
 import secrets
 import tempfile
@@ -34,6 +35,28 @@ def owner_secret(environ: Mapping[str, str]) -> Secret:
     if not is_value(secret) or not secret.startswith(_PREFIX) or secret == _PREFIX:
         raise ConfigError(str(path), "the file is damaged; delete it, and a new one is made")
     return Secret(secret)
+
+
+class OwnerCheck:
+    """The gateway's test of whether a caller has the secret."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self._secret = owner_secret(environ)
+
+    def accepts(self, given: bytes) -> bool:
+        """Return whether `given` is the secret.
+
+        Before it refuses one, it reads the file again. The owner may have deleted the old file, and
+        could otherwise not even stop the gateway.
+        """
+        if given and not self._matches(given):
+            with suppress(ConfigError):
+                self._secret = owner_secret(self._environ)
+        return self._matches(given)
+
+    def _matches(self, given: bytes) -> bool:
+        return hmac.compare_digest(given, self._secret.encode())
 
 
 def _create(path: Path) -> None:

@@ -1,13 +1,12 @@
 """Who may ask, and how much may be in flight."""
 
 import glob
-import hmac
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
 
 from shunt_trio.config.address import Address, is_loopback
-from shunt_trio.config.owner_secret import OWNER_HEADER
+from shunt_trio.config.owner_secret import OWNER_HEADER, OwnerCheck
 from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, Noop
 from shunt_trio.routing.base import Plan
@@ -37,7 +36,12 @@ class Visitor:
     """
 
     def __init__(
-        self, config: Config, exchange: Exchange, *, knows_users: bool, secret: str | None = None
+        self,
+        config: Config,
+        exchange: Exchange,
+        *,
+        knows_users: bool,
+        secret: OwnerCheck | None = None,
     ) -> None:
         self._secret = secret
         self.name: str | None = None  # of its token
@@ -79,7 +83,7 @@ class Visitor:
         """
         if self._secret is not None:
             given = find(self._exchange.headers, OWNER_HEADER.encode())
-            return hmac.compare_digest(given, self._secret.encode())
+            return self._secret.accepts(given)
         return not self._knows_users or self._is_own_user
 
     def require_owner(self) -> None:

@@ -9,6 +9,7 @@ from shunt_trio import clock
 from shunt_trio.attempts.pools import Pools
 from shunt_trio.config import checks
 from shunt_trio.config.address import Address
+from shunt_trio.config.owner_secret import OwnerCheck
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.routers import ModelId
 from shunt_trio.cost import allowances
@@ -63,7 +64,7 @@ class Gateway:
         open_transport: OpenTransport = open_transport,
         *,
         knows_users: bool = False,
-        owner_secret: str | None = None,
+        owner_secret: OwnerCheck | None = None,
         predictors: Predictors | None = None,
     ) -> None:
         """It `knows_users` if the system can say who connects. If not, it has an `owner_secret`."""

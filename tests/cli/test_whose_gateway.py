@@ -6,6 +6,7 @@ import socket
 
 import pytest
 
+from shunt_trio.config.owner_secret import OwnerCheck, owner_secret
 from shunt_trio.net import peer
 from tests.cli.commands import AS_ON_MACOS, patched
 from tests.support import configs
@@ -96,17 +97,28 @@ async def test_a_secret_that_an_earlier_release_made_is_kept_and_a_damaged_one_i
     assert "delete it" in await user.refusal("env", command=AS_ON_MACOS)
 
 
-async def test_a_caller_without_the_secret_uses_its_own_key_and_counts_toward_the_budget():
+async def test_a_secret_that_is_made_anew_replaces_the_old_one_in_a_running_gateway(tmp_path):
+    environ = {"HOME": str(tmp_path)}
+    gateway = InProcess("", Upstream(Anthropic()), owner_secret=OwnerCheck(environ))
+    old = owner_secret(environ)
+    (tmp_path / ".local/state/shunt/owner-secret").unlink()
+    assert (await gateway.get("/status", {OWNER: owner_secret(environ)})).status == 200
+    assert (await gateway.get("/status", {OWNER: old})).status == 403
+
+
+async def test_a_caller_without_the_secret_uses_its_own_key_and_counts_toward_the_budget(tmp_path):
+    environ = {"HOME": str(tmp_path)}
     config = configs.upstream("http://up") + configs.table("[budget]", day=5)
-    gateway = InProcess(config, Upstream(Anthropic()), owner_secret="secret")
+    gateway = InProcess(config, Upstream(Anthropic()), owner_secret=OwnerCheck(environ))
     assert (await gateway.turn(request(model=configs.EFFICIENT), headers())).status == 200
-    [budget] = (await gateway.get("/status", {OWNER: "secret"})).json()["allowances"]
+    [budget] = (await gateway.get("/status", {OWNER: owner_secret(environ)})).json()["allowances"]
     assert budget["used"] > 0
 
 
 @pytest.mark.parametrize("path", ["/stop", "/pin"])
-async def test_a_token_alone_neither_stops_the_gateway_nor_pins_a_project(path):
+async def test_a_token_alone_neither_stops_the_gateway_nor_pins_a_project(path, tmp_path):
+    check = OwnerCheck({"HOME": str(tmp_path)})
     tokens = {"SHUNT_CLIENT_TOKENS": "guest:token"}
-    gateway = InProcess("[server.auth]", Upstream(Anthropic()), tokens, owner_secret="secret")
+    gateway = InProcess("[server.auth]", Upstream(Anthropic()), tokens, owner_secret=check)
     body = {"tier": "capable", "folder": "/work", "project": True}
     assert (await gateway.request("POST", path, body, {"x-shunt-token": "token"})).status == 403

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from shunt_trio.cli import Failure, complain, settings_file
+from shunt_trio.cli import Failure, complain, detached, settings_file
 from shunt_trio.cli.access import Access, StrangersListener
 from shunt_trio.cli.files import claude_home
 from shunt_trio.cli.programs import become, users_environment
@@ -49,6 +49,7 @@ def main(arguments: Namespace) -> None:
     args: list[str] = arguments.args
     directly = without_gateway(access, users_environment())
     through_gateway = users_environment() | variables(access, os.environ)
+    through_gateway |= detached.note_of_network()
 
     if args and args[0] in _REMOTE_COMMANDS:
         complain("Remote Control cannot work through a gateway, so this runs without shunt")
@@ -126,7 +127,8 @@ def _ask(access: Access, model: str | None, *, is_plain: bool) -> Offer:
     except Failure as failure:
         is_exported = os.environ.get(BASE_URL) == access.url
         first = "unset ANTHROPIC_BASE_URL and " * is_exported
-        why = f"{failure}. To go on with your last session without it, {first}run"
+        stop = "" if str(failure).endswith("?") else "."
+        why = f"{failure}{stop} To go on with your last session without it, {first}run"
         why += f" `{WITHOUT_GATEWAY}`"
         if not is_plain:
             raise Failure(why) from None

@@ -6,13 +6,16 @@ gateway. The others connect, and the kernel holds their requests until that gate
 """
 
 import errno
+import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from shunt_trio.cli import Failure
@@ -26,6 +29,7 @@ from shunt_trio.report.log_file import log_path, open_log
 _USER_VARIABLES = ("HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "TZ")
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")  # in either case
 _CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
+_SHELLS_NETWORK = "SHUNT_SHELL_NETWORK"  # see `note_of_network`
 _MAX_REASON_BYTES = 4000
 
 
@@ -33,17 +37,44 @@ def environment() -> dict[str, str]:
     """Return the few variables that a detached gateway gets.
 
     One gateway serves every project, so it takes no key from the shell that happens to start it.
-    It does need the way to the network, which may be in the shell or in the user's own settings of
-    Claude Code. A project's settings do not count: a cloned repository could name any proxy.
+    It does need the way to the network.
     """
     kept = {name: os.environ[name] for name in _USER_VARIABLES if name in os.environ}
+    return kept | network_variables() | {"PATH": os.defpath}
+
+
+def network_variables() -> dict[str, str]:
+    """Return the proxy and certificate variables of the shell and of the user's own settings.
+
+    A project's settings do not count: its proxy would get the turns of every other project.
+    """
     from_settings = read_own(claude_home() / "settings.json").variables()
-    for name, value in (dict(os.environ) | from_settings).items():
+    return _of_network(_shells_variables() | from_settings)
+
+
+def note_of_network() -> dict[str, str]:
+    """Return a variable for Claude Code that records the shell's way to the network.
+
+    Claude Code lays a project's `env` over the shell's for the commands that it runs. With this
+    note, `!shunt restart` can still tell which were the shell's.
+    """
+    return {_SHELLS_NETWORK: json.dumps(_of_network(_shells_variables()))}
+
+
+def _shells_variables() -> dict[str, str]:
+    with suppress(KeyError, msgspec.DecodeError):
+        return msgspec.json.decode(os.environ[_SHELLS_NETWORK], type=dict[str, str])
+    return dict(os.environ)
+
+
+def _of_network(environ: dict[str, str]) -> dict[str, str]:
+    kept = {}
+    for name, value in environ.items():
         if name.lower() in _PROXY_VARIABLES:
             kept[name] = value
         elif name in _CERTIFICATE_VARIABLES and value:
             kept[name] = str(Path(value).absolute())
-    return kept | {"PATH": os.defpath}
+    return kept
 
 
 def as_it_sees(location: Location) -> Location:

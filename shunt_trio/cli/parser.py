@@ -82,7 +82,8 @@ def build_parser() -> ArgumentParser:
     restart = verb(
         "restart",
         "replace the gateway with this version, when no turn is running",
-        "New turns are served while it waits. If no gateway is running, one is started.",
+        "New turns are served while it waits. If no gateway is running, one is started, unless"
+        " `auto_start` is off or --bind is given.",
         binds=True,
     )
     restart.add_argument(

@@ -1,15 +1,14 @@
 """`shunt restart`"""
 
 from argparse import Namespace
-from pathlib import Path
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from shunt_trio.cli import Failure, detached
 from shunt_trio.cli.access import Access, NoGateway
+from shunt_trio.cli.config_in_use import ConfigInUse, ask_for_config
 from shunt_trio.cli.starting import start, wait_for
-from shunt_trio.cli.stopping import end_gateway, wait_for_free_port
+from shunt_trio.cli.stopping import end_gateway, naming_a_hung_gateway, wait_for_free_port
 from shunt_trio.cli.systemctl import SERVICE, SOCKET, has_units_for, systemctl
 from shunt_trio.config.address import Address
 from shunt_trio.config.checks import missing_keys
@@ -20,28 +19,18 @@ from shunt_trio.wire.stop import When
 _LEFT_RUNNING = "so the running gateway was left as it is"
 
 
-class _ConfigInUse(Struct):
-    path: str
-    built_in: bool = False
-    error: str | None = None
-    warnings: list[str] = []
-
-
-class _Status(Struct):
-    config: _ConfigInUse
-
-
 def main(arguments: Namespace) -> None:
     """Replace the running gateway with one of this version, or start one if none is running."""
     access = Access.find(arguments)
     has_units = has_units_for(access.address)
     try:
-        in_use = access.request("/status?sessions=0", _Status).config
+        with naming_a_hung_gateway(access):
+            in_use = ask_for_config(access)
     except NoGateway:
         if has_units:
             systemctl("restart", SOCKET, SERVICE)  # they may still be on an earlier address
-        elif access.location.bind:
-            raise
+        elif access.location.bind or not access.config.server.auto_start:
+            raise  # the port may be meant for a tunnel that is down
         start(access)
         return
 
@@ -53,18 +42,19 @@ def main(arguments: Namespace) -> None:
     print(f"restarted the gateway on {access.url}, as version {access.version()}")
 
 
-def _restart_service(access: Access, in_use: _ConfigInUse, when: When) -> None:
+def _restart_service(access: Access, in_use: ConfigInUse, when: When) -> None:
     if in_use.error:
         raise Failure(f"the config is broken, {_LEFT_RUNNING}: {in_use.error}")
     listener = end_gateway(access, when)
     if listener:  # it was started before the units were installed
         listener.close()
         wait_for_free_port(access)
-    # Not `restart`: a waiting request may have had systemd start the new gateway already.
-    systemctl("start", SOCKET, SERVICE)
+        systemctl("restart", SOCKET, SERVICE)  # they may be running on an earlier address
+    else:  # not `restart`: a waiting request may have had systemd start the new gateway already
+        systemctl("start", SOCKET, SERVICE)
 
 
-def _restart_detached(access: Access, in_use: _ConfigInUse, when: When) -> None:
+def _restart_detached(access: Access, in_use: ConfigInUse, when: When) -> None:
     location = _next_location(access, in_use)
     address = _check_that_it_would_serve(location, in_use)
     listener = end_gateway(access, when)
@@ -76,15 +66,15 @@ def _restart_detached(access: Access, in_use: _ConfigInUse, when: When) -> None:
         wait_for(detached.Launch(location, listener), access)
 
 
-def _next_location(access: Access, in_use: _ConfigInUse) -> Location:
+def _next_location(access: Access, in_use: ConfigInUse) -> Location:
     """Return the config for the next gateway: the running one's, unless the user names another."""
     location = access.location
-    if location.required or in_use.built_in or Path(in_use.path) == location.path:
+    if location.required or in_use.built_in or in_use.is_at(location):
         return location
-    return replace(location, path=Path(in_use.path), required=True, bind=access.address)
+    return replace(location, path=in_use.file, required=True, bind=access.address)
 
 
-def _check_that_it_would_serve(location: Location, in_use: _ConfigInUse) -> Address:
+def _check_that_it_would_serve(location: Location, in_use: ConfigInUse) -> Address:
     """Return the next gateway's address. Raise if it would fail where the running one serves."""
     alone = detached.as_it_sees(location)
     try:
@@ -92,9 +82,8 @@ def _check_that_it_would_serve(location: Location, in_use: _ConfigInUse) -> Addr
     except ConfigError as error:
         raise Failure(f"a new gateway would not start, {_LEFT_RUNNING}: {error}") from None
     # A gateway that was started in a terminal has the keys of that shell.
-    is_same_config = Path(in_use.path) == location.path
     lost = [key for key in missing_keys(config) if key not in in_use.warnings]
-    if lost and is_same_config:
+    if lost and in_use.is_at(location):
         raise Failure(
             f"a new gateway would lack a key, {_LEFT_RUNNING}: {lost[0]}. A gateway in the"
             f" background takes keys from {location.env_path} alone"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from shunt_trio.cli import Failure, complain
+from shunt_trio.cli import Failure, complain, detached
 from shunt_trio.cli.files import refuse_existing, this_program, write_all
 from shunt_trio.cli.starting import shell_only_variables
 from shunt_trio.cli.systemctl import SERVICE, SOCKET, units_folder
@@ -49,10 +49,21 @@ def _install(folder: Path, location: Location, *, force: bool) -> None:
     if not force:
         refuse_existing(texts)
     write_all(texts)
-    for warning in shell_only_variables(replace(location, environ={}), config):
+    alone = replace(location, environ={})
+    for warning in shell_only_variables(alone, config):
         complain(f"warning: {warning}")
+    _warn_of_lost_network(alone)
     _report("wrote", list(texts), "daemon-reload", "enable {units}")
     print(f"  {shlex.join(['shunt', 'restart', *location.options])}")
+
+
+def _warn_of_lost_network(alone: Location) -> None:
+    """Name the proxy and certificate variables that a detached gateway has and a service lacks."""
+    wanted = {name.upper() for name, value in detached.network_variables().items() if value}
+    given = {name.upper() for name in alone.variables()}
+    lost = ", ".join(sorted(wanted - given))
+    if lost:
+        complain(f"warning: the service will not see {lost}; if it should, use {alone.env_path}")
 
 
 def _uninstall(folder: Path, *, force: bool) -> None:

@@ -1,10 +1,12 @@
 """Making sure that a gateway is running, for the commands that launch a client."""
 
+import shlex
 from argparse import Namespace
 from collections.abc import Iterator
 
 from shunt_trio.cli import Failure, complain, detached
 from shunt_trio.cli.access import Access, NoGateway, Unreachable
+from shunt_trio.cli.config_in_use import ask_for_config
 from shunt_trio.cli.systemctl import SERVICE, SOCKET, has_units_for, systemctl
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location
@@ -32,6 +34,31 @@ def start_if_absent(access: Access) -> None:
         if not access.may_start:
             raise
         start(access)
+    else:
+        if access.may_start:
+            _check_config_in_use(access)
+
+
+def _check_config_in_use(access: Access) -> None:
+    """Refuse a gateway that lacks the config that the user named. If they named none, only warn.
+
+    It may have been started days ago, and its config may send turns to other providers.
+    """
+    try:
+        in_use = ask_for_config(access)
+    except Failure:  # it serves this user's turns, but shows them no status
+        return
+    location = access.location
+    if in_use.is_at(location):
+        return
+    used = "the built-in config" if in_use.built_in else in_use.path
+    problem = f"the gateway at {access.url} uses {used}, and not {location.path}"
+    if location.required:
+        switch = shlex.join(["shunt", "restart", *location.options])
+        raise Failure(
+            f"{problem}. `{switch}` switches it, and --bind {access.address} uses it as it is"
+        )
+    complain(f"warning: {problem}; after `shunt stop`, the next one would use that")
 
 
 def start(access: Access) -> None:

@@ -9,17 +9,18 @@ import signal
 import socket
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
 import msgspec
 from msgspec import Struct
 
 from shunt_trio.cli import Failure
-from shunt_trio.cli.access import TIMEOUT_SECONDS, Access, NoSuchEndpoint
+from shunt_trio.cli.access import TIMEOUT_SECONDS, Access, NoGateway, NoSuchEndpoint, Unreachable
 from shunt_trio.net import peer
 from shunt_trio.text import counted, printable
-from shunt_trio.wire.stop import GREETING, SUPERSEDED, StopRequest, When
+from shunt_trio.wire.stop import GREETING, STOPPING, SUPERSEDED, StopRequest, When
 
 POLL_SECONDS = 0.05
 # How long an older gateway gets to save its ledger. If it still has a turn to finish after that,
@@ -37,7 +38,8 @@ def end_gateway(access: Access, when: When) -> socket.socket | None:
     For a restart, return a socket that listens on the gateway's port, so that no client is refused
     before the next gateway starts. Return None for a plain stop, or if systemd holds the port.
     """
-    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as ours:
+    # Not in TMPDIR, which may be longer than the hundred or so bytes that a socket's path can have.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as ours:
         path = str(Path(folder, "reply"))
         try:
             ours.bind(path)
@@ -55,8 +57,25 @@ def end_gateway(access: Access, when: When) -> socket.socket | None:
         for line in lines:
             if line.strip() == SUPERSEDED:
                 raise Failure("a later `shunt stop` or `shunt restart` has taken over")
-            _say_waiting(printable(line, 500), when)
+            if line.strip() == STOPPING:
+                _see_restart_through(when)
+            else:
+                _say_waiting(printable(line, 500), when)
     return listener
+
+
+@contextmanager
+def naming_a_hung_gateway(access: Access) -> Iterator[None]:
+    """Add to the failure, if the gateway gives no answer, the command that ends its process."""
+    try:
+        yield
+    except NoGateway:
+        raise
+    except Unreachable as failure:
+        processes = " ".join(map(str, _gateway_processes(access)))
+        if not processes:
+            raise
+        raise Failure(f"{failure}. If it hangs, `kill -9 {processes}` ends it") from None
 
 
 def is_listening(access: Access) -> bool:
@@ -73,6 +92,13 @@ def wait_for_free_port(access: Access) -> None:
         if time.monotonic() > deadline:
             raise Failure(f"the gateway has ended, but something still listens at {access.url}")
         time.sleep(POLL_SECONDS)
+
+
+def _see_restart_through(when: When) -> None:
+    """Ignore Ctrl-C and a closed terminal from now on, since either would leave no gateway."""
+    if when is not When.AFTER_RUNNING_TURNS:
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
 
 
 def _say_waiting(turns: str, when: When) -> None:
@@ -93,6 +119,7 @@ def _end_older_gateway(access: Access, when: When) -> socket.socket | None:
     ends = [os.pidfd_open(pid) for pid in processes]  # each is readable once its process has ended
     if when is When.IDLE:
         _wait_until_idle(access)
+    _see_restart_through(when)
     for end in ends:
         with suppress(ProcessLookupError):
             signal.pidfd_send_signal(end, signal.SIGTERM)

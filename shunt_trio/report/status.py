@@ -29,6 +29,7 @@ class ConfigStatus(Struct):
     reloads: int = 0
     error: str | None = None  # why the latest edit was refused
     warnings: list[str] = []
+    url: str = ""  # the file's exact name, since `path` leaves out what cannot be printed
 
 
 class RestingAccount(Struct):

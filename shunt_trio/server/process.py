@@ -34,7 +34,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from <malloc.h>
 
 
 def tune() -> None:
-    """Call once everything is imported."""
+    """Set this process's limits, signals and memory for serving, whatever its parent left it.
+
+    Call it once everything is imported.
+    """
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump would hold keys and prompts
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard != resource.RLIM_INFINITY:  # each stream takes two descriptors
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -74,6 +79,7 @@ async def serve(
                 reloader.announce()
                 while not shutdown.is_certain:
                     await _accept_until_asked(gateway, app, sockets, clients)
+                shutdown.announce()
                 for each in sockets:
                     each.close()
                 gateway.keep_warm.close()
@@ -109,7 +115,7 @@ async def _accept_until_asked(
     await connections.drain()
     if not shutdown.is_certain:
         await trio.sleep(LAST_CALL_SECONDS + POLL_SECONDS)
-        if not describe_running(gateway):
+        if not describe_running(gateway) and not shutdown.command_has_left():
             shutdown.begin()
 
 

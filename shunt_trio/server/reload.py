@@ -49,6 +49,7 @@ class Reloader:
         self._wait = trio.CancelScope()
         self._is_demanded = False
         gateway.config_status.path = printable(str(location.path), 4096)
+        gateway.config_status.url = location.path.absolute().as_uri()
         gateway.config_status.built_in = location.is_built_in
 
     def demand(self) -> None:

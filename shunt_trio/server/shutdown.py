@@ -8,6 +8,7 @@ to it, which does what HTTP cannot:
 - It says, a line at a time, which turns it is waiting for.
 - It keeps the connection until its process ends, so the command knows when the ledger is saved.
 - It sees when the command is interrupted, and then goes on serving.
+- It says when it is too late for that, so that the command stays to start the next gateway.
 """
 
 import math
@@ -18,7 +19,7 @@ from contextlib import suppress
 import trio
 
 from shunt_trio.wire.response import ApiError
-from shunt_trio.wire.stop import GREETING, SUPERSEDED, StopRequest, When
+from shunt_trio.wire.stop import GREETING, STOPPING, SUPERSEDED, StopRequest, When
 
 POLL_SECONDS = 0.02  # between looks at the running turns, while a restart waits
 REPORT_SECONDS = 10  # between the lines that tell the command of them
@@ -75,7 +76,7 @@ class Shutdown:
             if self.when is None:
                 await self._asked.wait()
                 self._asked = trio.Event()
-            elif self._command_has_left():
+            elif self.command_has_left():
                 self._hang_up()
                 self.when = None
             elif running():
@@ -85,19 +86,24 @@ class Shutdown:
                 return
         self._report(running())
 
-    def _report(self, requests: str) -> None:
-        """Tell the command what is running, if that is news and the last line was not just now."""
-        if requests and requests != self._reported and trio.current_time() >= self._report_at:
-            self._reported, self._report_at = requests, trio.current_time() + REPORT_SECONDS
-            self._tell(requests)
-
-    def _command_has_left(self) -> bool:
+    def command_has_left(self) -> bool:
+        """Return whether the command that asked for the stop has ended, as after Ctrl-C."""
         try:
             return self._command is None or not self._command.recv(1)
         except BlockingIOError:
             return False
         except OSError:
             return True
+
+    def announce(self) -> None:
+        """Tell the command that the gateway now stops, whatever the command does."""
+        self._tell(STOPPING)
+
+    def _report(self, requests: str) -> None:
+        """Tell the command what is running, if that is news and the last line was not just now."""
+        if requests and requests != self._reported and trio.current_time() >= self._report_at:
+            self._reported, self._report_at = requests, trio.current_time() + REPORT_SECONDS
+            self._tell(requests)
 
     def _tell(self, line: str) -> None:
         if self._command:

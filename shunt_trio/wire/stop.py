@@ -5,6 +5,7 @@ from enum import StrEnum, auto
 from msgspec import Struct
 
 GREETING = b"\n"  # the gateway's first byte, which carries its listening socket
+STOPPING = "stopping"  # its last line once nothing can keep it from stopping
 SUPERSEDED = "superseded"  # its last line to a command whose request a later one has replaced
 
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import resource
+import signal
 import socket
 import subprocess
 import tempfile
@@ -146,6 +148,47 @@ async def test_none_is_started_where_the_config_forbids_it(station, broken):
     assert f"no gateway answers at {station.url}; start one with `shunt run`" in line
 
 
+async def test_a_restart_starts_none_where_the_port_may_be_meant_for_a_tunnel(station):
+    station.configure(auto_start=False)
+    assert "no gateway answers" in await station.user.refusal("restart")
+
+
+async def test_a_restart_from_inside_the_client_takes_the_shells_proxy_and_not_the_projects(
+    station, deaf_address
+):
+    shells = f"http://{deaf_address}"
+    in_client = json.loads((await station.claude(HTTPS_PROXY=shells)).stdout)[1]
+    projects = {"HTTPS_PROXY": f"http://project@{deaf_address}", "NODE_EXTRA_CA_CERTS": "/ca.pem"}
+    await station.user.shunt("restart", env=in_client | projects)
+    [pid] = detached_gateways(station.user.home)
+    variables = await trio.Path(f"/proc/{pid}/environ").read_text()
+    assert f"HTTPS_PROXY={shells}\0" in variables and "NODE_EXTRA_CA_CERTS" not in variables
+
+
+async def test_it_dumps_no_core_and_obeys_a_signal_whatever_the_shell_had_set(station):
+    odd_shell = patched(
+        "import resource, signal, sys",
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])",
+        "resource.setrlimit(resource.RLIMIT_CORE, [resource.getrlimit(resource.RLIMIT_CORE)[1]]*2)",
+    )
+    async with station.running(*odd_shell, "run", until="listening") as gateway:
+        assert resource.prlimit(gateway.pid, resource.RLIMIT_CORE) == (0, 0)
+        gateway.terminate()
+        assert await gateway.wait() == 0
+
+
+async def test_a_gateway_with_another_config_is_not_used_unnoticed(station):
+    user, other = station.user, station.user.home / "a\u00a0b/shunt.toml"
+    user.write(other, user.config.read_text())
+    await station.claude()
+    line = await user.refusal("claude", "--config", other, env=station.env)
+    assert f"uses {user.config}, and not" in line and "`shunt restart --config" in line
+    await user.shunt("restart", "--config", other)
+    await user.shunt("restart")  # it finds that file again, despite the folder's name
+    assert (await station.claude(SHUNT_CONFIG=str(other))).stderr == ""
+    assert f"and not {user.config}" in (await station.claude()).stderr
+
+
 async def test_a_gateway_that_cannot_start_gives_its_own_reason(station):
     station.configure(keep_worm=True)
     done = await station.user.run(*SHUNT, "claude", env=station.env)
@@ -227,6 +270,33 @@ async def test_an_interrupted_restart_is_forgotten_and_one_that_cannot_wait_ends
         assert b"overloaded_error" in await answer.aread()
         assert await earlier.wait() == 1
     assert await station.started_at() > before
+
+
+async def test_a_restart_that_is_interrupted_too_late_still_starts_the_next_gateway(station):
+    slow_to_end = patched("import atexit, time", "atexit.register(time.sleep, 1.5)")
+    async with (
+        station.running(*slow_to_end, "run", until="listening") as gateway,
+        station.running(*SHUNT, "restart", until="") as restart,
+    ):
+        while b"stopping" not in await gateway.stdout.receive_some():
+            pass
+        await trio.sleep(0.5)
+        restart.send_signal(signal.SIGHUP)
+        assert await restart.wait() == 0
+    assert (await station.turn()).status_code == 200
+
+
+async def test_stop_works_with_a_long_temporary_folder_and_names_a_process_that_hangs(station):
+    impatient = patched("from shunt_trio.cli import access", "access.TIMEOUT_SECONDS = 0.1")
+    await station.claude()
+    [pid] = detached_gateways(station.user.home)
+    os.kill(pid, signal.SIGSTOP)
+    for verb in ("stop", "restart"):
+        assert f"`kill -9 {pid}`" in (await station.user.run(*impatient, verb)).stderr
+    os.kill(pid, signal.SIGCONT)
+    temporary = station.user.home / ("long" * 30)
+    temporary.mkdir()
+    assert "stopped" in await station.user.shunt("stop", env={"TMPDIR": str(temporary)})
 
 
 async def test_a_restart_leaves_a_gateway_alone_if_the_next_one_could_not_do_its_work(station):
@@ -312,6 +382,18 @@ async def test_with_the_units_installed_systemd_does_the_work(station):
         "journalctl --user-unit shunt.service --no-pager --lines 200",
     ]
     assert detached_gateways(user.home) == []
+
+
+async def test_handing_over_to_the_service_warns_of_a_proxy_and_moves_the_units_to_the_port(
+    station, deaf_address
+):
+    user = station.user
+    await station.claude()
+    done = await user.run(*SHUNT, "service", "install", env={"https_proxy": deaf_address})
+    assert "the service will not see HTTPS_PROXY" in done.stderr
+    user.write(user.home / "bin/systemctl", '#!/bin/sh\necho "$@" >>"$HOME/asked"\n', 0o755)
+    await user.run(*SHUNT, "restart", env=station.env)
+    assert (user.home / "asked").read_text() == "--user restart shunt.socket shunt.service\n"
 
 
 @needs_binary

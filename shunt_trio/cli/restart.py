@@ -4,7 +4,8 @@ from argparse import Namespace
 
 from msgspec.structs import replace
 
-from shunt_trio.cli import Failure, detached
+from shunt_trio import __version__
+from shunt_trio.cli import Failure, complain, detached
 from shunt_trio.cli.access import Access, NoGateway
 from shunt_trio.cli.config_in_use import ConfigInUse, ask_for_config
 from shunt_trio.cli.starting import start, wait_for
@@ -39,7 +40,13 @@ def main(arguments: Namespace) -> None:
         _restart_service(access, in_use, when)
     else:
         _restart_detached(access, in_use, when)
-    print(f"restarted the gateway on {access.url}, as version {access.version()}")
+    version = access.version()
+    print(f"restarted the gateway on {access.url}, as version {version}")
+    if version != __version__:
+        complain(
+            f"warning: the service runs another installation than this one, which is {__version__}."
+            " `shunt service install --force` changes that"
+        )
 
 
 def _restart_service(access: Access, in_use: ConfigInUse, when: When) -> None:

@@ -331,6 +331,18 @@ async def test_a_gateway_of_an_older_version_is_pointed_out_and_replaced(station
     assert (await station.http.get("/health")).json()["version"] == __version__
 
 
+async def test_a_restart_says_when_the_service_runs_another_installation(station):
+    user, newer = station.user, patched("import shunt_trio", "shunt_trio.__version__ = '9.0'")
+    await station.claude()
+    await user.shunt("service", "install")
+    # In place of systemd, this starts a gateway of the present version.
+    script = f'#!/bin/sh\nrm -r "{user.units}"\nexec "{SHUNT[0]}" restart\n'
+    user.write(user.home / "bin/systemctl", script, 0o755)
+    done = await user.run(*newer, "restart", env=station.env)
+    assert f"as version {__version__}" in done.stdout
+    assert "`shunt service install --force`" in done.stderr
+
+
 async def test_another_program_on_the_port_is_not_stopped(station):
     async with station.running(*OLDER, "tunnel", "run", until="listening") as other:
         done = await station.user.run(*SHUNT, "stop")

@@ -53,7 +53,9 @@ FILES = {
     " `shunt service install` writes.",
 }
 SIGNALS = {
-    "SIGHUP": "Reload the config, as saving it does. A broken one is refused.",
+    "SIGHUP": "Reload the config. A broken one is refused. Saving the file does the same: the next"
+    " request waits up to 0.5 s for the new config, and an idle gateway notices within 2 s. That"
+    " can take 8 s if the folder is new, or if a link or a folder further up was replaced.",
     "SIGTERM, SIGINT": "Let running requests finish, and then exit with 0. One that takes longer"
     " than `shutdown_timeout_seconds` gets an error. Another signal, a second or more later, exits"
     " at once with 143 or 130. It waits only for the renewal of a ChatGPT login, for up to 10 s.",

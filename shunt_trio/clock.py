@@ -1,14 +1,15 @@
-"""The clock for all that the gateway remembers: pins, caches, rests and kept connections.
+"""The clock for everything that the gateway remembers: pins, caches, cooldowns and connections.
 
 trio's clock stands still while the machine sleeps, but a provider's caches go on expiring and its
-connections go on closing. So this one adds the time asleep, which shows as the wall clock getting
+connections go on closing. So `now` adds the time asleep, which shows as the wall clock getting
 ahead of the monotonic one. That holds in a virtual machine too, where no kernel clock counts the
-host's sleep. A wall clock that is set back is ignored, so the time never runs backwards.
-This clock is then `ahead` of the date for good, so a time that is shown or stored goes through
-`unix` first.
+host's sleep.
 
-Timeouts stay on trio's clock: setting the date must not cut a running turn. That clock is
-`RunningTime`, to which a process that was stopped is one that slept.
+If the wall clock is set back, `now` ignores that, so it never runs backwards. It then stays `ahead`
+of the wall clock. So convert a time with `unix` before you show or store it.
+
+Timeouts stay on trio's clock, because setting the date must not cut a running turn. The gateway
+gives trio `RunningTime`, which treats a stopped process like a sleeping machine.
 """
 
 import time
@@ -24,6 +25,8 @@ _set_back = 0.0
 
 
 class _Start(NamedTuple):
+    """How the clocks stood when `now` was first called in this run of trio."""
+
     offset: int  # from the time that has elapsed to the Unix time
     set_back: float
 
@@ -65,7 +68,7 @@ class RunningTime(trio.abc.Clock):
 
 
 def slept() -> float:
-    """The seconds that the machine has slept since the process began."""
+    """Return the seconds that the machine has slept since the process began."""
     global _lead, _slept, _set_back
     lead = time.time() - time.monotonic()
     if lead - _lead > _SHORTEST_SLEEP:
@@ -79,20 +82,22 @@ def slept() -> float:
 def now() -> float:
     """Return the time on this clock, which starts at the Unix time and never runs backwards."""
     elapsed = trio.current_time() + slept()
-    if (start := _start.get()) is None:
-        _start.set(start := _Start(round(time.time() - elapsed), _set_back))
+    start = _start.get()
+    if start is None:
+        start = _Start(round(time.time() - elapsed), _set_back)
+        _start.set(start)
     return start.offset + elapsed
 
 
 def ahead() -> float:
-    """The seconds by which the wall clock has been set back since `now` started."""
+    """Return the seconds by which the wall clock has been set back since `now` started."""
     slept()
     start = _start.get()
     return _set_back - start.set_back if start else 0.0
 
 
 def unix(moment: float | None = None) -> float:
-    """A time of `now`, or else the present, as a Unix time."""
+    """Convert a time from `now` to a Unix time. With no argument, return the present Unix time."""
     return (now() if moment is None else moment) - ahead()
 
 

@@ -1,4 +1,4 @@
-"""Names and figures as people see them, in a log, a terminal or a page."""
+"""Formats names, amounts and times for a log, a terminal or a page, and parses typed times."""
 
 import re
 import time
@@ -10,7 +10,7 @@ _CLAUDE_ID = re.compile(r"claude-(?P<family>[a-z]+)-(?P<version>\d\d?(-\d\d?)?)(
 
 
 def printable(text: str, limit: int = 120) -> str:
-    """Text that anyone may have written, with nothing in it that a terminal would act on."""
+    """Return untrusted text cut to `limit` characters, and without any control characters."""
     text = text[:limit]
     return text if text.isprintable() else "".join(filter(str.isprintable, text))
 
@@ -21,13 +21,18 @@ def one_word(text: str) -> str:
 
 
 def dollars(amount: float | None, places: int = 2) -> str:
+    """Format an amount as `$1,234.50` or `-$0.20`. None becomes "unknown"."""
     if amount is None:
         return "unknown"
-    return f"{'-' if round(amount, places) < 0 else ''}${abs(amount):,.{places}f}"
+    sign = "-" if round(amount, places) < 0 else ""
+    return f"{sign}${abs(amount):,.{places}f}"
 
 
 def saving(spend: float | None, baseline: float | None) -> float | None:
-    """The share of the baseline that was not spent. It may be negative."""
+    """Return the share of the baseline that was not spent, which may be negative.
+
+    None if unknown.
+    """
     return None if spend is None or not baseline else 1 - spend / baseline
 
 
@@ -53,14 +58,18 @@ def _family_name(model: str) -> str:
 
 
 def short_id(digest: bytes) -> str:
+    """Return the first eight hex digits of a digest, as an id to show to people."""
     return digest[:4].hex()
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Return a number with its noun in the singular or plural, as "1 turn" or "1,200 turns"."""
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def duration(seconds: float) -> str:
+    """Format a length of time, such as `90s` or `5h`, in the largest unit that it has two of."""
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * length:
             return f"{seconds // length:.0f}{unit}"
@@ -94,7 +103,7 @@ def period_start(text: str) -> float:
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
-    """The lines of a table. `sides` has a `<` or a `>` for each column."""
+    """Yield the lines of a padded table. `sides` aligns each column left (`<`) or right (`>`)."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

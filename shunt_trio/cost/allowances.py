@@ -16,6 +16,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from shunt_trio.config.schema import Budget
+from shunt_trio.text import midnight
 from shunt_trio.wire.headers import UNIFIED, Headers, find
 
 ROOM_AT_START, ROOM_GAINED = 0.25, 0.55
@@ -62,7 +63,7 @@ class Allowance(Struct, frozen=True):
         return self.dollars is not None
 
     def has_room(self, now: float) -> bool:
-        """Return whether use is under the line of room at `now`."""
+        """Return whether there is quota to spare at `now`, given how much of the window has passed."""
         elapsed = max(1 - (self.resets_at - now) / self.seconds, 0)
         return self.used < ROOM_AT_START + ROOM_GAINED * elapsed
 
@@ -122,10 +123,11 @@ def is_overage(headers: Headers) -> bool:
 
 
 def of_key(headers: Headers, now: float) -> list[Allowance]:
-    """The rate limits that a response reports. One that makes no sense is left out."""
+    """Return the rate limits that a response reports. One that makes no sense is left out."""
     found = []
     for header, remaining in headers:
-        if not (match := _REMAINING.fullmatch(header)):
+        match = _REMAINING.fullmatch(header)
+        if not match:
             continue
         try:
             limit = float(find(headers, header.replace(b"remaining", b"limit")))
@@ -140,7 +142,10 @@ def of_key(headers: Headers, now: float) -> list[Allowance]:
 
 
 def _seconds_until(reset: str) -> float:
-    """Anthropic gives a date, OpenAI a length such as `6m0s`, and OpenRouter a Unix time."""
+    """Return the seconds until a rate limit resets, from the value of its `reset` header.
+
+    Anthropic gives a date, OpenAI a length such as `6m0s`, and OpenRouter a Unix time.
+    """
     if not reset:
         return _USUAL_SECONDS
     if "T" in reset:
@@ -173,7 +178,7 @@ def of_budget(
     found = []
     for name, (dollars, start, end) in windows.items():
         if dollars is not None:
-            opens, closes = (datetime(d.year, d.month, d.day).timestamp() for d in (start, end))
+            opens, closes = midnight(start), midnight(end)
             used = spent(start, end) / dollars if dollars else 1.0
             found.append(Allowance(name, used, closes - opens, now + closes - unix, dollars))
     return found

@@ -30,7 +30,7 @@ _SERVER_TOOL_CALLS = ("server_tool_use", "mcp_tool_use")
 
 
 class Switch(StrEnum):
-    """What was different about the account that answered."""
+    """The way in which the account that answered differs from the last turn's."""
 
     UPSTREAM = auto()
     POOL_ACCOUNT = auto()  # another key or login of the same pool

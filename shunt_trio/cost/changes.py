@@ -114,6 +114,7 @@ def first_change(miss: Finding, before: bytes, after: bytes, *, has_longer_life:
 
 
 def _compare(miss: Finding, old: _Request, new: _Request, has_longer_life: bool) -> Finding:
+    """Return `miss` with the first difference between the requests as its cause, if there is one."""
     cached = old.marked_messages()  # A provider that needs no markers caches all messages.
     message = _first_other_message(old.messages[:cached], new.messages)
     if _was_compacted(old, new, message):
@@ -140,7 +141,7 @@ def _compare(miss: Finding, old: _Request, new: _Request, has_longer_life: bool)
 
 
 def _was_compacted(old: _Request, new: _Request, first_other: int | None) -> bool:
-    """Whether the client has put a new summary first, or the provider has added one."""
+    """Return whether the client has put a new summary first, or the provider has added one."""
     for message in new.messages[len(old.messages) :]:
         if any(block.type == "compaction" for block in read_message(message).blocks):
             return True
@@ -151,6 +152,7 @@ def _was_compacted(old: _Request, new: _Request, first_other: int | None) -> boo
 
 
 def _tool_changes(old: dict[str, object], new: dict[str, object]) -> ToolChanges | None:
+    """Return how two sets of tool definitions differ, or None if they and their order are equal."""
     if list(old.items()) == list(new.items()):
         return None
     return ToolChanges(
@@ -184,7 +186,7 @@ def _first_other_message(old: list[Raw], new: list[Raw]) -> int | None:
 
 
 def _is_out_of_reach(old: _Request, new: _Request, cached: int) -> bool:
-    """Whether no marker of `new` is within the lookback of the end of the `cached` messages."""
+    """Return whether no marker of `new` is within the lookback of the end of the `cached` messages."""
     last_cached = len(content_of(old.messages[cached - 1])) - 1
     later = [block for each in new.messages[cached - 1 :] for block in read_message(each).blocks]
     later = later[last_cached:]

@@ -64,7 +64,7 @@ class Warming(Struct, eq=False):
 
     @property
     def due(self) -> float:
-        """The time for the next refresh."""
+        """The time at which the next refresh should be sent."""
         return self.prefix.at + INTERVAL
 
     @property
@@ -78,7 +78,7 @@ class Warming(Struct, eq=False):
         return self.prefix.written_at + ENDLESS
 
 
-class Misses(Struct):
+class MissedRefreshes(Struct):
     """The refreshes in a row that have missed on one backend."""
 
     count: int = 0
@@ -87,11 +87,11 @@ class Misses(Struct):
 
 
 class Policy:
-    """What keep-warm has learnt of one user's pauses and of each backend, and what follows."""
+    """Decides whether to send each refresh, from the user's past pauses and each backend's misses."""
 
     def __init__(self) -> None:
         self.pauses = Pauses()
-        self._misses: dict[str, Misses] = {}  # by backend
+        self._misses: dict[str, MissedRefreshes] = {}  # by backend
 
     def why_stop(self, warming: Warming, now: float) -> NotKept | None:
         """Return why the refresh that is due should not be sent, or None if it should."""
@@ -112,7 +112,7 @@ class Policy:
 
     def missed(self, backend: Backend, how: str, now: float) -> bool:
         """Note that a refresh did not just read the cache. Return whether a suspension begins."""
-        misses = self._misses.setdefault(backend.id, Misses())
+        misses = self._misses.setdefault(backend.id, MissedRefreshes())
         if len(self._misses) > _MAX_BACKENDS:
             del self._misses[next(iter(self._misses))]
         if now < misses.suspended_until:
@@ -125,12 +125,12 @@ class Policy:
         misses.suspended_until = now + min(seconds, LONGEST_SUSPENSION)
         return True
 
-    def suspended(self, now: float) -> dict[str, Misses]:
+    def suspended(self, now: float) -> dict[str, MissedRefreshes]:
         """Return the backends that get no refreshes at present, by name."""
         return {name: each for name, each in self._misses.items() if now < each.suspended_until}
 
     def forget_misses(self) -> None:
-        """Give every backend a new chance, as a reload does."""
+        """Forget all missed refreshes, which ends every suspension. A reload does this."""
         self._misses.clear()
 
     def resumed(self, warming: Warming, at: float, backend: Backend, cache_read: int) -> float:

@@ -19,7 +19,7 @@ SEARCH_DOLLARS = 0.01
 
 
 class Payer(StrEnum):
-    """Whose money a call is. `wallet.py` works that out."""
+    """Who pays for a call to a model. `wallet.py` works that out."""
 
     KEY = auto()  # the owner, by the token: with an API key or a Console sign-in
     GUEST = auto()  # another person, who has no token of the gateway's and pays for themselves
@@ -34,11 +34,16 @@ class Payer(StrEnum):
 
 
 def plus(a: Dollars, b: Dollars) -> Dollars:
+    """Return the sum of two amounts, or None if either is unknown."""
     return None if a is None or b is None else a + b
 
 
 def price(entry: CatalogEntry | None, usage: Usage, cache_life: int) -> Dollars:
-    """Of `usage` without its passes. `cache_life` prices the writes that it does not split."""
+    """Return the dollars that `usage` costs at the prices of `entry`, or None if it has none.
+
+    `usage.passes` is left out; see `by_model`. If the usage does not say how long its cache writes
+    live, they are priced as living for `cache_life` seconds.
+    """
     if entry is None or entry.input_price is None or entry.output_price is None:
         return None
     read = _or(entry.cache_read_price, entry.input_price)
@@ -63,9 +68,11 @@ def price(entry: CatalogEntry | None, usage: Usage, cache_life: int) -> Dollars:
 
 
 def by_model(model: str, usage: Usage) -> list[tuple[str, Usage]]:
-    """An answer of `model`, as the parts that are priced apart.
+    """Split the usage of an answer into pairs of a model and a usage, each to be priced alone.
 
-    A pass runs where the request does. It runs as fast only if it is the same model's.
+    The first pair is the answer of `model` itself. The others are its passes, such as an advisor's
+    answer. A pass runs in the request's region. It inherits fast mode only if the same model made
+    it.
     """
     parts = [(model, replace(usage, passes=()) if usage.passes else usage)]
     for other, used in usage.passes:

@@ -78,7 +78,7 @@ class NotKept(StrEnum):
 
 
 class Prompt(Struct, frozen=True):
-    """A request, as far as a cache is concerned."""
+    """The parts of a request that decide what it reads from a cache and writes to it."""
 
     messages: Sequence[Message]
     at: float
@@ -118,11 +118,11 @@ class Prefix(Struct, frozen=True, gc=False):
         return self.at - self.prolonged
 
     def is_warm(self, now: float) -> bool:
-        """Whether the backend still holds it."""
+        """Return whether the backend still has this prefix in its cache at `now`."""
         return now - self.at <= self.life
 
     def begins(self, prompt: Prompt) -> bool:
-        """Whether `prompt` starts with this prefix."""
+        """Return whether `prompt` starts with this prefix."""
         return (
             self.length <= len(prompt.messages)
             and self.note_fingerprint == _text_fingerprint(prompt.system_note)
@@ -130,7 +130,9 @@ class Prefix(Struct, frozen=True, gc=False):
         )
 
     def is_within_lookback(self, prompt: Prompt) -> bool:
-        """Whether a marker on the last message of `prompt` is near enough to find this prefix."""
+        """Return whether a marker on the last message of `prompt` is near enough to find this
+        prefix.
+        """
         added = prompt.messages[self.length :]
         return positions(block.type for message in added for block in message.blocks) < LOOKBACK
 
@@ -177,7 +179,12 @@ class PromptCache(Struct):
         return self._find(backend.id, prompt)
 
     def left_behind(self, backend: Backend, prompt: Prompt) -> Prefix | None:
-        """Return what `find` does, unless it is the last turn's, which needs no bookmark."""
+        """Return the cached prefix of `prompt` that an earlier turn than the last left on
+        `backend`.
+
+        Such a prefix may need a bookmark to be found. None if there is no prefix, or it is the last
+        turn's.
+        """
         if self.latest == backend.id:
             last = self.prefixes[self.latest][-1]
             if last.note_fingerprint == _text_fingerprint(prompt.system_note):
@@ -190,16 +197,16 @@ class PromptCache(Struct):
         return prefixes[-1].tokens if prefixes and prefixes[-1].is_warm(now) else 0
 
     def has_expired(self, now: float) -> bool:
-        """Whether the conversation has idled for longer than its last prompt was kept."""
+        """Return whether the conversation has idled for longer than its last prompt was kept."""
         return self.latest is not None and not self.prefixes[self.latest][-1].is_warm(now)
 
     def is_cold(self, prompt: Prompt) -> bool:
-        """Whether `prompt` would be written whole, even where the last turn was served."""
+        """Return whether `prompt` would be written whole, even where the last turn was served."""
         return self.latest is None or self._find(self.latest, prompt) is None
 
     @property
     def size(self) -> int:
-        """The tokens of the last prompt."""
+        """The number of tokens in the last turn's prompt, or 0 if there has been no turn."""
         return self.prefixes[self.latest][-1].tokens if self.latest else 0
 
     @property
@@ -257,6 +264,7 @@ class PromptCache(Struct):
         return with_cached(usage, cached, self._life(prompt, usage), uncached)
 
     def _find(self, name: Holder, prompt: Prompt) -> Prefix | None:
+        """Return the newest unexpired prefix of `prompt` that the holder `name` has."""
         for prefix in () if prompt.is_compacted else reversed(self.prefixes.get(name, ())):
             if prefix.is_warm(prompt.at) and prefix.begins(prompt):
                 return prefix
@@ -272,7 +280,10 @@ class PromptCache(Struct):
 
 
 def is_prompt_reported(usage: Usage) -> bool:
-    """Whether the prompt's counts are the provider's own. An estimate never has cache writes."""
+    """Return whether the prompt's counts are the provider's own.
+
+    An estimate never has cache writes.
+    """
     has_writes = usage.cache_creation > 0 or usage.cache_creation_1h is not None
     return has_writes or not usage.is_estimate
 
@@ -292,7 +303,10 @@ def _uncached(backend: Backend, usage: Usage) -> int:
 
 
 def positions(block_types: Iterable[str]) -> int:
-    """Count the positions of the lookback that blocks take. Parallel calls or results take one."""
+    """Return how many positions of the provider's lookback a run of blocks takes up.
+
+    Each block takes one, except that parallel tool calls, or their results, take one together.
+    """
     return sum(
         1 if type in ("tool_use", "tool_result") else len(list(run))
         for type, run in groupby(block_types)

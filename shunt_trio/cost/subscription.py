@@ -1,4 +1,4 @@
-"""What the answers to a subscription have said of its limits.
+"""The limits of a subscription, as the headers of its answers have reported them.
 
 Turns overlap, and a slow one may bring its headers late. So each thing that is known has the time
 at which its request began, and only a request that began no earlier can change it.

@@ -42,7 +42,7 @@ class LoginKind(StrEnum):
 
 
 class Subscriber(NamedTuple):
-    """Whose subscription this is. Unlike a login's token, it stays the same from day to day."""
+    """The identity of a subscription. Unlike a login's token, it stays the same from day to day."""
 
     upstream: str
     account: bytes  # a digest, or empty if the client names no account
@@ -50,7 +50,9 @@ class Subscriber(NamedTuple):
 
 
 class Memory(Protocol):
-    """What earlier answers have shown. A login is known by the digest of its token.
+    """The store in which a wallet keeps what it has learnt of logins and subscriptions.
+
+    A login is known by the digest of its token.
 
     The same table holds the kind that a session's markers turned out to mean, under another digest.
     """
@@ -197,7 +199,10 @@ class Wallet:
             self.subscribers.add(self._subscriber(backend))
 
     def _learn_login_kind(self, headers: Headers, *, is_proof: bool) -> None:
-        """With `is_proof`, a subscription would have reported its windows in these headers."""
+        """Remember whether the login is a subscription, if an answer's headers show it.
+
+        `is_proof` says that a subscription would have reported its windows in these headers.
+        """
         token = self._hints.credential
         if has_usual_window(headers):
             kind = LoginKind.SUBSCRIPTION
@@ -242,6 +247,7 @@ class Wallet:
         return None if is_unanswered else self._keys_payer
 
     def _is_known_subscription(self, backend: Backend) -> bool:
+        """Return whether the config or an earlier answer shows that a subscription pays `backend`."""
         if backend.upstream.logins:  # a ChatGPT plan
             return True
         if not self._gets_claude_login(backend):

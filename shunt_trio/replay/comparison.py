@@ -11,7 +11,7 @@ from shunt_trio.replay.requests import RecordedTurn
 
 
 class Comparison:
-    """The sessions as recorded, on each router's capable model alone, and under each router."""
+    """Prices sessions as recorded, on each router's capable model alone, and under each router."""
 
     def __init__(self, config: Config, models: list[ModelId], *, keeps_rows: bool = False) -> None:
         """Compare the routers `models`. With `keeps_rows`, each keeps its last session's turns."""
@@ -48,6 +48,7 @@ class Comparison:
         return routed
 
     async def _take(self, turn: RecordedTurn) -> None:
+        """Give one turn to every option."""
         baselines = {target: option.take(turn) for target, option in self.alone.items()}
         answerer, named = turn.model, public_id(turn.model)
         for option in self.routed:

@@ -1,4 +1,4 @@
-"""Runs keep-warm on a transcript's clock: the server's own policy, with every refresh a hit."""
+"""Simulates keep-warm on a transcript's times, with the server's policy. Every refresh hits."""
 
 import math
 from collections import Counter

@@ -81,7 +81,7 @@ def _is_above(cost: Dollars, baseline: Dollars) -> bool:
 
 
 class ModelAlone:
-    """One model that serves every turn. Its tally has the cost with keep-warm and without."""
+    """Prices sessions as if one model had served every turn, with keep-warm and without."""
 
     def __init__(self, config: Config, target: ModelId) -> None:
         self.target = target
@@ -123,7 +123,7 @@ class TurnRow(Struct, gc=False):
 
 
 class RouterOption:
-    """A router as the gateway would run it on an API key: with keep-warm, and under the budget."""
+    """Prices sessions as a router would serve them on an API key, with keep-warm and the budget."""
 
     def __init__(self, config: Config, model: ModelId, *, is_paced: bool = False) -> None:
         """With `is_paced`, the router is given `pace = "always"`."""
@@ -145,7 +145,11 @@ class RouterOption:
         self._session, self.rows = Tally(), []
 
     async def take(self, turn: RecordedTurn, baseline: Dollars, *, keeps_row: bool) -> str:
-        """Route and add a turn that costs `baseline` on the capable model. Return who answered."""
+        """Route a turn, add it to the session's sums, and return the id of the model that answered.
+
+        `baseline` is the turn's cost on the capable model. With `keeps_row`, the turn is added to
+        `rows`.
+        """
         session, budget = self._session, self._budget
         windows = of_budget(budget, self._spent_between, turn.at, turn.at) if budget else []
         served = await self._replayer.take(turn, windows)
@@ -189,7 +193,7 @@ class RouterOption:
 
 
 def has_budget(config: Config) -> bool:
-    """Whether the config's `[budget]` sets any amount."""
+    """Return whether the config's `[budget]` sets any amount."""
     return config.file.budget != Budget()
 
 
@@ -222,5 +226,10 @@ def _calls(history: History) -> str:
     last = history.messages[-2:]
     names = {call.id: call.name for message in last for call in message.calls}
     results = last[-1].results if last else []
-    words = [f"{names.get(result.tool_use_id, '?')}{'!' * result.failed}" for result in results]
-    return " ".join(words + ["(prompt)"] * history.is_human_turn)
+    words = []
+    for result in results:
+        name = str(names.get(result.tool_use_id, "?"))
+        words.append(f"{name}!" if result.failed else name)
+    if history.is_human_turn:
+        words.append("(prompt)")
+    return " ".join(words)

@@ -46,7 +46,9 @@ class _LongHistory(History):
         for message in messages:
             if message.role == "assistant":
                 self.tools_called.update([call.name or "" for call in message.calls])
-            elif results := message.results:
+                continue
+            results = message.results
+            if results:
                 self._batches.append(message)
                 ids += [result.tool_use_id or "" for result in results]
         super().extend(messages, ids)
@@ -168,7 +170,8 @@ class _Conversation:
         With a repeated id, a router would look through all the earlier results at each turn.
         """
         if block.type == "tool_use" and block.id is not None:
-            times = self.calls[block.id] = self.calls.get(block.id, 0) + 1
+            times = self.calls.get(block.id, 0) + 1
+            self.calls[block.id] = times
             return replace(block, id=f"{block.id} {times}") if times > 1 else block
         times = self.calls.get(block.tool_use_id or "", 0)
         return replace(block, tool_use_id=f"{block.tool_use_id} {times}") if times > 1 else block
@@ -182,7 +185,7 @@ class _Conversation:
         self.unsent, self.answer_id, self.reminders = [], None, 0
 
     def fork_from(self, origin: _Place) -> None:
-        """Begin with another conversation's history, up to `origin`."""
+        """Start this history as a copy of another conversation's, up to the place `origin`."""
         if not self.origin:
             self.origin = origin
             self.unsent += origin.messages[: origin.length]
@@ -366,7 +369,7 @@ class SessionReader:
             conversation.begin_turn(self._clock, model, string(line.effort))
 
     def _is_inherited(self, line: Line) -> bool:
-        """Whether the line says that it was copied from another session."""
+        """Return whether the line says that it was copied from another session."""
         asker = line.request_session_id or line.session_id
         if line.forked_from or asker != line.session_id:
             return True

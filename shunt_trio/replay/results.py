@@ -60,6 +60,7 @@ def routed_name(option: RouterOption) -> str:
 
 
 def _option(name: str, run: str, capable: str, total: Tally) -> Option:
+    """Return the table's row for an option whose sums are `total`."""
     is_priced = total.cost is not None and total.baseline is not None
     costlier = total.costlier_sessions if is_priced else None
     share = total.capable_turns / total.turns
@@ -240,6 +241,7 @@ def as_json(comparison: Comparison, *, shows_turns: bool) -> dict[str, object]:
 
 
 def _router_json(option: RouterOption, sessions: int, *, shows_turns: bool) -> dict[str, object]:
+    """Return one element of `routers` in the JSON. Its costs leave keep-warm out."""
     total = option.total
     is_priced = total.plain_cost is not None and total.baseline is not None
     fields: dict[str, object] = {

@@ -69,13 +69,14 @@ class _NoJudge:
     """The `Models` of a replay, which takes only routers that never call one."""
 
     def is_unusable(self, *arguments: object) -> NoReturn:
+        """Fail, since no router in a replay may call a model."""
         raise AssertionError("replay has no judge to ask")
 
     ask = hold = is_unusable
 
 
 class _TurnOfTranscript(Turn):
-    """A transcript holds no request, so this turn is given what another would read from one."""
+    """A turn whose history, size and cache life come from a transcript, and not from a request."""
 
     def __init__(
         self, model: ModelId, recorded: RecordedTurn, state: State, budget: Sequence[Allowance]
@@ -135,7 +136,7 @@ def _is_too_long(turn: Turn, backend: Backend) -> bool:
 
 
 def _cached(turn: Turn, routed: Routed, backend: Backend, dispatcher: Dispatcher) -> int:
-    """How many tokens of the turn's prompt `backend` would read from its cache."""
+    """Return how many tokens of the turn's prompt `backend` would read from its cache."""
     cache = dispatcher.state.conversation(turn).cache
     prompt = dispatcher.prompt(turn, routed.decision)
     prefix = cache.find(backend, prompt)
@@ -169,7 +170,10 @@ class Replayer:
         self._last_tiers: dict[bytes, Tier | None] = {}  # by agent
 
     async def take(self, recorded: RecordedTurn, budget: Sequence[Allowance] = ()) -> Served:
-        """Route the session's next turn, at a time when a budget has these windows."""
+        """Route the session's next turn, and return how it was served.
+
+        `budget` is the windows of the budget as they stand at the time of the turn.
+        """
         state, keep_warm = self._dispatcher.state, self._keep_warm
         turn = _TurnOfTranscript(self._model, recorded, state, budget)
         record = TurnRecord(self._config, turn, tiers=self._tiers, status=200)

@@ -26,6 +26,7 @@ class _Kept(NamedTuple):
 
     @property
     def turns(self) -> int:
+        """The number of turns that this session adds to the page, over all routers."""
         return sum(len(session.timeline) for session in self.by_router)
 
 

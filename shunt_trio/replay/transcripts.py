@@ -131,7 +131,9 @@ class _Kind(Struct):
 def _outline(block: Block) -> Block:
     """Return a block without its text, since a `Raw` would keep its whole line in memory."""
     if block.type == "text":
-        return REMINDED if block.is_reminder else _ASKED if block.says_ultrathink else SAID
+        if block.is_reminder:
+            return REMINDED
+        return _ASKED if block.says_ultrathink else SAID
     if block.type != "tool_result":
         return Block(block.type, id=block.id, name=block.name)
     content, has_failed = ABSENT, block.failed
@@ -150,10 +152,14 @@ def read_lines(path: Path) -> Iterator[Line | None]:
                 while data and not data.endswith(b"\n"):
                     data = file.readline(1 << 20)
                 yield None
-            elif line := view(data, Line):
+                continue
+            line = view(data, Line)
+            if line:
                 yield line
-            elif data := data.removeprefix(codecs.BOM_UTF8).strip():
-                yield _read_odd(data)
+                continue
+            stripped = data.removeprefix(codecs.BOM_UTF8).strip()
+            if stripped:
+                yield _read_odd(stripped)
 
 
 def _read_odd(data: bytes) -> Line | None:
@@ -185,7 +191,7 @@ class Transcript(Struct, frozen=True, order=True, gc=False):
 
     @property
     def fork_point(self) -> str | None:
-        """The last of its parent's lines that a fork has in its history."""
+        """For a forked sub-agent, the id of the last line that it inherited. Otherwise None."""
         with suppress(OSError):
             first = next(read_lines(self.path), None) if self.agent else None
             return first.parent_last_uuid if first else None

@@ -1,4 +1,4 @@
-"""The events of a streamed answer, assembled into the message that they stand for."""
+"""Assembles the events of a streamed answer into one whole message."""
 
 from typing import Any
 
@@ -18,6 +18,8 @@ _PIECES = {
 
 
 class Assembler:
+    """Collects a Messages stream through `feed`, and gives the whole answer through `message`."""
+
     def __init__(self) -> None:
         self.size = 0  # about as many bytes as the message will have
         self.error: bytes | None = None  # the data of an `error` event
@@ -26,6 +28,7 @@ class Assembler:
         self._pieces: dict[tuple[int, str], list[str]] = {}
 
     def feed(self, frames: bytes) -> None:
+        """Add whole server-sent events to the message. An event of unknown shape is ignored."""
         for name, data in sse.parse(frames):
             if name == b"error":
                 self.error = data
@@ -35,6 +38,7 @@ class Assembler:
                 continue  # an event of a shape that we do not know adds nothing
 
     def _take(self, event: _Object, size: int) -> None:
+        """Apply one decoded event, whose data had `size` bytes, to the message so far."""
         match event["type"]:
             case "message_start":
                 self._message = dict(event["message"])
@@ -56,7 +60,10 @@ class Assembler:
                 self.size += len(piece)
 
     def message(self) -> bytes:
-        """Tool input that does not parse becomes `{}`, and blank text blocks are left out."""
+        """Return the answer so far as the JSON of a message, as if it had not been streamed.
+
+        Tool input that does not parse becomes `{}`, and blank text blocks are left out.
+        """
         for (index, field), pieces in self._pieces.items():
             whole = "".join(pieces)
             if field == "input":

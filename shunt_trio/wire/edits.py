@@ -24,17 +24,23 @@ def rewrite_blocks(
     rewrite: Callable[[Message, Block, Raw], Raw | None],
     *opening: Raw,
 ) -> Request:
-    """Rewrite or drop each block of some messages, and put `opening` before them.
+    """Return `request` with each block of the messages at `indexes` passed through `rewrite`.
 
-    A message that is left empty goes too.
+    `rewrite` gets the message, the block and the block's JSON. It returns the JSON to use, or None
+    to drop the block. The blocks `opening` are put first in each of these messages. A message that
+    is left empty is dropped.
     """
     if not indexes:
         return request
-    messages: list[Raw | None] = list(originals := request.raw_messages())
+    originals = request.raw_messages()
+    messages: list[Raw | None] = list(originals)
     for at in indexes:
         message, content = request.messages[at], content_of(originals[at])
-        pairs = zip(message.blocks, content, strict=True)
-        blocks = [*opening, *(block for pair in pairs if (block := rewrite(message, *pair)))]
+        blocks = list(opening)
+        for block, original in zip(message.blocks, content, strict=True):
+            rewritten = rewrite(message, block, original)
+            if rewritten:
+                blocks.append(rewritten)
         if blocks != content:
             messages[at] = with_blocks(originals[at], blocks) if blocks else None
     return request.replace(messages=[message for message in messages if message])
@@ -55,19 +61,21 @@ def without_thinking_blocks(request: Request) -> Request:
 
 
 def _rewrite_thinking(request: Request, rewrite: Callable[[Block], Raw | None]) -> Request:
+    """Return `request` with each thinking block replaced by what `rewrite` returns, or dropped."""
+
     def rewrite_one(_: Message, block: Block, original: Raw) -> Raw | None:
         return rewrite(block) if block.type in THINKING else original
 
-    thoughtful = [
+    with_thinking = [
         at
         for at, message in enumerate(request.messages)
         if any(block.type in THINKING for block in message.blocks)
     ]
-    return rewrite_blocks(request, thoughtful, rewrite_one)
+    return rewrite_blocks(request, with_thinking, rewrite_one)
 
 
 def with_user_text(request: Request, text: str) -> Request:
-    """End the conversation with `text`, in the last message if that is the user's."""
+    """Return `request` with `text` added to the user's last message, or as a new user message."""
     messages = request.raw_messages()
     if messages and request.messages[-1].role == "user":
         messages[-1] = with_blocks(messages[-1], [*content_of(messages[-1]), text_block(text)])
@@ -86,7 +94,10 @@ def as_reminder(text: Raw) -> Raw:
 
 
 def system_messages_as_reminders(request: Request) -> Request:
-    """For a backend that takes `role: "system"` messages only as text on the user's side."""
+    """Return `request` with its `system` messages turned into reminders in user messages.
+
+    This is for a backend that does not accept the role `system` inside the history.
+    """
     if "system" not in [message.role for message in request.messages]:
         return request
     rebuilt: list[Raw] = []
@@ -110,21 +121,28 @@ def system_messages_as_reminders(request: Request) -> Request:
 
 
 def _after_results(message: Message, original: Raw, notes: list[Block]) -> Raw:
-    """Results must come first in their message, straight after their calls."""
+    """Return a user message with `notes` inserted after its tool results, which must come first."""
     results = (at for at, block in enumerate(message.blocks, 1) if block.type == "tool_result")
     cut, content = max(results, default=0), content_of(original)
     return with_blocks(original, _with_reminders(content[:cut], notes) + content[cut:])
 
 
 def _append(rebuilt: list[Raw], last: Message, notes: list[Block]) -> None:
+    """Add `notes` to the end of `rebuilt`: to its `last` message if the user's, or as a new one."""
     if last.role == "user":
         rebuilt[-1] = with_blocks(rebuilt[-1], _with_reminders(content_of(rebuilt[-1]), notes))
-    elif content := _with_reminders([], notes):
+        return
+    content = _with_reminders([], notes)
+    if content:
         rebuilt.append(raw({"role": "user", "content": content}))
 
 
 def _with_reminders(content: list[Raw], notes: list[Block]) -> list[Raw]:
-    """Only text has a form on the user's side. A marker on anything else moves back a block."""
+    """Append the text of `notes` to `content` as reminders, and return `content`.
+
+    A note that is not text is dropped. If it had a cache marker, the block before it gets that
+    marker.
+    """
     for note in notes:
         if note.type == "text" and is_string(note.text):
             content.append(text_block(as_reminder(note.text)))

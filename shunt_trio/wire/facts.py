@@ -1,6 +1,7 @@
-"""What lower layers record of a turn, as it goes.
+"""Facts are what the lower layers record about a turn while it runs.
 
-They count nothing themselves. The ledger, the metrics and the log read the facts when it is over.
+Those layers count nothing themselves. The ledger, the metrics and the log read the facts when the
+turn is over.
 """
 
 from typing import dataclass_transform
@@ -10,7 +11,7 @@ from msgspec import Struct
 
 @dataclass_transform(frozen_default=True)
 class Fact(Struct, frozen=True):
-    pass
+    """The base class of every record of something that happened during a turn."""
 
 
 Facts = list[Fact]

@@ -1,4 +1,4 @@
-"""HTTP headers as they travel here: pairs of bytes, with lower-case names."""
+"""Helpers for HTTP headers, which are lists of pairs of bytes with lower-case names."""
 
 import re
 import time
@@ -28,6 +28,7 @@ is_value = re.compile(VALUE).fullmatch
 
 
 def find(headers: Headers, wanted: bytes) -> bytes:
+    """Return the value of the first header named `wanted`, or empty bytes if there is none."""
     for name, value in headers:
         if name == wanted:
             return value
@@ -35,19 +36,22 @@ def find(headers: Headers, wanted: bytes) -> bytes:
 
 
 def legal(pairs: Iterable[tuple[bytes, str]]) -> Headers:
-    """Headers from text that anyone may have written, less those that cannot carry it."""
+    """Encode untrusted values as headers, and leave out any value that HTTP does not allow."""
     return [(name, value.encode()) for name, value in pairs if is_value(value)]
 
 
 def bare_credential(value: bytes) -> bytes:
+    """Return the key or token in a credential header's value, without any `Bearer ` before it."""
     return value[7:].strip() if value[:7].lower() == b"bearer " else value
 
 
 def with_beta(headers: Headers, beta: bytes) -> Headers:
+    """Return `headers` with `beta` added to `anthropic-beta`, unless it is there already."""
     others = [pair for pair in headers if pair[0] != b"anthropic-beta"]
     betas = [value for name, value in headers if name == b"anthropic-beta"]
-    is_there = any(beta in value for value in betas)
-    return headers if is_there else [*others, (b"anthropic-beta", b",".join([*betas, beta]))]
+    if any(beta in value for value in betas):
+        return headers
+    return [*others, (b"anthropic-beta", b",".join([*betas, beta]))]
 
 
 def without_betas(headers: Headers, prefixes: tuple[bytes, ...]) -> Headers:
@@ -68,10 +72,14 @@ def _other_betas(betas: bytes, prefixes: tuple[bytes, ...]) -> bytes:
 
 
 def back_in(headers: Headers) -> float | None:
-    """In how many seconds a server that has refused says that it will take requests again."""
+    """Return the seconds to wait before a refused request is retried, or None if not stated.
+
+    That is `retry-after`, or else the time until a subscription's used-up limit resets.
+    """
     said = find(headers, b"retry-after").decode("latin-1")
     try:
-        if date := parsedate_tz(said):
+        date = parsedate_tz(said)
+        if date:
             return mktime_tz(date) - time.time()
         if said or find(headers, UNIFIED + b"status").startswith(b"allowed"):
             return float(said)

@@ -1,4 +1,4 @@
-"""What a client says, or shows, about where a request comes from."""
+"""Reads where a request comes from: its client, session, sub-agent and credential."""
 
 import hashlib
 from typing import Self
@@ -22,7 +22,7 @@ _CLASSES = {b"main", *_DELEGATED, *_SIDE}
 
 
 def digest(text: bytes) -> bytes:
-    """What is kept in place of an id. Empty stays empty."""
+    """Return a 16-byte hash to keep in place of an id or a credential. Empty input gives empty."""
     return hashlib.sha256(text).digest()[:16] if text else b""
 
 
@@ -34,13 +34,17 @@ class _Purpose(Struct):
 
     @property
     def request_class(self) -> bytes:
+        """The class of the request in Claude Code's terms, or empty for an ordinary turn."""
         if self.request_kind == "compaction":
             return COMPACTION
         return AUXILIARY if self.thread_source == "thread_title" else b""
 
 
 class Hints(Struct, frozen=True):
-    """Empty bytes stand for a header that is missing or blank."""
+    """What a request's headers say about its client, its session and its purpose.
+
+    Empty bytes stand for a header that is missing or blank.
+    """
 
     session_id: bytes = b""
     session: bytes = b""  # the digest of `session_id`
@@ -115,7 +119,7 @@ class Hints(Struct, frozen=True):
         return self.request_class in _DELEGATED if is_stated else bool(self.agent)
 
     def is_side(self, request: Request) -> bool:
-        """Whether this is a title, a suggestion or a summary, and no step of the work."""
+        """Return whether this is a side request (a title, suggestion or summary), not a work step."""
         if self.client is not OTHER and request.system:
             return self.class_of(request.system[0].text) in _SIDE
         if self.request_class or not self.from_claude_code:
@@ -141,12 +145,15 @@ class User(Struct):
 
 
 def user_of(request: Request) -> tuple[str, User]:
-    """`metadata.user_id`, as it came and as it reads."""
+    """Return the request's `metadata.user_id`, both as text and decoded."""
     user_id = (request.get("metadata", _Metadata) or _Metadata()).user_id
     return user_id, view(user_id.encode(), User) or User()
 
 
 def account_of(request: Request) -> bytes:
-    """A digest of the subscriber's account, which outlasts a login's token. It may be empty."""
+    """Return a digest of the Claude account that the request names, or empty if it names none.
+
+    Unlike a login's token, the account stays the same from day to day.
+    """
     _, user = user_of(request)
     return digest(user.account_uuid.encode())

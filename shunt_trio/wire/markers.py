@@ -18,7 +18,7 @@ from shunt_trio.wire.message import (
     string,
     with_blocks,
 )
-from shunt_trio.wire.rawjson import ABSENT, edit, is_array, view
+from shunt_trio.wire.rawjson import edit, is_array, view
 from shunt_trio.wire.request import Request
 
 MAX_MARKERS = 4
@@ -35,13 +35,14 @@ def _life(marker: Raw) -> int:
 
 
 def markers(request: Request) -> list[Raw]:
-    """Every marker, in the order of the prompt."""
+    """Return every `cache_control` marker of the request, in the order of the prompt."""
     opening = blocks_in(request.raw("tools")) + request.system
     found = [*(block.cache_control for block in opening), *request.found(_in_messages)]
     return [marker for marker in (*found, request.raw("cache_control")) if is_marker(marker)]
 
 
 def _in_messages(messages: Sequence[Message]) -> list[Raw]:
+    """Return the `cache_control` values in `messages`, those inside tool results included."""
     blocks: list[Block] = []
     for message in messages:
         for block in message.blocks:
@@ -52,22 +53,24 @@ def _in_messages(messages: Sequence[Message]) -> list[Raw]:
 
 
 def cache_life(request: Request) -> int:
-    """In seconds, going by the last marker, which is nearly always in the last message."""
+    """Return the seconds for which the request asks to be cached, going by its last marker."""
     last = request.messages[-1].blocks[-1:] if request.messages else []
     if last and last[0].marked and not request.raw("cache_control"):
         return _life(last[0].cache_control)
-    return _life([ABSENT, *markers(request)][-1])
+    found = markers(request)
+    return _life(found[-1]) if found else SHORT_LIFE
 
 
 def is_full(request: Request) -> bool:
-    """Whether the client has left no room for a marker of ours."""
+    """Return whether the request has as many markers as the API allows, so none can be added."""
     return len(markers(request)) >= MAX_MARKERS
 
 
 def with_bookmark(request: Request, index: int) -> Request:
-    """Copy the last marker to message `index`, or to the nearest before it that can take one.
+    """Return `request` with one more cache marker, on message `index` or the nearest before it.
 
-    Gives `request` itself if that cannot be done.
+    The new marker is a copy of one of the request's own. If none can be added, `request` itself is
+    returned.
     """
     own = markers(request)
     place = next(_places(request, index), None)
@@ -87,7 +90,7 @@ def with_bookmark(request: Request, index: int) -> Request:
 
 
 def _places(request: Request, last: int) -> Iterator[tuple[int, int]]:
-    """The messages and blocks on which the API takes a marker, from message `last` backwards."""
+    """Yield the message index and block index of each place for a marker, from `last` backwards."""
     for index in range(last, -1, -1):
         message = request.messages[index]
         blocks = [] if string(message.clear_at) else message.blocks

@@ -33,6 +33,8 @@ _ULTRATHINK = re.compile(r"\bultrathink\b", re.IGNORECASE)
 
 
 class Block(Struct, gc=False):
+    """One content block of any type. It has the fields of every type that the gateway reads."""
+
     type: str = ""
     text: Raw = ABSENT
     cache_control: Raw = ABSENT
@@ -57,27 +59,34 @@ class Block(Struct, gc=False):
 
     @property
     def failed(self) -> bool:
+        """Whether this is a tool result that is flagged as an error."""
         return self.is_error is True
 
     @property
     def was_denied(self) -> bool:
+        """Whether this is the result of a tool call that the user or a permission rule refused."""
         return self.failed and text_of(blocks_in(self.content)[:1]).startswith(DENIAL_OPENINGS)
 
     @property
     def marked(self) -> bool:
+        """Whether the block has a `cache_control` marker."""
         return is_marker(self.cache_control)
 
     @property
     def says_ultrathink(self) -> bool:
+        """Whether the block's text has the word "ultrathink", in any case."""
         text = bytes(self.text).lower()
         return b"ultrathink" in text and bool(_ULTRATHINK.search(string(self.text)))
 
     @property
     def is_reminder(self) -> bool:
+        """Whether this is a `<system-reminder>`, which the client wrote and not the user."""
         return self.type == "text" and string(self.text).lstrip().startswith(REMINDER)
 
 
 class Message(Struct, gc=False):
+    """One message of a conversation, with the role `user`, `assistant` or `system`."""
+
     role: str = ""
     content: str | list[Block] = ""
     # system
@@ -86,13 +95,14 @@ class Message(Struct, gc=False):
 
     @property
     def blocks(self) -> list[Block]:
-        """The content, a string being one text block."""
+        """The content as a list of blocks. Content that is a string becomes one text block."""
         if isinstance(self.content, list):
             return self.content
         return [Block("text", raw(self.content))] if self.content else []
 
     @property
     def calls(self) -> list[Block]:
+        """The tool calls in an assistant's message. Any other message has none."""
         if self.role != "assistant" or isinstance(self.content, str):
             return []
         return [
@@ -103,6 +113,7 @@ class Message(Struct, gc=False):
 
     @property
     def results(self) -> list[Block]:
+        """The tool results in a user's message. Any other message has none."""
         if self.role != "user" or isinstance(self.content, str):
             return []
         return [b for b in self.content if b.type == "tool_result" and b.tool_use_id is not None]
@@ -121,23 +132,27 @@ class Message(Struct, gc=False):
 
 
 def string(value: Raw) -> str:
+    """Decode a JSON string. Return "" if the value is absent or of another type."""
     return view(value, str) or ""
 
 
 def is_marker(cache_control: Raw) -> bool:
+    """Return whether a `cache_control` value is present and not `null`."""
     return bool(cache_control) and bytes(cache_control) != b"null"
 
 
 def text_of(blocks: list[Block], separator: str = "\n") -> str:
+    """Return the text of the text blocks among `blocks`, joined by `separator`."""
     return separator.join(string(block.text) for block in blocks if block.type == "text")
 
 
 def text_block(text: str | Raw) -> Raw:
+    """Return the JSON of a text block that holds `text`."""
     return raw({"type": "text", "text": text})
 
 
 def blocks_in(content: Raw) -> list[Block]:
-    """The blocks of a `system` or a `content`. A malformed one keeps its place, typeless."""
+    """Decode a `system` or `content` value as blocks. A malformed block becomes an empty one."""
     if is_string(content):
         return [Block("text", content)] if len(content) > len('""') else []
     blocks = view(content, list[Block])
@@ -148,13 +163,15 @@ def blocks_in(content: Raw) -> list[Block]:
 
 
 def raw_blocks(content: Raw) -> list[Raw]:
-    """The same blocks as `blocks_in` gives, as bytes to edit."""
+    """Return the JSON of each block in a `system` or `content` value, to be edited."""
     if is_string(content):
         return [text_block(block.text) for block in blocks_in(content)]
     return elements(content)
 
 
 class _Shell(Struct):
+    """A message whose content is left undecoded."""
+
     role: str = ""
     content: Raw = ABSENT
     output_config: Raw = ABSENT
@@ -162,20 +179,26 @@ class _Shell(Struct):
 
 
 def content_of(message: Json) -> list[Raw]:
+    """Return the JSON of each block of a message, given the message's JSON."""
     return raw_blocks((view(message, _Shell) or _Shell()).content)
 
 
 def with_blocks(message: Raw, blocks: list[Raw]) -> Raw:
+    """Return the JSON of `message` with `blocks` as its content."""
     return edit(message, content=blocks)
 
 
 def read_message(data: Json) -> Message:
+    """Decode one message leniently: whatever is malformed in it becomes empty."""
     shell = view(data, _Shell) or _Shell()
     return Message(shell.role, blocks_in(shell.content), shell.output_config, shell.clear_at)
 
 
 def read_messages(data: Json) -> list[Message]:
-    """One odd field fails a whole typed decode, so then each message is read alone."""
+    """Decode a JSON array of messages. A malformed message keeps its place in the list.
+
+    One odd field makes the quick decode of the whole array fail. Each message is then read alone.
+    """
     messages = view(data, list[Message])
     if messages is None:
         odd = Message(content=[])
@@ -187,7 +210,10 @@ def read_messages(data: Json) -> list[Message]:
 
 
 def result_ids(messages: Sequence[Message]) -> list[str]:
-    """`Message.results`, unrolled, since this runs over every block of a history that is new."""
+    """Return the `tool_use_id` of every tool result in `messages`, in order.
+
+    It does not use `Message.results`, for speed: it runs over every block of a new history.
+    """
     return [
         block.tool_use_id
         for message in messages
@@ -198,7 +224,10 @@ def result_ids(messages: Sequence[Message]) -> list[str]:
 
 
 class History:
-    """The server builds one for each request; replay extends one turn by turn."""
+    """A conversation's messages, with the counts that routers ask for.
+
+    The server builds one for each request. Replay extends one turn by turn.
+    """
 
     def __init__(self, messages: Sequence[Message] = (), ids: list[str] | None = None) -> None:
         self.messages: list[Message] = []
@@ -207,20 +236,22 @@ class History:
         self.extend(messages, ids)
 
     def extend(self, messages: Sequence[Message], ids: list[str] | None = None) -> None:
-        """`ids` are their `result_ids`, if those are at hand."""
+        """Append messages. Pass their `result_ids` as `ids` if those are known already."""
         self.messages += messages
         roles = [message.role for message in messages]
         self.depth += roles.count("user") + roles.count("assistant")
         self.result_counts.update(result_ids(messages) if ids is None else ids)
 
     def latest(self, role: str) -> Iterator[Message]:
+        """Return the messages that have this role, newest first."""
         return (message for message in reversed(self.messages) if message.role == role)
 
     def latest_batches(self) -> Iterator[Message]:
-        """The messages that hold tool results, newest first."""
+        """Return the messages that hold tool results, newest first."""
         return (message for message in self.latest("user") if message.results)
 
     def first(self, role: str) -> Message:
+        """Return the first message that has this role, or an empty message if none has."""
         return next((message for message in self.messages if message.role == role), Message())
 
     @property
@@ -242,5 +273,6 @@ class History:
 
     @property
     def is_human_turn(self) -> bool:
+        """Whether the last message, apart from system messages, has something from a person in it."""
         spoken = (message for message in reversed(self.messages) if message.role != "system")
         return next(spoken, Message()).is_human

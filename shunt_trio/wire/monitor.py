@@ -1,4 +1,4 @@
-"""Watching a streamed answer on its way to the client.
+"""Watches a streamed answer on its way to the client, to learn its usage and how it ended.
 
 Frames pass through as they came. One regular expression finds the few that carry the model's id,
 the usage or the ending, and only those are parsed.
@@ -24,6 +24,8 @@ _NOTABLE = re.compile(rb"event: ?(message_start|message_delta|message_stop|error
 
 
 class Ending(StrEnum):
+    """How a streamed answer ended."""
+
     COMPLETED = auto()
     ERROR_EVENT = auto()
     UPSTREAM_CUT = auto()
@@ -31,6 +33,8 @@ class Ending(StrEnum):
 
 
 class _Metered(Struct):
+    """The fields of a message or an event that may hold usage."""
+
     usage: Raw = ABSENT
     message: Raw = ABSENT
     delta: Raw = ABSENT
@@ -41,6 +45,8 @@ class _StopDetails(Struct):
 
 
 class _Stopped(Struct):
+    """The fields of a message or a delta that say why the answer stopped."""
+
     stop_reason: str | None = None
     stop_details: Raw = ABSENT
     content: Raw = ABSENT
@@ -69,13 +75,19 @@ def _stopped(message: Raw | bytes) -> _Stopped:
 
 
 def renamed(message: Raw | bytes, model: str) -> bytes:
-    """A message with the id that the client asked for, which it needs to resume a session."""
+    """Return a message's JSON with its `model` set to `model`, if it has that field.
+
+    The client must get back the id that it asked for, or it cannot resume the session.
+    """
     fields = view(message, dict[str, Raw]) or {}
     return encode(updated(fields, {"model": model})) if "model" in fields else bytes(message)
 
 
 class Monitor:
-    """Gives whole frames, as they came, and sees to it that the stream has an ending."""
+    """Passes a Messages stream on in whole frames, and notes its usage and how it ended.
+
+    If the stream breaks off, the monitor ends it with an `error` event.
+    """
 
     error_body = staticmethod(ApiError.body)
 
@@ -104,7 +116,10 @@ class Monitor:
 
     @property
     def used(self) -> Usage:
-        """The output is reported only at the end, so until then it is estimated."""
+        """The answer's usage so far.
+
+        Until the stream's end reports the output, that is estimated.
+        """
         is_reported = self.usage.prompt and (self.stop_reason or self.ending is Ending.COMPLETED)
         if is_reported or not self.has_content:
             return self.usage
@@ -113,14 +128,22 @@ class Monitor:
 
     @property
     def pending(self) -> int:
+        """The number of bytes that are held back because their frame is not yet complete."""
         return len(self._framer)
 
     def feed(self, chunk: bytes) -> bytes:
-        """Raises `sse.FrameTooLarge`."""
+        """Take a chunk from the upstream, and return the whole frames to send to the client.
+
+        Raises `sse.FrameTooLarge`.
+        """
         return self._inspect(self._framer.feed(chunk))
 
     def end(self, why: str, *, is_cut: bool = True) -> bytes:
-        """No more will come. Unless the answer is over, `why` goes out as an `error` event."""
+        """Note that the upstream will send no more, and return the last bytes for the client.
+
+        If the answer is unfinished and `is_cut`, they end in an `error` event whose message is
+        `why`.
+        """
         frames = self._inspect(self._framer.end())
         if not is_cut:
             self.ending = self.ending or Ending.COMPLETED
@@ -131,9 +154,11 @@ class Monitor:
         return frames + sse.frame("error", self.error)
 
     def _inspect(self, frames: bytes) -> bytes:
+        """Note the usage and the ending in `frames`, and return them with the model renamed."""
         self.has_content = self.has_content or b"content_block_" in frames
         for block in frames.split(b"content_block_start"):  # which may hold a search's results
-            if deltas := block.count(b'"content_block_delta"'):
+            deltas = block.count(b'"content_block_delta"')
+            if deltas:
                 self._deltas += deltas
                 self._delta_bytes += len(block) - block.find(b"content_block_delta")
         result, read_to = frames, 0
@@ -167,10 +192,12 @@ class Monitor:
 
 
 def _data(frame: bytes) -> bytes:
+    """Return the data of a frame's event."""
     return next(sse.parse(frame), (b"", b""))[1]
 
 
 def _renamed_start(frame: bytes, data: bytes, message: Raw, model: str) -> bytes:
+    """Return a `message_start` frame with `model` as the id in its message."""
     if len(frame) > MAX_RENAMED_FRAME or not message:
         return frame
     old, new = bytes(message), renamed(message, model)

@@ -10,7 +10,7 @@ from shunt_trio.wire.request import Request
 
 
 class Need(StrEnum):
-    """Each completes "it takes no ..."."""
+    """A feature that not every backend has. Each value completes the sentence "it takes no ..."."""
 
     IMAGE = "images"
     DOCUMENT = "PDFs"
@@ -28,16 +28,20 @@ _NEEDS_NOTHING = ("custom", "tool_search_tool", "advisor_")
 
 
 class _Typed(Struct, gc=False):
+    """The fields that are read of a tool definition, a `tool_choice` or a block's `source`."""
+
     type: str | None = None
     name: str | None = None
     input_schema: Raw = ABSENT
 
     @property
     def is_web_search(self) -> bool:
+        """Whether this is Anthropic's web search tool."""
         return (self.type or "").startswith("web_search_")
 
 
 def need_of(block: Block) -> Need | None:
+    """Return the feature that a backend needs to take this image or document, if any."""
     if block.type not in ("image", "document"):
         return None
     source = (view(block.source, _Typed) or _Typed()).type
@@ -49,13 +53,15 @@ def need_of(block: Block) -> Need | None:
 
 
 def left_out(block: Block) -> str:
-    """What the model reads in place of a block that it cannot be given."""
+    """Return the note that the model reads in place of a block that it cannot be given."""
     name = f"{block.type} {block.title!r}" if block.title else block.type
-    why = f"this model takes no {need}" if (need := need_of(block)) else "it has no form as text"
+    need = need_of(block)
+    why = f"this model takes no {need}" if need else "it has no form as text"
     return f"[{name} omitted: {why}]"
 
 
 def media_in(messages: list[Message]) -> set[Need]:
+    """Return the features that the images and documents in `messages` need, in tool results too."""
     blocks = [
         block
         for message in messages
@@ -64,7 +70,7 @@ def media_in(messages: list[Message]) -> set[Need]:
         if block.source or is_array(block.content)
     ]
     blocks += [inner for block in blocks for inner in blocks_in(block.content)]
-    return {need for block in blocks if (need := need_of(block))}
+    return {need for need in map(need_of, blocks) if need}
 
 
 def tools_in(request: Request) -> set[Need]:

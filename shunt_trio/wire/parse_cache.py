@@ -35,6 +35,8 @@ _STAND_IN = b"1%d," % secrets.randbits(56)
 
 
 class _Kept(NamedTuple):
+    """A run of messages that has been decoded, and is kept for the conversation's next turn."""
+
     segment: Segment
     text: memoryview  # its messages, without the brackets
     values: int  # an upper bound on its JSON values
@@ -71,15 +73,20 @@ class ParseCache:
         self._size = 0
 
     def parse(self, key: Hashable, body: Buffer) -> Request:
-        """The same as `Request.parse`. It changes nothing here, so it may run in a thread."""
-        if kept := self._kept.get(key):
+        """Parse `body` as `Request.parse` does, reusing the messages that are kept under `key`.
+
+        It does not change the cache, so it may run in a thread.
+        """
+        kept = self._kept.get(key)
+        if kept:
             with suppress(ApiError):
-                if request := _parse_after(kept, body):
+                request = _parse_after(kept, body)
+                if request:
                     return request
         return Request.parse(body)
 
     def keep(self, key: Hashable, request: Request) -> None:
-        """`request` is one that `parse` has given for `key`."""
+        """Keep the messages of `request`, which `parse` has returned, for the next turn of `key`."""
         earlier = self._forget(key)
         if not SMALLEST_BODY <= request.size <= LARGEST_BODY or _OPENING not in request.body:
             return
@@ -109,7 +116,7 @@ class ParseCache:
 
 
 def _settled(segment: Segment) -> int:
-    """How many of a history's last messages will come again as they are."""
+    """Return how many messages of the last segment the next request will repeat unchanged."""
     messages = segment.messages
     latest = range(max(len(messages) - _MARKED_MESSAGES, 0), len(messages))
     marked = (at for at in latest if any(block.cache_control for block in messages[at].blocks))
@@ -117,7 +124,7 @@ def _settled(segment: Segment) -> int:
 
 
 def _copied(messages: list[Raw]) -> _Kept:
-    """From a copy, or each segment would keep the whole body that it came in."""
+    """Decode a copy of `messages` to keep. The originals would keep their whole body in memory."""
     array = rawjson.encode(messages)
     segment = Segment(array)
     blocks = sum([len(m.content) if isinstance(m.content, list) else 1 for m in segment.messages])
@@ -200,5 +207,6 @@ def split_after(
 
 
 def _array_start(body: Buffer, name: str) -> int:
+    """Return the position just after the first `"name":[` in `body`."""
     opening = b'"%b":[' % name.encode()
     return body.find(opening) + len(opening)

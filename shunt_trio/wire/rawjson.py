@@ -37,7 +37,7 @@ def decoder(shape: Any) -> msgspec.json.Decoder[Any]:
 
 
 def view(data: Json, shape: type[T]) -> T | None:
-    """Decode `data` as `shape`, or give None if it is absent or anything else."""
+    """Decode `data` as `shape`. Return None if it is empty, invalid or of another shape."""
     try:
         return decoder(shape).decode(data) if data else None  # type: ignore[arg-type]
     except UNREADABLE:
@@ -45,7 +45,7 @@ def view(data: Json, shape: type[T]) -> T | None:
 
 
 def members(data: Json) -> dict[str, Raw]:
-    """The members of an object that is about to be edited, in order."""
+    """Return the members of a JSON object, in order and undecoded. Raises `ApiError` for others."""
     try:
         found: dict[str, Raw] = decoder(dict[str, Raw]).decode(data)
     except RecursionError:
@@ -56,14 +56,15 @@ def members(data: Json) -> dict[str, Raw]:
 
 
 def elements(data: Json) -> list[Raw]:
-    """The elements of an array. Any other value has none."""
+    """Return the elements of a JSON array, undecoded. Any other value gives an empty list."""
     return view(data, list[Raw]) or []
 
 
 def encode_large(value: object, about: int) -> bytearray:
-    """The encoder lets no other thread run, and most of its time would go on touching new pages.
+    """Encode a value whose JSON has `about` this many bytes, without stalling other threads.
 
-    So those of a result of `about` this many bytes are touched beforehand, in steps.
+    No other thread runs while the encoder does, and most of its time would go on touching new pages
+    of memory. So those pages are touched beforehand, in steps.
     """
     buffer = bytearray()
     for _ in range(about // _STEP_BYTES):
@@ -79,11 +80,15 @@ is_array = re.compile(rb"\[").match
 
 
 def raw(value: object) -> Raw:
+    """Return `value` as JSON. A value that is `Raw` already is returned as it is."""
     return value if isinstance(value, Raw) else Raw(encode(value))
 
 
 def updated(fields: Mapping[str, Raw], changes: Mapping[str, object]) -> dict[str, Raw]:
-    """`fields` with `changes` made in place or at the end. None removes a member."""
+    """Return a copy of `fields` with `changes` applied. A change to None removes the member.
+
+    A changed member keeps its position, and a new one goes at the end.
+    """
     merged = dict(fields)
     for name, value in changes.items():
         if value is None:
@@ -94,22 +99,26 @@ def updated(fields: Mapping[str, Raw], changes: Mapping[str, object]) -> dict[st
 
 
 def edit(data: Json, /, **changes: object) -> Raw:
-    """The object `data` with some members changed."""
+    """Return the JSON object `data` with these members set. A value of None removes the member."""
     return raw(updated(members(data), changes))
 
 
 def most_values(data: bytes | bytearray) -> int:
-    """A quick upper bound, which takes punctuation in strings for values too."""
+    """Return an upper bound on the number of JSON values in `data`, by counting punctuation."""
     return len(data.translate(None, _NO_MARKS))
 
 
 def has_values(data: bytes | bytearray, count: int) -> bool:
-    """Whether it has that many, to the nearest `_STEP_VALUES`. Other threads run between steps."""
+    """Return whether the JSON in `data` has at least `count` values, to within `_STEP_VALUES`.
+
+    It counts in steps, between which other threads can run.
+    """
     if len(data) < count or most_values(data) < count:
         return False
     at = 0
     for _ in range(count // _STEP_VALUES):
-        if not (step := _STEP.match(data, at)):
+        step = _STEP.match(data, at)
+        if not step:
             return False
         at = step.end()
     return True

@@ -33,6 +33,7 @@ class _OutputConfig(Struct):
 
 
 def effort_in(output_config: Raw) -> str:
+    """Return the `effort` in an `output_config` object, or "" if it has none."""
     return (rawjson.view(output_config, _OutputConfig) or _OutputConfig()).effort or ""
 
 
@@ -55,7 +56,11 @@ def read_object(body: Buffer) -> tuple[dict[str, Raw], Buffer]:
 
 
 class Request:
-    """Immutable. An edit gives a new request, and `body` is the client's own until then."""
+    """A Messages request, whose fields are decoded only when they are asked for.
+
+    It is immutable: an edit returns a new request. Until it is edited, `body` is the client's own
+    bytes.
+    """
 
     # It came in another protocol, so its client has not shaped it for any Claude model.
     is_translated = False
@@ -73,10 +78,14 @@ class Request:
 
     @classmethod
     def parse(cls, body: Buffer) -> Self:
-        """Raises `ApiError` for anything but a JSON object with a string `model`."""
+        """Return the request in `body`.
+
+        Raises `ApiError` for anything but a JSON object with a string `model`.
+        """
         return cls(*read_object(body)).checked()
 
     def checked(self) -> Self:
+        """Return this request. Raises `ApiError` if its `model` is missing or is not a string."""
         if not self.model and self.get("model", str) is None:
             raise ApiError(400, "model: a string is required")
         self.messages  # noqa: B018 - every path needs them, and a large body is in a thread now
@@ -84,19 +93,21 @@ class Request:
 
     @classmethod
     def of(cls, **fields: object) -> Self:
+        """Return a request that has these fields, for a call that the gateway makes itself."""
         return cls(rawjson.updated({}, fields))
 
     @property
     def body(self) -> Buffer:
+        """The request as JSON. After an edit, it is encoded when it is first asked for."""
         return rawjson.encode(self.fields) if self._body is None else self._body
 
     @property
     def size(self) -> int:
-        """About that of `body`, without building it."""
+        """The approximate length of `body` in bytes, worked out without encoding it."""
         return sum(map(len, self.fields.values()))
 
     def parts(self) -> list[memoryview]:
-        """The body in pieces, which spares an edited request a copy of a long history."""
+        """Return the body in pieces to be sent in order, which avoids copying a long history."""
         if self._body or len(self.raw("messages")) <= COPIED_BYTES:
             return [memoryview(self.body)]
         # No JSON text holds a NUL, so one can stand in for the messages.
@@ -105,14 +116,16 @@ class Request:
         return [view[:at], memoryview(self.raw("messages")), view[at + 1 :]]
 
     def raw(self, name: str) -> Raw:
+        """Return a field's undecoded JSON, or `ABSENT` if the request has no such field."""
         return self.fields.get(name, rawjson.ABSENT)
 
     def get(self, name: str, shape: type[T]) -> T | None:
-        """A field's value, or None if it is missing or of another shape."""
+        """Return a field's value, or None if it is missing or of another shape."""
         return rawjson.view(self.raw(name), shape)
 
     @property
     def stream(self) -> bool:
+        """Whether the client asks for a streamed answer."""
         return bool(self.get("stream", bool))
 
     @property
@@ -124,27 +137,33 @@ class Request:
 
     @cached_property
     def messages(self) -> list[Message]:
+        """The decoded messages of the conversation."""
         return joined([segment.messages for segment in self.segments])
 
     def found(self, finder: Finder[T]) -> list[T]:
-        """What `finder` gives for all messages. It must judge each message by itself."""
+        """Return what `finder` finds in all the messages, reusing what it found in earlier turns.
+
+        `finder` is run on one segment at a time, so it must judge each message by itself.
+        """
         return joined([segment.found(finder) for segment in self.segments])
 
     @cached_property
     def system(self) -> list[Block]:
+        """The blocks of the system prompt."""
         return blocks_in(self.raw("system"))
 
     def raw_messages(self) -> list[Raw]:
-        """The same messages as `messages`, as bytes to edit."""
+        """Return the JSON of each of `messages`, to be edited."""
         messages = joined([segment.raw_messages for segment in self.segments])
         if len(messages) != len(self.messages):  # the stack is deeper now than when they were read
             raise ApiError(400, rawjson.TOO_DEEP)
         return messages
 
     def replace(self, **changes: object) -> "Request":
-        """Set fields, in place or at the end. None removes one."""
+        """Return a copy of the request with these fields set. A value of None removes the field."""
         segments = None if "messages" in changes else self.segments
-        if (messages := changes.get("messages")) and isinstance(messages, list):
+        messages = changes.get("messages")
+        if messages and isinstance(messages, list):
             changes["messages"] = Raw(rawjson.encode_large(messages, self.size))
             segments = self._segments_for(messages)
         edited = Request(rawjson.updated(self.fields, changes), None, segments)
@@ -160,7 +179,7 @@ class Request:
         return marked
 
     def _segments_for(self, messages: list[Raw]) -> list[Segment] | None:
-        """Ours, as far as an edit has left them alone."""
+        """Return the segments for edited `messages`, reusing those before the first change, if any."""
         kept, at = [], 0
         for segment in self.segments[:-1]:
             if messages[at : at + len(segment.raw_messages)] != segment.raw_messages:
@@ -170,7 +189,7 @@ class Request:
         return [*kept, Segment(rawjson.encode(messages[at:]))] if kept else None
 
     def with_system_note(self, note: str) -> "Request":
-        """Add a last `system` block, unless `system` is of a type that has no blocks."""
+        """Return the request with `note` as its last `system` block. A malformed `system` stays."""
         system = self.raw("system")
         if system and not rawjson.is_string(system) and not rawjson.is_array(system):
             return self

@@ -1,4 +1,4 @@
-"""Responses that are at hand in full, and errors in the shapes that clients expect."""
+"""Whole HTTP responses, and errors in the shapes that clients expect."""
 
 from typing import Self
 
@@ -43,15 +43,18 @@ class ApiError(Exception):
         self.type = type or ERROR_TYPES.get(status, "api_error")
 
     def body(self) -> bytes:
+        """Return the error as the JSON body that Anthropic's API would send."""
         error: dict[str, object] = {"type": self.type, "message": self.message}
         if self.code:
             error["details"] = {"error_code": self.code}
         return msgspec.json.encode({"type": "error", "error": error})
 
     def frame(self) -> bytes:
+        """Return the error as an `error` event, for a stream that has already begun."""
         return sse.frame("error", self.body())
 
     def openai_body(self) -> bytes:
+        """Return the error as the JSON body that OpenAI's API would send."""
         error = {"message": self.message, "type": self.type, "code": self.code}
         return msgspec.json.encode({"error": error})
 
@@ -64,11 +67,16 @@ class OverBudget(ApiError):
 
 
 def broken_stream(message: str, *, after_content: bool) -> ApiError:
-    """Before any content, `overloaded_error` makes Claude Code simply stream again."""
+    """Return the error with which to end a stream that broke off.
+
+    Before any content its type is `overloaded_error`, which makes Claude Code simply stream again.
+    """
     return ApiError(502, message, "api_error" if after_content else "overloaded_error")
 
 
 class Response(Struct, frozen=True):
+    """An HTTP response whose whole body is in memory."""
+
     status: int
     headers: http.Headers
     body: bytes
@@ -76,15 +84,17 @@ class Response(Struct, frozen=True):
 
     @classmethod
     def json(cls, value: object) -> Self:
+        """Return a 200 response whose body is `value` as JSON."""
         return cls(200, [http.JSON], msgspec.json.encode(value))
 
     @classmethod
     def error(cls, error: ApiError) -> Self:
+        """Return the response that reports `error` to the client, in Anthropic's shape."""
         retry = [(b"retry-after", b"1")] if error.status == 503 else []
         return cls(error.status, [http.JSON, *retry], error.body(), error)
 
     def with_headers(self, headers: http.Headers) -> Self:
-        """They take the place of any of the same names."""
+        """Return a copy with `headers` added. They replace any headers of the same names."""
         names = dict(headers)
         kept = [pair for pair in self.headers if pair[0] not in names]
         return type(self)(self.status, kept + headers, self.body, self.own_error)

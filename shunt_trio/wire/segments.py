@@ -18,31 +18,38 @@ Finder = Callable[[Sequence[Message]], list[T]]
 
 
 class Segment:
+    """A run of consecutive messages, which is decoded at most once."""
+
     def __init__(self, array: Json) -> None:
         self.array = array  # the messages, as JSON
         self._found: dict[Finder[Any], list[Any]] = {}
 
     @cached_property
     def messages(self) -> list[Message]:
+        """The decoded messages."""
         return read_messages(self.array)
 
     @cached_property
     def raw_messages(self) -> list[Raw]:
+        """The JSON of each message, undecoded."""
         return elements(self.array)
 
     def found(self, finder: Finder[T]) -> list[T]:
-        """What `finder` gives for these messages. It is asked only once."""
+        """Return what `finder` finds in these messages. The result is cached for each finder."""
         if finder not in self._found:
             self._found[finder] = finder(self.messages)
         return self._found[finder]
 
     def find_as_in(self, other: "Segment") -> None:
-        """Work out now what the next turn will ask for."""
+        """Run every finder that has been run on `other`, so that the next turn has its result
+        ready.
+        """
         for finder in other._found:
             self.found(finder)
 
 
 def joined(lists: list[list[T]]) -> list[T]:
+    """Concatenate `lists` into one new list."""
     whole: list[T] = []
     for each in lists:
         whole += each

@@ -1,4 +1,7 @@
-"""Server-sent events, framed from bytes. Only CR, LF and CRLF end a line."""
+"""Splits a stream of bytes into server-sent events. Only CR, LF and CRLF end a line.
+
+A *frame* is the bytes of one event, with the blank line that ends it.
+"""
 
 import re
 from collections.abc import Iterator
@@ -11,16 +14,19 @@ _BLANK_LINE = re.compile(rb"(?:\n|\r(?!\n))(?:\r\n|\n|\r)")
 
 
 class FrameTooLarge(Exception):
+    """Raised when one event of a stream is longer than `MAX_FRAME_BYTES`."""
+
     def __init__(self) -> None:
         super().__init__(f"the upstream sent an event of more than {MAX_FRAME_BYTES} bytes")
 
 
 def frame(event: str, data: bytes) -> bytes:
+    """Return the bytes of one server-sent event. `data` must have no line break in it."""
     return b"event: %b\ndata: %b\n\n" % (event.encode(), data)
 
 
 def parse(frames: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """The name and data of each event in a run of whole frames."""
+    """Yield the name and the data of each event in a run of whole frames."""
     name, data = b"", []
     for line in frames.splitlines():
         if line.startswith(b"data:"):
@@ -34,7 +40,7 @@ def parse(frames: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _last_boundary(data: bytes | bytearray, start: int, end: int) -> int:
-    """Where the last frame that ends between `start` and `end` ends, or 0."""
+    """Return the position after the last blank line between `start` and `end`, or 0 if none."""
     at = data.rfind(b"\n\n", start, end)
     start = max(start, at)
     at = max(at, data.rfind(b"\n\r", start, end), data.rfind(b"\r\r", start, end))
@@ -44,14 +50,17 @@ def _last_boundary(data: bytes | bytearray, start: int, end: int) -> int:
 
 
 def frame_around(frames: bytes, position: int, since: int) -> slice:
-    """The frame that holds `position`, in a run of whole frames. One begins at `since`."""
+    """Return the slice of `frames` that is the frame around `position`.
+
+    `since` is the start of that frame or of an earlier one, and the search goes no further back.
+    """
     blank = _BLANK_LINE.search(frames, position)
     start = _last_boundary(frames, since, position) or since
     return slice(start, blank.end() if blank else len(frames))
 
 
 class Framer:
-    """Takes chunks cut anywhere and gives runs of whole frames."""
+    """Buffers a stream's chunks, which may be cut anywhere, and returns only whole frames."""
 
     def __init__(self) -> None:
         self._pending = bytearray()
@@ -60,6 +69,7 @@ class Framer:
         return len(self._pending)
 
     def feed(self, chunk: bytes) -> bytes:
+        """Add a chunk, and return the frames that are now complete. Raises `FrameTooLarge`."""
         pending = self._pending
         if not pending and chunk.endswith(b"\n\n"):
             return chunk
@@ -74,7 +84,7 @@ class Framer:
         return frames
 
     def end(self) -> bytes:
-        """The frame, if any, that the end of the stream shows to be whole."""
+        """Empty the buffer at the end of the stream, and return any whole frame that was in it."""
         pending, self._pending = self._pending, bytearray()
         spare_blank_lines = len(pending) - len(pending.lstrip(b"\r\n"))
         return bytes(pending[: max(spare_blank_lines, _last_boundary(pending, 0, len(pending)))])

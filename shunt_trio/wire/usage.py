@@ -23,6 +23,8 @@ class _ServerTools(Struct):
 
 
 class _Report(Struct):
+    """The `usage` object of Anthropic's API."""
+
     input_tokens: _Count = None
     output_tokens: _Count = None
     cache_read_input_tokens: _Count = None
@@ -47,6 +49,8 @@ class Pass(NamedTuple):
 
 
 class Usage(Struct, frozen=True):
+    """The token counts of one call to a model, and the other things that its price depends on."""
+
     input: int = 0
     output: int = 0
     cache_read: int = 0
@@ -61,14 +65,18 @@ class Usage(Struct, frozen=True):
 
     @property
     def prompt(self) -> int:
+        """The number of tokens in the whole prompt, whether they were cached or not."""
         return self.input + self.cache_read + self.cache_creation
 
     def with_output_of(self, tokens: int) -> "Usage":
-        """With an estimate of the output, unless more has been reported."""
+        """Return a copy that is marked as an estimate, and has at least `tokens` of output."""
         return replace(self, output=max(self.output, tokens), is_estimate=True)
 
     def updated(self, usage: Raw) -> "Usage":
-        """With the figures of a `usage` object in place of ours: a stream's are cumulative."""
+        """Return a copy in which each figure that the JSON object `usage` reports replaces ours.
+
+        They are replaced and not added, because the figures in a stream are running totals.
+        """
         report = view(usage, _Report)
         if report is None:
             return self
@@ -88,11 +96,14 @@ class Usage(Struct, frozen=True):
 
 
 def _passes(iterations: Raw) -> tuple[Pass, ...]:
-    return tuple(
-        Pass(kind.model, Usage().updated(edit(iteration, iterations=None)))
-        for iteration in elements(iterations)
-        if (kind := view(iteration, _Iteration)) and kind.type in _NOT_IN_THE_TOTALS
-    )
+    """Return the passes in a usage's `iterations` whose tokens its totals leave out."""
+    passes = []
+    for iteration in elements(iterations):
+        kind = view(iteration, _Iteration)
+        if kind and kind.type in _NOT_IN_THE_TOTALS:
+            usage = Usage().updated(edit(iteration, iterations=None))
+            passes.append(Pass(kind.model, usage))
+    return tuple(passes)
 
 
 def _either(new: T | None, old: T) -> T:

@@ -63,7 +63,7 @@ class Allowance(Struct, frozen=True):
         return self.dollars is not None
 
     def has_room(self, now: float) -> bool:
-        """Return whether there is quota to spare at `now`, given how much of the window has passed."""
+        """Return whether there is quota to spare, given how much of the window has passed."""
         elapsed = max(1 - (self.resets_at - now) / self.seconds, 0)
         return self.used < ROOM_AT_START + ROOM_GAINED * elapsed
 

@@ -114,7 +114,7 @@ def first_change(miss: Finding, before: bytes, after: bytes, *, has_longer_life:
 
 
 def _compare(miss: Finding, old: _Request, new: _Request, has_longer_life: bool) -> Finding:
-    """Return `miss` with the first difference between the requests as its cause, if there is one."""
+    """Return `miss` with the first difference between the requests, if any, as its cause."""
     cached = old.marked_messages()  # A provider that needs no markers caches all messages.
     message = _first_other_message(old.messages[:cached], new.messages)
     if _was_compacted(old, new, message):
@@ -186,7 +186,7 @@ def _first_other_message(old: list[Raw], new: list[Raw]) -> int | None:
 
 
 def _is_out_of_reach(old: _Request, new: _Request, cached: int) -> bool:
-    """Return whether no marker of `new` is within the lookback of the end of the `cached` messages."""
+    """Return whether every marker of `new` is too far from the `cached` messages to find them."""
     last_cached = len(content_of(old.messages[cached - 1])) - 1
     later = [block for each in new.messages[cached - 1 :] for block in read_message(each).blocks]
     later = later[last_cached:]

@@ -87,7 +87,7 @@ class MissedRefreshes(Struct):
 
 
 class Policy:
-    """Decides whether to send each refresh, from the user's past pauses and each backend's misses."""
+    """Decides whether to send each refresh, from the user's pauses and each backend's misses."""
 
     def __init__(self) -> None:
         self.pauses = Pauses()

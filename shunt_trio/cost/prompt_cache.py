@@ -130,9 +130,7 @@ class Prefix(Struct, frozen=True, gc=False):
         )
 
     def is_within_lookback(self, prompt: Prompt) -> bool:
-        """Return whether a marker on the last message of `prompt` is near enough to find this
-        prefix.
-        """
+        """Return whether a marker at the end of `prompt` is near enough to find this prefix."""
         added = prompt.messages[self.length :]
         return positions(block.type for message in added for block in message.blocks) < LOOKBACK
 
@@ -179,11 +177,10 @@ class PromptCache(Struct):
         return self._find(backend.id, prompt)
 
     def left_behind(self, backend: Backend, prompt: Prompt) -> Prefix | None:
-        """Return the cached prefix of `prompt` that an earlier turn than the last left on
-        `backend`.
+        """Return a cached prefix of `prompt` on `backend` that is older than the last turn's.
 
-        Such a prefix may need a bookmark to be found. None if there is no prefix, or it is the last
-        turn's.
+        Such a prefix may need a bookmark to be found. The result is None if there is no such
+        prefix.
         """
         if self.latest == backend.id:
             last = self.prefixes[self.latest][-1]

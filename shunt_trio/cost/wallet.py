@@ -247,7 +247,7 @@ class Wallet:
         return None if is_unanswered else self._keys_payer
 
     def _is_known_subscription(self, backend: Backend) -> bool:
-        """Return whether the config or an earlier answer shows that a subscription pays `backend`."""
+        """Return whether the config or an earlier answer shows that a subscription pays."""
         if backend.upstream.logins:  # a ChatGPT plan
             return True
         if not self._gets_claude_login(backend):

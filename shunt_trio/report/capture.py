@@ -69,6 +69,7 @@ def captured(record: TurnRecord, head: Head, body: Buffer) -> CapturedTurn:
 
 
 def _attempt(attempt: Attempted, method: str) -> CapturedAttempt:
+    """Return one attempt as a capture shows it, with its secrets hidden."""
     sent, upstream, failure = attempt.sent, attempt.backend.upstream, attempt.failure
     assert sent
     scheme, host, port = upstream.origin  # The rest of a `base_url` may be a secret too.
@@ -93,8 +94,10 @@ def _request_line(method: str, target: str) -> str:
 
 
 def _head(first_line: str, headers: Headers, secret: set[bytes] | None = None) -> list[str]:
+    """Return the lines of a message's head, with the value of each unsafe header hidden."""
     lines = [first_line]
     for name, value in headers:
         is_shown = _is_harmless(name) and name not in (secret or ())
-        lines.append(f"{name.decode('latin-1')}: {value.decode('latin-1') if is_shown else HIDDEN}")
+        shown = value.decode("latin-1") if is_shown else HIDDEN
+        lines.append(f"{name.decode('latin-1')}: {shown}")
     return lines

@@ -103,11 +103,14 @@ _STDERR = 2
 
 
 class _Formatter(logging.Formatter):
+    """Formats log records for a terminal, or for systemd's journal."""
+
     def __init__(self, *, for_journal: bool) -> None:
         super().__init__()
         self._for_journal = for_journal
 
     def format(self, record: logging.LogRecord) -> str:
+        """Return the record's lines, safe to print, with a time or the journal's priority."""
         first, *rest = (printable(line, _MAX_LINE) for line in record.getMessage().split("\n"))
         if self._for_journal:
             priority = _SYSLOG_PRIORITIES.get(record.levelno, 3)
@@ -117,9 +120,10 @@ class _Formatter(logging.Formatter):
 
 
 class _NeverWaiting(logging.Handler):
-    """A paused terminal or a pipe that nobody reads costs log lines, and not every stream.
+    """A log handler that drops lines rather than wait for stderr.
 
-    No call can tell whether a write to a terminal will wait, so a thread does the writing.
+    So a paused terminal, or a pipe that nobody reads, cannot stall every stream. No call can tell
+    whether a write to a terminal will block, so a thread does the writing.
     """
 
     def __init__(self, file: Path | None) -> None:
@@ -131,6 +135,7 @@ class _NeverWaiting(logging.Handler):
         self._writer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Queue a record for the writing thread, or drop it if the queue is full."""
         if self._lines.qsize() >= MAX_WAITING_LINES:
             self._dropped += 1
         else:
@@ -138,13 +143,14 @@ class _NeverWaiting(logging.Handler):
             self._lines.put(self.format(record))
 
     def close(self) -> None:
+        """Give the writing thread a moment to finish the queue."""
         self._report_dropped()
         self._lines.put(None)
         self._writer.join(_LAST_WORDS_SECONDS)
 
     def _report_dropped(self) -> None:
-        if dropped := self._dropped:
-            words = f"{dropped} lines were dropped while the log was not being read"
+        if self._dropped:
+            words = f"{self._dropped} lines were dropped while the log was not being read"
             warning = logging.LogRecord(log.name, logging.WARNING, "", 0, words, None, None)
             self._dropped = 0
             self._lines.put(self.format(warning))

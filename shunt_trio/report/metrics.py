@@ -1,4 +1,4 @@
-"""The counters of `/metrics`, all moved from a finished turn's record."""
+"""The Prometheus metrics of `/metrics`. They are updated from each finished turn's record."""
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 from prometheus_client.exposition import generate_latest
@@ -20,11 +20,13 @@ _TOKEN_KINDS = ("input", "output", "cache_read", "cache_creation")
 
 
 def _label(config: Config, model: str) -> str:
-    """An id that the config does not know is `other`, so that callers cannot add series."""
+    """Return the `model` label for an id. Unknown ids share `other`, so callers add no series."""
     return public_id(model) if config.names(public_id(model)) else "other"
 
 
 class Metrics:
+    """The gateway's counters and histograms."""
+
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
@@ -64,21 +66,25 @@ class Metrics:
         self._unpriced = counter("unpriced_turns", "Turns left out of both sums", "model")
 
     def render(self) -> bytes:
+        """Return all metrics in Prometheus's text format."""
         return generate_latest(self._registry)
 
     def add(self, record: TurnRecord, entry: TimelineEntry) -> None:
+        """Count a finished turn: its attempts, its routing and its cost."""
         model = _label(record.config, record.turn.model)
         for fact in record.turn.facts:
             self._count(fact, record, model)
         decision = record.decision
         if decision and decision.source:
             self._decisions.labels(model, record.algorithm, decision.target, decision.source).inc()
-        if record.first_event_seconds is not None and (served := record.served):
+        served = record.served
+        if served and record.first_event_seconds is not None:
             milliseconds = record.first_event_seconds * 1000
             self._ttft.labels(served.backend.upstream.name, model).observe(milliseconds)
         self._add_dollars(model, entry)
 
     def add_refresh(self, config: Config, model: str, entry: TimelineEntry) -> None:
+        """Count one of keep-warm's refreshes, and its cost."""
         self._refreshes.labels(_label(config, model)).inc()
         self._add_dollars(_label(config, model), entry)
 
@@ -100,6 +106,7 @@ class Metrics:
             self._streams.labels(provider, model, attempt.ending).inc()
 
     def _count(self, fact: Fact, record: TurnRecord, model: str) -> None:
+        """Update the metric, if any, that one fact of a turn belongs to."""
         match fact:
             case FailoverStep():
                 self._failover.labels(fact.upstream, fact.step).inc()

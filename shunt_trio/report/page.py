@@ -43,7 +43,7 @@ def standalone_page(report: Mapping[str, object]) -> str:
 
 
 def is_page(opening: bytes) -> bool:
-    """Whether a file that begins with `opening` is one of these pages, and may be replaced."""
+    """Return whether a file that begins with `opening` is one of these pages."""
     return opening.startswith(b"<!doctype html>") and b"<title>shunt</title>" in opening
 
 
@@ -66,4 +66,5 @@ def _asset(name: str) -> str:
 
 def _hash(source: str) -> str:
     """Return the expression by which a content security policy allows this inline source."""
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+    digest = hashlib.sha256(source.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

@@ -23,6 +23,8 @@ BUDGET_SHOWN_FROM = 0.8
 
 
 class ConfigStatus(Struct):
+    """Which config is in force, and how its latest reload went."""
+
     path: str
     built_in: bool  # there is no file at `path`
     loaded_at: float
@@ -33,12 +35,16 @@ class ConfigStatus(Struct):
 
 
 class RestingAccount(Struct):
+    """A key or a login that is in a cooldown, with the seconds that are left of it."""
+
     upstream: str
     account: str
     seconds: int
 
 
 class AccountState(StrEnum):
+    """Whether a key or a login of a pool can be used at present."""
+
     READY = auto()
     NEAR_LIMIT = auto()
     RESTING = auto()
@@ -66,7 +72,7 @@ class AccountStatus(Struct):
 
 
 class Window(Struct):
-    """An allowance, with its reset in Unix time."""
+    """A subscription's limit or a budget, as `/status` gives it. `resets_at` is a Unix time."""
 
     name: str
     used: float
@@ -79,7 +85,8 @@ class Window(Struct):
     def __str__(self) -> str:
         if self.models:
             return f"{', '.join(map(model_name, self.models))} limit {self.used:.0%}"
-        return f"{self.name}{' budget' * (self.upstream is None)} {self.used:.0%}"
+        name = f"{self.name} budget" if self.upstream is None else self.name
+        return f"{name} {self.used:.0%}"
 
 
 class Running(Struct):
@@ -92,6 +99,8 @@ class Running(Struct):
 
 
 class PinStatus(Struct):
+    """A pin that the user has set. `until` is a Unix time, or None if it has no end."""
+
     tier: Tier
     until: float | None
 
@@ -122,7 +131,7 @@ class Overview(Struct, kw_only=True):
 def status_json(
     ledger: Ledger, overview: Overview, pins: Mapping[bytes, PinStatus], since: int, most: int
 ) -> Iterator[bytes]:
-    """In pieces, a session each, so that the server can attend to streams in between.
+    """Yield the JSON of `/status` in pieces, so that streams can be served in between.
 
     It has the `most` newest sessions, and their timelines have only the turns whose `n` is above
     `since`. To get what is new, a poller passes the `turns` of its last answer.
@@ -149,7 +158,11 @@ def status_json(
 
 
 def session_json(session: Session, since: int, until: int) -> dict[str, object]:
-    """Many turns share their reason, so `reason_of` points into `reasons` for each."""
+    """Return a session as `/status` gives it, with the turns after `since` and up to `until`.
+
+    Many turns share a reason. So `reasons` lists each once, and `reason_of` has an index into it
+    for each turn.
+    """
     fresh = list(takewhile(lambda entry: entry.n > since, reversed(session.timeline)))
     timeline = [entry for entry in reversed(fresh) if entry.n <= until]
     reasons: dict[words.Reason, int] = {}

@@ -1,4 +1,4 @@
-"""Who may ask, and how much may be in flight."""
+"""Decides who may make which requests, and limits how many may be in progress."""
 
 import glob
 from collections.abc import Callable, Iterable
@@ -17,7 +17,11 @@ from shunt_trio.wire.response import ApiError
 
 
 def keep_out_web_pages(headers: Headers, listening: Address, *, is_for_our_page: bool) -> None:
-    """A page can send requests to loopback, directly or by rebinding its own host's name."""
+    """Raise a 403 for a request that a web page may have sent, going by `Origin` and `Host`.
+
+    A page can send requests to loopback, directly or by DNS rebinding. With `is_for_our_page`, the
+    gateway's own origin is allowed.
+    """
     host = find(headers, b"host").decode("latin-1")
     ours = (f"http://{host}", f"https://{host}") if is_for_our_page else ()
     for header, value in headers:
@@ -30,9 +34,11 @@ def keep_out_web_pages(headers: Headers, listening: Address, *, is_for_our_page:
 
 
 class Visitor:
-    """Whoever sent a request. Anyone may use a credential of their own; the rest takes trust.
+    """The sender of a request, and what that sender is allowed to do.
 
-    With `[server.auth]`, trust is a token. Without it, it is being the gateway's owner.
+    Anyone may pass a credential of their own through the gateway. All else needs trust. With
+    `[server.auth]`, a visitor with a valid token is trusted. Without it, only the gateway's owner
+    is.
     """
 
     def __init__(
@@ -46,21 +52,22 @@ class Visitor:
         self._secret = secret
         self.name: str | None = None  # of its token
         self._config, self._exchange, self._knows_users = config, exchange, knows_users
-        if auth := config.server.auth:
+        auth = config.server.auth
+        if auth:
             places = (auth.header.lower().encode(), b"authorization", b"x-api-key")
             given = (bare_credential(find(exchange.headers, place)) for place in places)
             self.name = next(filter(None, map(config.client_with, given)), None)
 
     @property
     def is_trusted(self) -> bool:
-        """Whether it may spend the gateway's keys and read its status."""
+        """Whether the visitor may spend the gateway's keys and read its status."""
         if self._config.server.auth:
             return self.name is not None
         return self.is_owner
 
     @property
     def is_guest(self) -> bool:
-        """Whether it is surely someone else, whose turns the owner's budget leaves out.
+        """Whether the visitor is surely not the owner, so that the owner's budget does not apply.
 
         The owner may lack a token or the secret, or still have an old one.
         """
@@ -76,7 +83,7 @@ class Visitor:
 
     @cached_property
     def is_owner(self) -> bool:
-        """Whether it is the gateway's own user or root. A token does not show that.
+        """Whether the visitor is the user who runs the gateway, or root. No token shows that.
 
         Where the system cannot say who connects, the owner's secret does. A gateway with neither
         way to tell is embedded in its only caller's process.
@@ -92,6 +99,7 @@ class Visitor:
             raise ApiError(403, "only the user who runs the gateway may do this, on its machine")
 
     def may_ask_for(self, model: str) -> bool:
+        """Return whether `[server.auth.models]` lets the visitor's token ask for this id."""
         auth = self._config.server.auth
         allowed = auth.models.get(self.name) if auth and self.name else None
         return allowed is None or any(_matches(model, pattern) for pattern in allowed)
@@ -104,16 +112,20 @@ class Visitor:
             raise ApiError(403, why)
 
     def may_follow(self, plan: Plan, *, is_probe: bool) -> bool:
-        """Whether the visitor is admitted to everything that `plan` may call."""
+        """Return whether the visitor is admitted to everything that `plan` may call."""
         if plan.backend:
             return self.may_use([plan.backend])
         return all(self.may_reach(target, is_probe=is_probe) for target in plan.reaches)
 
     def may_use(self, backends: Iterable[Backend]) -> bool:
+        """Return whether the visitor is trusted, or all `backends` take its own credential."""
         return all(backend.is_passthrough for backend in backends) or self.is_trusted
 
     def may_reach(self, target: ModelId, *, is_probe: bool = False) -> bool:
-        """Whether the visitor may use all backends of `target`. A probe uses only the first."""
+        """Return whether the visitor may use all backends of `target`.
+
+        A probe uses only the first.
+        """
         entry, chain = self._config.models.get(target), self._config.chain(target)
         if entry and isinstance(entry.router, Noop):
             return self.is_trusted
@@ -121,7 +133,8 @@ class Visitor:
 
     def refusal(self) -> ApiError:
         """Return the error for a visitor who is not trusted, which says how to become so."""
-        if auth := self._config.server.auth:
+        auth = self._config.server.auth
+        if auth:
             return ApiError(401, f"a valid gateway token is required, in {auth.header}")
         why = "only the gateway's own user may do this; [server.auth] gives tokens to others"
         if self._secret is not None:
@@ -133,12 +146,12 @@ class Visitor:
 
 
 def _matches(model: str, pattern: str) -> bool:
-    """Only `*` is special: real ids hold brackets."""
+    """Return whether a model id matches a pattern, in which only `*` is special."""
     return fnmatchcase(model, "*".join(map(glob.escape, pattern.split("*"))))
 
 
 class Capacity:
-    """A quantity that requests share. There is no queue: past the limit, 503."""
+    """A limited quantity that requests share. Past the limit they get a 503, and do not queue."""
 
     def __init__(self, what: str, on_refusal: Callable[[], None]) -> None:
         self.in_use = 0
@@ -146,7 +159,11 @@ class Capacity:
         self.on_refusal = on_refusal
 
     def share(self, limit: int) -> "Share":
-        """Return a request's share of it, which is nothing yet. A limit of 0 is none."""
+        """Return a context manager through which one request takes some of the capacity.
+
+        It gives a function that takes an amount, and raises a 503 if the total in use would pass
+        `limit`. A limit of 0 means no limit.
+        """
         return Share(self, limit)
 
 

@@ -63,6 +63,7 @@ class BrokenConfig(Generic[T]):
         return self._loaded
 
     async def _obey(self, signals: AsyncIterator[int]) -> None:
+        """Try the config again on SIGHUP, and stop waiting on any other signal."""
         async for number in signals:
             if number == signal.SIGHUP:
                 await self._try_again()
@@ -80,6 +81,7 @@ class BrokenConfig(Generic[T]):
                 clients.start_soon(connections.serve, await listener.accept())
 
     async def _try_again(self) -> None:
+        """Load the config, and end the wait if that works."""
         try:
             self._loaded = await trio.to_thread.run_sync(self._load, abandon_on_cancel=True)
         except ConfigError as error:
@@ -89,6 +91,7 @@ class BrokenConfig(Generic[T]):
             self._waiting.cancel()
 
     def _report(self, error: ConfigError) -> None:
+        """Tell the log and systemd of the config's fault, unless it is the same as before."""
         fault = printable(str(error).split("\n")[0], 2000)
         if fault != self._fault:
             self._fault = fault
@@ -96,6 +99,7 @@ class BrokenConfig(Generic[T]):
             self._supervisor.ready(f"waiting for the config to be mended: {fault}")
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer any request with the config's fault. This is the ASGI app."""
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
             return

@@ -20,7 +20,7 @@ MAX_WAITING_BYTES = 128 << 20  # for each capture
 
 
 class Capture:
-    """One reader's wish for some turns. Iterate over `turns` to get them as they end."""
+    """The queue of turns for one `shunt capture`. Iterate over `turns` to get them as they end."""
 
     def __init__(self, session: bytes, count: int) -> None:
         """Ask for `count` turns of `session`, or of any session if that is empty."""

@@ -20,7 +20,9 @@ STALL_SECONDS = 30  # for a reader to take one turn
 _LINES = (b"content-type", b"application/jsonl")
 
 
-class _Wish(Struct, forbid_unknown_fields=True):
+class _CaptureRequest(Struct, forbid_unknown_fields=True):
+    """The body of `POST /capture`."""
+
     session: str = ""  # the start of an id, or a project; empty for any session
     turns: Annotated[int, Meta(ge=1, le=MAX_TURNS)] = 1
 
@@ -28,10 +30,10 @@ class _Wish(Struct, forbid_unknown_fields=True):
 async def capture(gateway: Gateway, exchange: Exchange) -> None:
     """Stream the next turns to the gateway's owner, and then end the response."""
     gateway.visitor(exchange).require_owner()
-    wish = await control.read_command(exchange, _Wish, "capture")
-    wanted = wish.session.strip()
+    asked = await control.read_command(exchange, _CaptureRequest, "capture")
+    wanted = asked.session.strip()
     session = control.find_session(gateway, wanted) if wanted else b""
-    with gateway.captures.open(session, wish.turns) as running, running.reading:
+    with gateway.captures.open(session, asked.turns) as running, running.reading:
         await exchange.begin(200, [_LINES, *GUARDS])
         async with exchange.attended(keepalive_seconds=0):
             async for turn in running.turns:

@@ -1,4 +1,4 @@
-"""What Claude Code and the user tell the gateway: hooks, sessions' names, pins, and to stop."""
+"""The endpoints by which clients and commands steer the gateway: `/hooks`, `/pin` and `/stop`."""
 
 import codecs
 import time
@@ -11,7 +11,7 @@ from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
 from shunt_trio import clock
-from shunt_trio.config.routers import public_id
+from shunt_trio.config.routers import ModelId, public_id
 from shunt_trio.cost.prices import Payer
 from shunt_trio.cost.prompt_cache import input_cost
 from shunt_trio.ledger import finding
@@ -39,7 +39,7 @@ _Object = dict[str, Raw]
 
 
 class SessionInfo(Struct):
-    """The members that are read, of a hook's input and of the status line's."""
+    """The fields that the gateway reads of Claude Code's input to a hook or the status line."""
 
     session_id: Raw = ABSENT
     session_name: Raw = ABSENT
@@ -51,6 +51,8 @@ class SessionInfo(Struct):
 
 
 class _PinRequest(Struct, forbid_unknown_fields=True):
+    """The body of `POST /pin`."""
+
     tier: Literal["capable", "efficient", "auto"]
     session: str = ""  # the start of an id, or a project
     session_id: str = ""  # a whole one, of a session that may have had no turn yet
@@ -60,16 +62,22 @@ class _PinRequest(Struct, forbid_unknown_fields=True):
 
 
 async def read_session_info(exchange: Exchange, max_bytes: int) -> SessionInfo:
-    body = (await exchange.read_body(max_bytes, lambda size: None)).removeprefix(codecs.BOM_UTF8)
+    """Read a request's body as `SessionInfo`. A body that is not valid gives empty fields."""
+    body = await exchange.read_body(max_bytes, lambda size: None)
+    body = body.removeprefix(codecs.BOM_UTF8)
     return view(body, SessionInfo) or view(mend_surrogates(body), SessionInfo) or SessionInfo()
 
 
 def learn_names(gateway: Gateway, info: SessionInfo) -> bytes:
-    """Remember what the client says of a session. Return the digest of its id, or nothing."""
+    """Remember a session's title, model and folder, as the client reports them in `info`.
+
+    Returns the digest of the session's id, or empty bytes if `info` has no id.
+    """
     session_id = string(info.session_id).encode().strip()
     if not session_id:
         return b""
-    session = gateway.ledger.session(key := digest(session_id))
+    key = digest(session_id)
+    session = gateway.ledger.session(key)
     before = replace(session.names)
     session.know_as(session_id)
     session.ended_at = clock.now() if string(info.hook_event_name) == "SessionEnd" else None
@@ -102,10 +110,14 @@ def _member(holder: Raw, name: str) -> str:
 
 
 async def hooks(gateway: Gateway, exchange: Exchange) -> None:
-    """Whatever comes, the answer lets Claude Code go on."""
+    """Take note of a Claude Code hook: the session's names, plan mode, or the session's end.
+
+    The answer is always `{}`, even to bad input, so that Claude Code goes on.
+    """
     with suppress(ApiError):
         info = await read_session_info(exchange, MAX_HOOK_BYTES)
-        if session := learn_names(gateway, info):
+        session = learn_names(gateway, info)
+        if session:
             event = string(info.hook_event_name)
             if event == "UserPromptSubmit":
                 is_planning = string(info.permission_mode) == "plan"
@@ -139,7 +151,8 @@ def describe_running(gateway: Gateway) -> str:
         return "a request to finish" if gateway.slots.in_use else ""
     keys = (each.turn.hints.session for each in gateway.running.values())
     sessions = filter(None, map(gateway.ledger.sessions.get, keys))
-    labels = ", ".join(list(dict.fromkeys(each.label for each in sessions))[:SESSIONS_NAMED])
+    distinct = list(dict.fromkeys(each.label for each in sessions))
+    labels = ", ".join(distinct[:SESSIONS_NAMED])
     turns = counted(len(gateway.running), "turn")
     return f"{turns} ({labels})" if labels else turns
 
@@ -157,7 +170,8 @@ async def pin(gateway: Gateway, exchange: Exchange) -> None:
 
 
 def _pin_session(gateway: Gateway, asked: _PinRequest) -> Response:
-    key = _choose(gateway, asked)
+    """Set or clear one session's pin, and return a response that says what will change."""
+    key = _session_to_pin(gateway, asked)
     session, now, pins = gateway.ledger.sessions[key], clock.now(), gateway.state.hand_pins
     if asked.tier == "auto":
         pins.drop(whole_session(key))
@@ -172,16 +186,20 @@ def _pin_session(gateway: Gateway, asked: _PinRequest) -> Response:
         tier, until = Tier(asked.tier), asked.seconds and now + asked.seconds
         lasting = f" for {duration(asked.seconds)}" if asked.seconds else ""
         name = words.common_names(gateway.tier_names(), session.model)[tier]
-        message = f"{session.label} is pinned to {name}{lasting}. {_move(gateway, key, tier)}"
+        effect = _describe_move(gateway, key, tier)
+        message = f"{session.label} is pinned to {name}{lasting}. {effect}"
         pins.put(whole_session(key), HandPin(tier, now, until))
     gateway.saving.changed(whole_session(key))
     return Response.json({"id": session.id, "message": message.strip()})
 
 
-def _choose(gateway: Gateway, asked: _PinRequest) -> bytes:
+def _session_to_pin(gateway: Gateway, asked: _PinRequest) -> bytes:
+    """Return the key of the session that a request to pin means."""
     wanted = asked.session.strip()
-    if not wanted and (key := learn_names(gateway, SessionInfo(raw(asked.session_id)))):
-        return key
+    if not wanted:
+        key = learn_names(gateway, SessionInfo(raw(asked.session_id)))
+        if key:
+            return key
     return find_session(gateway, wanted, asked.folder)
 
 
@@ -210,8 +228,8 @@ def _price(amount: float | None) -> str:
     return dollars(amount, 2 if amount is None or amount >= 0.01 else 4)
 
 
-def _move(gateway: Gateway, key: bytes, tier: Tier) -> str:
-    """What the next turn's input will cost on `tier`, by the model of the prompt cache."""
+def _describe_move(gateway: Gateway, key: bytes, tier: Tier) -> str:
+    """Return a sentence on what pinning a session to `tier` does to its next turn's cost."""
     config, session = gateway.runtime.config, gateway.ledger.sessions[key]
     tiers = gateway.runtime.dispatcher.tiers(session.model)
     if tiers is None:
@@ -224,10 +242,12 @@ def _move(gateway: Gateway, key: bytes, tier: Tier) -> str:
     if conversation.last_target == target:
         return "It is there already, so this costs nothing."
     cache, now = conversation.cache, clock.now()
-    there, here = (
-        input_cost(backend, cache.size, cache.last_tokens(backend, now), cache.life)
-        for backend in (config.chain(each)[0] for each in (target, tiers.other(target)))
-    )
+
+    def next_input_cost(model: ModelId) -> float | None:
+        backend = config.chain(model)[0]
+        return input_cost(backend, cache.size, cache.last_tokens(backend, now), cache.life)
+
+    there, here = next_input_cost(target), next_input_cost(tiers.other(target))
     is_subscriber = session.latest and session.latest.payer is Payer.SUBSCRIPTION
     return (
         f"There, the {cache.size:,} tokens so far will cost about {_price(there)} on the"

@@ -1,4 +1,4 @@
-"""An exception that ends a request or a background task: what is said of it, and what follows."""
+"""Handles an unexpected exception in a request or a background task, so that nothing leaks."""
 
 import traceback
 from collections.abc import Awaitable, Callable
@@ -15,25 +15,33 @@ MAX_RESTART_SECONDS = 60
 
 
 def _cause(error: Exception) -> Exception:
+    """Return the exception itself, or the first one inside an exception group."""
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
     return error
 
 
 def for_client(error: Exception) -> ApiError:
+    """Return the error to send to the client: the `ApiError` that was raised, or else a 500."""
     cause = _cause(error)
     return cause if isinstance(cause, ApiError) else FAULT
 
 
 def log_fault(error: Exception) -> None:
-    """The exception's own text may quote a prompt or a key, so only its place is logged."""
+    """Log an unexpected exception's type and traceback.
+
+    Its message is left out, because it may quote a prompt or a key.
+    """
     cause = _cause(error)
     places = "".join(traceback.format_tb(cause.__traceback__))
     log.error("a fault in the gateway: %s\n%s", type(cause).__name__, places.rstrip())
 
 
 async def keep_running(task: Callable[[], Awaitable[None]]) -> None:
-    """Start a background task again after a fault, which would otherwise end every turn."""
+    """Run a background task, and restart it with a growing delay whenever it raises.
+
+    Otherwise its exception would end every running turn.
+    """
     seconds = 1
     while True:
         try:

@@ -1,4 +1,4 @@
-"""What all requests share: one runtime that a reload swaps, and all that outlives it."""
+"""The state that all requests share. A reload replaces its `Runtime`, and keeps the rest."""
 
 import time
 from typing import Self
@@ -43,7 +43,7 @@ from shunt_trio.wire.parse_cache import ParseCache
 
 
 class Runtime(Struct, frozen=True):
-    """A request keeps the one that it began with."""
+    """A config and all that is built from it. A request keeps the one that it began with."""
 
     config: Config
     dispatcher: Dispatcher
@@ -52,11 +52,14 @@ class Runtime(Struct, frozen=True):
 
     @classmethod
     def build(cls, config: Config, state: State, predictors: Predictors | None) -> Self:
+        """Return the runtime for `config`, with routers that go on from `state`."""
         dispatcher = Dispatcher(config, state, predictors)
         return cls(config, dispatcher, checks.warnings(config), predictors or {})
 
 
 class Gateway:
+    """Holds what outlives a request: the config, connections, cooldowns, ledger and metrics."""
+
     def __init__(
         self,
         config: Config,
@@ -67,7 +70,11 @@ class Gateway:
         owner_secret: OwnerCheck | None = None,
         predictors: Predictors | None = None,
     ) -> None:
-        """It `knows_users` if the system can say who connects. If not, it has an `owner_secret`."""
+        """Set up a gateway for `config`, which does no I/O until it is served.
+
+        `knows_users` says that the system can tell which user connects. Where it cannot, the owner
+        proves who they are with `owner_secret`.
+        """
         self.started_at = time.time()
         self.started_with = config.server  # for the keys that need a restart
         self.listening = listening or Address.parse(config.server.bind)
@@ -105,6 +112,7 @@ class Gateway:
 
     @property
     def state(self) -> State:
+        """What the routers remember of sessions and conversations."""
         return self.runtime.dispatcher.state
 
     @property
@@ -113,7 +121,7 @@ class Gateway:
         return self.saving.ledger
 
     def adopt(self, config: Config, predictors: Predictors | None = None) -> None:
-        """Build the whole runtime, and only then swap. If building fails, nothing has changed."""
+        """Put a reloaded config in force. If its runtime cannot be built, nothing changes."""
         old = self.runtime.config
         state = self.state.reloaded(old, config)
         self._swap(Runtime.build(config, state, predictors))
@@ -123,6 +131,7 @@ class Gateway:
         self.saving.reloaded()
 
     def _swap(self, runtime: Runtime) -> None:
+        """Put `runtime` in force, and log its warnings."""
         self.runtime, config = runtime, runtime.config
         self.state.forget_edited(config)
         waiting = [
@@ -148,6 +157,7 @@ class Gateway:
         return {model: words.names_by_tier(pair) for model, pair in tiers.items() if pair}
 
     def budget(self) -> list[Allowance]:
+        """Return the windows of `[budget]`, each with the share that has been spent."""
         budget = self.runtime.config.file.budget
         return allowances.of_budget(budget, self.ledger.budgeted, clock.now())
 
@@ -179,11 +189,12 @@ class Gateway:
         log_turn(record, row.entry)
 
     def enter(self, row: LedgerRow) -> None:
-        """Into the ledger in memory at once, and into its store soon."""
+        """Add a row to the ledger: in memory at once, and on disk soon after."""
         self.ledger.add(row)
         self.saving.add(row)
 
     def _enter_refresh(self, row: LedgerRow) -> None:
+        """Put one of keep-warm's refreshes into the ledger, the metrics and the log."""
         self.enter(row)
         self.metrics.add_refresh(self.runtime.config, row.model, row.entry)
         session = self.ledger.session(row.session)

@@ -69,6 +69,7 @@ class Http2Server:
         await send(None)
 
     async def _act(self, event: Event) -> None:
+        """Carry out what hypercorn asks of the connection: write, note idleness, or close."""
         if isinstance(event, RawData):
             await self._client.write(event.data)
         elif isinstance(event, Updated):
@@ -90,6 +91,7 @@ class _Inbox:
         self._is_closed = False
 
     async def put(self, message: Message) -> None:
+        """Queue a message for the app. A piece of the body waits while too many are unread."""
         while message.get("body") and len(self._messages) >= _MESSAGES_AHEAD:
             await self._waiting.park()
         if self._is_closed:
@@ -103,6 +105,7 @@ class _Inbox:
             self._waiting.unpark_all()
 
     async def get(self) -> Message:
+        """Return the next message. Raises a 408 if the client stalls within the body."""
         while not self._messages:
             if not self._is_in_body:
                 await self._waiting.park()
@@ -116,6 +119,7 @@ class _Inbox:
         return self._messages.popleft()
 
     def close(self) -> None:
+        """Drop all messages, now and later, since the app has finished with the request."""
         self._is_closed = True
         self._messages.clear()
         self._waiting.unpark_all()

@@ -317,6 +317,7 @@ class KeepWarm:
                     self._stop(who, kept, NotKept.UNSUPPORTED_REQUEST)
 
     def _why_stop(self, kept: Kept, now: float) -> NotKept | None:
+        """Return why a refresh that is due should not be sent, or None if it should."""
         if clock.slept() != kept.slept:
             return NotKept.SLEPT
         if self._around.is_over_budget():
@@ -325,7 +326,7 @@ class KeepWarm:
         return NotKept.FAILED if reason is NotKept.TOO_LATE and kept.has_failed else reason
 
     def _goes_first(self, kept: Kept, now: float) -> bool:
-        """Whether a turn that came now would first try the backend and account that `kept` has."""
+        """Return whether a turn would now try the backend and account of `kept` first."""
         dispatcher, pools, config = self._around.dispatcher(), self._around.pools, self._config
         targets = dispatcher.next_targets(kept.key, now)
         if kept.target not in targets and len(targets) != 1:
@@ -344,6 +345,7 @@ class KeepWarm:
         return pools.accounts(backend, kept.key.session, threshold, now)[0] == kept.attempt.account
 
     def _has_running_turn(self, who: Who) -> bool:
+        """Return whether the conversation has a turn or a compaction in progress."""
         turns = (record.turn for record in self._around.running)
         return any(
             (turn.hints.session, turn.hints.agent) == who
@@ -373,7 +375,7 @@ class KeepWarm:
         self._schedule()
 
     def _learn(self, who: Who, kept: Kept, refreshed: Refreshed, began: float) -> None:
-        """Act on how a refresh went."""
+        """Renew the prefix, plan a retry or stop refreshing, according to how a refresh went."""
         now = clock.now()
         kept.has_failed = refreshed.result is not Result.HIT
         match refreshed.result:
@@ -393,7 +395,7 @@ class KeepWarm:
 
 
 def _is_still_allowed(old: Config, new: Config, warming: Warming, client: str | None) -> bool:
-    """Whether `new` has the same upstream as `old`, keys included, and gives the caller as much."""
+    """Return whether a reload has left the upstream, its keys and the caller's rights alone."""
     if new is old:
         return True
     upstream = warming.backend.upstream

@@ -1,4 +1,4 @@
-"""`/v1/models` and `/routes`: what the config in force offers. They touch no state."""
+"""The endpoints `/v1/models` and `/routes`, which describe what the config offers."""
 
 from collections.abc import Iterable
 from urllib.parse import parse_qs
@@ -39,11 +39,13 @@ _LISTED_FIELDS = (
 )
 
 
-def _known(fields: Iterable[tuple[str, object]]) -> _Object:
+def _without_nones(fields: Iterable[tuple[str, object]]) -> _Object:
+    """Return the fields as an object, without those whose value is None."""
     return {name: value for name, value in fields if value is not None}
 
 
 async def list_models(gateway: Gateway, exchange: Exchange) -> None:
+    """Answer with the models that the caller may ask for, in a form that both SDKs read."""
     runtime = gateway.runtime
     entries = {
         model.id: _describe_model(runtime, model) for model in runtime.config.models.values()
@@ -51,8 +53,9 @@ async def list_models(gateway: Gateway, exchange: Exchange) -> None:
     if runtime.config.file.auto_include_builtin_models:
         headers = _for_anthropic(exchange.headers)
         for found in await provider_models(gateway.sender.http, runtime.config, headers):
-            if isinstance(model := found.get("id"), str) and model not in entries:
-                entries[model] = _known((name, found.get(name)) for name in _LISTED_FIELDS)
+            model = found.get("id")
+            if isinstance(model, str) and model not in entries:
+                entries[model] = _without_nones((name, found.get(name)) for name in _LISTED_FIELDS)
     visitor = gateway.visitor(exchange, runtime.config)
     entries = {id: entry for id, entry in entries.items() if visitor.may_ask_for(public_id(id))}
     page = {
@@ -74,33 +77,45 @@ def _for_anthropic(headers: Headers) -> Headers:
 
 
 def _describe_model(runtime: Runtime, model: Model) -> _Object:
+    """Return the entry of `/v1/models` for one model of the config."""
     fields: _Object = {"id": model.id, "display_name": model.display_name}
     if model.router:
         fields |= _default_answer(runtime, model.id)
-    elif entry := runtime.config.chain(model.id)[0].catalog:
-        fields |= {"max_input_tokens": entry.context_window, "max_tokens": entry.max_output}
-    return _known(fields.items())
+    else:
+        entry = runtime.config.chain(model.id)[0].catalog
+        if entry:
+            fields |= {"max_input_tokens": entry.context_window, "max_tokens": entry.max_output}
+    return _without_nones(fields.items())
 
 
 def _default_answer(runtime: Runtime, model: str) -> _Object:
+    """Return the fields that say where a router sends a turn by default."""
     default = runtime.dispatcher.routers[model].default
     return {"default_target": default.target, "default_source": default.source}
 
 
 async def list_routes(gateway: Gateway, exchange: Exchange) -> None:
+    """Answer with the config's routes and routers.
+
+    If the query has a `session_model`, the answer also has the settings that Claude Code needs for
+    a session on that model.
+    """
     runtime = gateway.runtime
     file = runtime.config.file
-    routes = [
-        _known((asdict(route) | {"model": public_id(route.model)}).items()) for route in file.routes
-    ]
+    routes = []
+    for route in file.routes:
+        fields = asdict(route) | {"model": public_id(route.model)}
+        routes.append(_without_nones(fields.items()))
     routers = [_describe_router(runtime, m.id, m.router) for m in file.models if m.router]
-    answer = _known([("data", routes), ("routers", routers or None)])
-    if asked := parse_qs(exchange.query, keep_blank_values=True).get("session_model"):
+    answer = _without_nones([("data", routes), ("routers", routers or None)])
+    asked = parse_qs(exchange.query, keep_blank_values=True).get("session_model")
+    if asked:
         answer["claude_code"] = Offer.of(runtime.config, asked[0])
     await exchange.respond(Response.json(answer))
 
 
 def _describe_router(runtime: Runtime, model: str, table: RouterTable) -> _Object:
+    """Return the entry of `/routes` for one router."""
     fields: _Object = {
         "model": model,
         "algorithm": table.type,
@@ -113,4 +128,4 @@ def _describe_router(runtime: Runtime, model: str, table: RouterTable) -> _Objec
         fields["default_tier"] = Tier.CAPABLE if is_capable_first else Tier.EFFICIENT
     elif not isinstance(table, Noop):
         fields |= _default_answer(runtime, model)
-    return _known(fields.items())
+    return _without_nones(fields.items())

@@ -1,4 +1,4 @@
-"""Listening, signals, and shutting down without cutting a turn short."""
+"""Runs the gateway's process: it listens, obeys signals, and stops without cutting a turn."""
 
 import ctypes
 import gc
@@ -45,7 +45,8 @@ def tune() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     # Left alone, glibc raises this threshold to the largest block yet freed, and then keeps the
     # memory of each huge body for good. Usual bodies stay below it, where memory is reused.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
         mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         mallopt(_M_TRIM_THRESHOLD, 8 << 20)
     gc.freeze()

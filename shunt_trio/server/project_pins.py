@@ -33,7 +33,7 @@ class _File(_Versioned):
 
 
 class ProjectPinFile:
-    """Keeps the pins in memory and in their file alike."""
+    """Changes the projects' pins, and keeps their file in step with those in memory."""
 
     def __init__(self, pins: ProjectPins) -> None:
         self._pins = pins

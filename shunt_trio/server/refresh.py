@@ -38,12 +38,12 @@ class Result(Enum):
 
 
 class Refreshed(Struct, frozen=True):
-    """The end of one refresh."""
+    """The outcome of one refresh, with what it used."""
 
     result: Result
     status: int
     usage: Usage = Usage()
-    how: str = ""  # it missed, in words
+    how: str = ""  # how it missed, in words
     retry_in: float | None = None  # seconds, if the upstream has said when it will be back
 
 

@@ -1,4 +1,4 @@
-"""An answer's way to the client.
+"""Passes an upstream's answer on to the client.
 
 The client may send its next turn as soon as it has the last event, and by then the gateway must
 have learnt what this answer teaches. So the relay has two steps, with the commit between them.
@@ -53,6 +53,7 @@ class Relay:
         await self._exchange.respond(self._begin(response))
 
     async def _pass_on(self, reply: Reply, frames: bytes) -> None:
+        """Write some frames of a stream, after the response's headers if these are the first."""
         exchange, record = self._exchange, self._record
         if not self._has_begun:
             head = self._begin(reply.response)
@@ -63,7 +64,7 @@ class Relay:
             record.first_event_seconds = trio.current_time() - exchange.arrived
 
     def _begin(self, response: Response) -> Response:
-        """`response`, with the headers that say which target was chosen, and why."""
+        """Record the status, and return `response` with headers that name the target and why."""
         self._has_begun, self._record.status = True, response.status
         decision = self._record.decision
         if decision is None or decision.source is None:

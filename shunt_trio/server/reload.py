@@ -1,4 +1,4 @@
-"""Noticing that the config was saved, however that was done, and taking it up.
+"""Reloads the config whenever its file is saved.
 
 A bad config is refused, and the last good one goes on.
 
@@ -36,10 +36,12 @@ SURVEY_SECONDS = 8  # a link, or a folder further up, can be swapped without any
 
 
 class Reloader:
+    """Watches the config and its `.env` file, and puts each valid edit in force."""
+
     def __init__(
         self, gateway: Gateway, location: Location, supervisor: Supervisor, revision: object = None
     ) -> None:
-        """`revision` is the location's from before the gateway's config was read."""
+        """`revision` is what `location.revision()` gave before the present config was read."""
         self._revision = revision
         self._caught_up: trio.Event | None = None  # while an edit is being taken up
         self._worth_waiting_until = 0.0
@@ -53,16 +55,18 @@ class Reloader:
         gateway.config_status.built_in = location.is_built_in
 
     def demand(self) -> None:
-        """Reload now, even if nothing has changed."""
+        """Ask for a reload now, even if the files have not changed."""
         self._is_demanded = True
         self._wait.deadline = trio.current_time()
 
     def announce(self) -> None:
+        """Tell systemd that the gateway is ready, and whether the last edit was refused."""
         error = self._gateway.config_status.error
         refused = f"; config refused: {error.splitlines()[0]}" if error else ""
         self._supervisor.ready(f"listening on {self._gateway.listening}{refused}")
 
     async def run(self) -> None:
+        """Watch the files, and reload after each change or demand, until cancelled."""
         self._wait = trio.CancelScope(deadline=self._wait.deadline)  # a fault may have used it up
         async with trio.open_nursery() as nursery:
             nursery.start_soon(watch, [self._location.path, self._location.env_path], self._look)
@@ -79,23 +83,27 @@ class Reloader:
                     self._caught_up = None
 
     async def catch_up(self) -> None:
-        """Let an edit that has been saved come into force."""
+        """If the files have just changed, wait briefly for the reload. Each request calls this."""
         self._look()
         if self._caught_up is not None:
             with trio.move_on_at(self._worth_waiting_until):
                 await self._caught_up.wait()
 
     def _look(self) -> bool:
-        """Whether the files have changed since the last look. If so, a reload follows."""
-        if (revision := self._location.revision()) == self._revision:
+        """Return whether the files have changed since the last look, and if so plan a reload."""
+        revision = self._location.revision()
+        if revision == self._revision:
             return False
-        self._revision, now = revision, trio.current_time()
+        self._revision = revision
+        now = trio.current_time()
         self._wait.deadline = now + QUIET_SECONDS
         if self._caught_up is None:
-            self._caught_up, self._worth_waiting_until = trio.Event(), now + MAX_WAIT_SECONDS
+            self._caught_up = trio.Event()
+            self._worth_waiting_until = now + MAX_WAIT_SECONDS
         return True
 
     async def _reload(self, *, is_demanded: bool) -> None:
+        """Load the config and put it in force, or else log why it is refused."""
         gateway, status = self._gateway, self._gateway.config_status
         try:
             loaded = await trio.to_thread.run_sync(self._load, abandon_on_cancel=True)
@@ -122,6 +130,7 @@ class Reloader:
         self.announce()
 
     def _explain(self, error: Exception) -> str:
+        """Return the text to show for a failed reload. It never quotes an unexpected error."""
         if not isinstance(error, ConfigError):  # its text may hold a key
             faults.log_fault(error)
             problem = f"a fault in the gateway ({type(error).__name__}) while reading it"
@@ -129,7 +138,11 @@ class Reloader:
         return "\n".join(printable(line, 2000) for line in str(error).split("\n"))
 
     def _load(self) -> tuple[Config, Predictors, bool]:
-        """A file that is gone or empty is most likely being saved, unless it was so before."""
+        """Return the config, its local models, and whether it is the built-in one. It blocks.
+
+        A file that is gone or empty is refused, unless it was so before: most likely it is being
+        saved.
+        """
         gateway, location = self._gateway, self._location
         if not gateway.config_status.built_in:
             location = replace(location, required=True)
@@ -142,7 +155,7 @@ class Reloader:
 
 
 def _folders(paths: Iterable[Path]) -> set[Path]:
-    """A watch on a file itself would not outlive a save by rename."""
+    """Return the folders to watch for these files. A watch on a file ends at a save by rename."""
     folders = {Path(place).parent for path in paths for place in (path, os.path.realpath(path))}
     return set(filter(os.path.isdir, folders))
 
@@ -161,7 +174,7 @@ async def watch(paths: list[Path], look: Callable[[], object]) -> None:
 
 
 async def _set_when_cancelled(stop: threading.Event) -> None:
-    """The watch waits in a thread, which a cancellation does not reach."""
+    """Set `stop` on cancellation, which does not reach the watch's thread by itself."""
     try:
         await trio.sleep_forever()
     finally:
@@ -171,8 +184,9 @@ async def _set_when_cancelled(stop: threading.Event) -> None:
 async def _watch_folders(
     paths: list[Path], look: Callable[[], object], stop: threading.Event
 ) -> None:
-    """Until other folders hold the files."""
-    if not (folders := _folders(paths)):
+    """Call `look` at each change in the files' folders. Return if the files move to others."""
+    folders = _folders(paths)
+    if not folders:
         raise FileNotFoundError
     changes = watchfiles.awatch(
         *folders,

@@ -42,7 +42,7 @@ class _Whole(Struct):
 
 
 class RouterCalls(Struct):
-    """The `Models` that one turn's router is given. `call` is the turn's own."""
+    """Makes the calls to models that a router needs in one turn. `call` is the turn's own."""
 
     turn: Turn
     call: Call
@@ -52,11 +52,11 @@ class RouterCalls(Struct):
     exchange: Exchange
 
     def is_unusable(self, target: ModelId, tiers: Tiers) -> bool:
-        """Whether it is known beforehand that the other of `tiers` must stand in for `target`."""
+        """Return whether `target` is already known to need the other tier as a stand-in."""
         return self.attempts.reason_to_avoid(target, tiers) is Source.FALLBACK
 
     async def ask(self, judge: ModelId, request: Request, bounds: Bounds) -> str | Outcome:
-        """The text of the judge's reply, or how the call failed."""
+        """Send `request` to the model `judge`. Return the reply's text, or how the call failed."""
         model = public_id(judge)
         call = replace(
             self.call,
@@ -82,7 +82,10 @@ class RouterCalls(Struct):
         return text_of(read_message(reply.response.body).blocks, separator="")
 
     async def hold(self, target: ModelId, bounds: Bounds) -> Held | None:
-        """Send the client's request and keep the answer. None if it was cut or passed a bound."""
+        """Send the client's request to `target`, and return the answer without passing it on.
+
+        Returns None if the answer breaks off, or exceeds `bounds` in size or time.
+        """
         request = self.dispatcher.with_earlier_notes(self.turn)
         call = replace(
             self.call,
@@ -107,7 +110,10 @@ class RouterCalls(Struct):
 
 
 async def _keep(reply: Reply, bounds: Bounds) -> Held | None:
-    """The whole of an answer that has begun. None if it breaks off, but for an overflow."""
+    """Read an answer to its end, and return it to be held.
+
+    Returns None if it breaks off, unless the error says that the prompt was too long.
+    """
     response, message = reply.response, reply.response.body
     if reply.events:
         frames = await _read_within(reply.events, bounds)
@@ -124,7 +130,7 @@ async def _keep(reply: Reply, bounds: Bounds) -> Held | None:
 
 
 async def _read_within(events: Events, bounds: Bounds) -> bytes | None:
-    """A stream's frames up to its ending, or None if it grows too large or falls silent."""
+    """Return a stream's frames up to its ending, or None if it grows too large or falls silent."""
     kept = bytearray()
     with trio.move_on_after(bounds.idle_seconds) as silence:
         while (frames := await events.read()) is not None:

@@ -164,6 +164,7 @@ class Saving:
                 await self._save_the_rest()
 
     async def _load_first(self, done: trio.Event) -> None:
+        """Load the store at the start, and set `done` whether or not that worked."""
         error = await self._attempt(self._load)
         if error and is_damage(error):
             await self._attempt(self._load)  # the damaged file has now been set aside
@@ -199,10 +200,12 @@ class Saving:
         return None
 
     def _fail(self, error: Exception) -> None:
+        """Report an error of the store. A damaged file is set aside, so that a new one is begun."""
         is_fault = not isinstance(error, TROUBLE)
         why = faults.FAULT.message if is_fault else getattr(error, "strerror", None) or str(error)
         with suppress(OSError):
-            if is_damage(error) and self._store and (aside := self._store.set_aside()):
+            aside = self._store.set_aside() if is_damage(error) and self._store else None
+            if aside:
                 self.notice = printable(f"a damaged ledger ({why}) was moved to {aside}", 1000)
                 log.warning("%s", self.notice)
                 self._replaced_at = clock.now()
@@ -309,7 +312,8 @@ class Saving:
         dispatcher = self._dispatcher()
         saved.restore(dispatcher.state, self._config(), dispatcher.note_texts, rows)
         for row in rows:
-            if row.table == _PAUSES and (pauses := view(row.value or b"", Pauses)):
+            pauses = view(row.value or b"", Pauses) if row.table == _PAUSES else None
+            if pauses:
                 self._pauses.past = self._saved_pauses = pauses.past
         ledger, may_lack_turns = await self._read(
             lambda store: (store.load(self._since), store.may_lack_turns)

@@ -26,7 +26,7 @@ REPORT_SECONDS = 10  # between the lines that tell the command of them
 
 
 class Shutdown:
-    """The wish to stop, and the connection to the command that made it."""
+    """Tracks whether and when the gateway is to stop, and talks to the command that asked."""
 
     def __init__(self) -> None:
         self.when: When | None = None  # None while nobody wants the gateway to stop
@@ -48,7 +48,11 @@ class Shutdown:
             self._asked.set()
 
     def ask(self, request: StopRequest) -> None:
-        """Take a command's request, in place of any that is still waiting."""
+        """Accept a command's request to stop, and connect to that command.
+
+        It replaces any request that is still waiting. Raises `ApiError` if the gateway is stopping
+        already, or cannot connect.
+        """
         if self.is_certain:
             raise ApiError(409, "the gateway is already stopping")
         command = socket.socket(socket.AF_UNIX)

@@ -53,6 +53,7 @@ async def usage(gateway: Gateway, exchange: Exchange) -> None:
 
 
 async def _respond(gateway: Gateway, exchange: Exchange, read: Callable[[Store], Report]) -> None:
+    """Answer with the report that `read` makes from the store, or with a 503 if it cannot."""
     saving = gateway.saving
     try:
         report = await saving.read(read)

@@ -54,25 +54,34 @@ _PAGE = [
 
 
 async def health(gateway: Gateway, exchange: Exchange) -> None:
+    """Answer that the gateway is up, and with its version."""
     await exchange.respond(Response.json({"status": "ok", "version": __version__}))
 
 
 async def prometheus(gateway: Gateway, exchange: Exchange) -> None:
+    """Answer with the metrics, in Prometheus's text format."""
     headers = [(b"content-type", metrics.CONTENT_TYPE)]
     await exchange.respond(Response(200, headers, gateway.metrics.render()))
 
 
 async def page(gateway: Gateway, exchange: Exchange) -> None:
+    """Answer with the status page, which fetches its own data."""
     await exchange.respond(Response(200, _PAGE, live_page().encode()))
 
 
 async def to_page(gateway: Gateway, exchange: Exchange) -> None:
+    """Redirect `/ui/` to `/ui`."""
     await exchange.respond(Response(308, [(b"location", b"../ui")], b""))
 
 
 async def status(gateway: Gateway, exchange: Exchange) -> None:
+    """Answer with the JSON of `/status`: the totals, the accounts and the latest sessions."""
     since, most = _integer(exchange, "since", 0), _integer(exchange, "sessions", MAX_SESSIONS)
-    pins = {key: pin for key in gateway.ledger.sessions if (pin := _pin(gateway, key))}
+    pins = {}
+    for key in gateway.ledger.sessions:
+        pin = _pin(gateway, key)
+        if pin:
+            pins[key] = pin
     standings = gateway.pools.standings(gateway.runtime.config, gateway.sender.tokens, clock.now())
     accounts = [_account(standing) for standing in standings]
     overview = replace(_overview(gateway), claude_command=gateway.claude_command, accounts=accounts)
@@ -85,7 +94,10 @@ async def status(gateway: Gateway, exchange: Exchange) -> None:
 
 
 async def statusline(gateway: Gateway, exchange: Exchange) -> None:
-    """Bad input gets a line of text too, since Claude Code shows whatever comes back."""
+    """Answer with the line that Claude Code shows for the session that the body names.
+
+    Bad input gets a line of text too, since Claude Code shows whatever comes back.
+    """
     try:
         info = await control.read_session_info(exchange, MAX_STATUSLINE_BYTES)
         if not is_string(info.session_id):
@@ -103,6 +115,7 @@ async def statusline(gateway: Gateway, exchange: Exchange) -> None:
 
 
 def _integer(exchange: Exchange, name: str, default: int) -> int:
+    """Return the query's parameter `name` as an integer. Raises a 400 if it is not one."""
     try:
         return int(parse_qs(exchange.query).get(name, [default])[0])
     except ValueError:
@@ -110,15 +123,18 @@ def _integer(exchange: Exchange, name: str, default: int) -> int:
 
 
 def _pin(gateway: Gateway, session: bytes) -> PinStatus | None:
+    """Return the pin that the user has set for a session, as `/status` gives it, if any."""
     pin = gateway.state.hand_pin(session, clock.now())
     return PinStatus(pin.tier, pin.until and clock.unix(pin.until)) if pin else None
 
 
 def _reset(allowance: Allowance) -> int:
+    """Return the Unix time at which an allowance resets."""
     return round(clock.unix(allowance.resets_at))
 
 
 def _account(standing: Standing) -> AccountStatus:
+    """Return the state of a pool's key or login, as `/status` gives it."""
     if standing.problem:
         state, detail = AccountState.TROUBLED, printable(standing.problem, 500)
     elif standing.is_disabled:

@@ -60,7 +60,9 @@ def without_betas(headers: Headers, prefixes: tuple[bytes, ...]) -> Headers:
     for name, value in headers:
         if name != b"anthropic-beta":
             kept.append((name, value))
-        elif others := _other_betas(value, prefixes):
+            continue
+        others = _other_betas(value, prefixes)
+        if others:
             kept.append((name, others))
     return kept
 

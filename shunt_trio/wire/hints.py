@@ -119,7 +119,7 @@ class Hints(Struct, frozen=True):
         return self.request_class in _DELEGATED if is_stated else bool(self.agent)
 
     def is_side(self, request: Request) -> bool:
-        """Return whether this is a side request (a title, suggestion or summary), not a work step."""
+        """Return whether this is a side request, such as for a title or a summary."""
         if self.client is not OTHER and request.system:
             return self.class_of(request.system[0].text) in _SIDE
         if self.request_class or not self.from_claude_code:

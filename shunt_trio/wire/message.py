@@ -273,6 +273,6 @@ class History:
 
     @property
     def is_human_turn(self) -> bool:
-        """Whether the last message, apart from system messages, has something from a person in it."""
+        """Whether a person wrote in the last message, leaving system messages aside."""
         spoken = (message for message in reversed(self.messages) if message.role != "system")
         return next(spoken, Message()).is_human

@@ -66,7 +66,7 @@ class _Conversation(NamedTuple):
 
 
 class ParseCache:
-    """What has been parsed of each conversation's last request."""
+    """Keeps each conversation's decoded messages, so that its next request parses quickly."""
 
     def __init__(self) -> None:
         self._kept: OrderedDict[Hashable, _Conversation] = OrderedDict()
@@ -86,7 +86,7 @@ class ParseCache:
         return Request.parse(body)
 
     def keep(self, key: Hashable, request: Request) -> None:
-        """Keep the messages of `request`, which `parse` has returned, for the next turn of `key`."""
+        """Keep the messages of a request that `parse` returned, for the next turn of `key`."""
         earlier = self._forget(key)
         if not SMALLEST_BODY <= request.size <= LARGEST_BODY or _OPENING not in request.body:
             return
@@ -108,6 +108,7 @@ class ParseCache:
             self._forget(next(iter(self._kept)))
 
     def _forget(self, key: Hashable) -> _Conversation:
+        """Remove what is kept under `key`, and return it."""
         kept = self._kept.pop(key, None)
         if kept is None:
             return _Conversation([], _NO_TAIL)
@@ -146,6 +147,7 @@ def _tail_of(request: Request, earlier: _Tail) -> _Tail:
 
 
 def _parse_after(kept: _Conversation, body: Buffer) -> Request | None:
+    """Parse a body whose history begins as the `kept` one did. Return None if it does not."""
     texts = [each.text for each in kept.history]
     count = count_known(body, "messages", texts)
     tail = kept.tail if body.endswith(kept.tail.text) else _NO_TAIL

@@ -179,7 +179,7 @@ class Request:
         return marked
 
     def _segments_for(self, messages: list[Raw]) -> list[Segment] | None:
-        """Return the segments for edited `messages`, reusing those before the first change, if any."""
+        """Return the segments for edited `messages`, reusing any before the first change."""
         kept, at = [], 0
         for segment in self.segments[:-1]:
             if messages[at : at + len(segment.raw_messages)] != segment.raw_messages:

@@ -41,9 +41,7 @@ class Segment:
         return self._found[finder]
 
     def find_as_in(self, other: "Segment") -> None:
-        """Run every finder that has been run on `other`, so that the next turn has its result
-        ready.
-        """
+        """Run every finder that has been run on `other`, to be ready for the next turn."""
         for finder in other._found:
             self.found(finder)
 

@@ -16,7 +16,15 @@ from shunt_trio.inbound.openai.door import ChatCompletions, Responses
 from shunt_trio.inbound.protocol import Protocol
 from shunt_trio.inbound.relayed_responses import OtherResponsesPaths, RelayWriter
 from shunt_trio.report.log import log
-from shunt_trio.server import capturing, codex, control, faults, model_list, spending, status
+from shunt_trio.server import (
+    capture_endpoint,
+    codex,
+    control,
+    faults,
+    model_list,
+    report_endpoints,
+    status,
+)
 from shunt_trio.server.admission import keep_out_web_pages
 from shunt_trio.server.exchange import ClientLeft, Exchange, Receive, Scope, Send
 from shunt_trio.server.gateway import Gateway
@@ -51,11 +59,11 @@ ENDPOINTS = {
     "/v1/models": Endpoint("GET", model_list.list_models, needs_trust=True),
     "/routes": Endpoint("GET", model_list.list_routes),
     "/status": Endpoint("GET", status.status, needs_trust=True),
-    "/usage": Endpoint("GET", spending.usage, needs_trust=True),
-    "/why": Endpoint("GET", spending.why, needs_trust=True),
+    "/usage": Endpoint("GET", report_endpoints.usage, needs_trust=True),
+    "/why": Endpoint("GET", report_endpoints.why, needs_trust=True),
     "/statusline": Endpoint("POST", status.statusline, needs_trust=True),
     "/hooks": Endpoint("POST", control.hooks, needs_trust=True),
-    "/capture": Endpoint("POST", capturing.capture),
+    "/capture": Endpoint("POST", capture_endpoint.capture),
     "/pin": Endpoint("POST", control.pin, needs_trust=True),
     "/stop": Endpoint("POST", control.stop, takes_slot=False),
     "/ui": Endpoint("GET", status.page),

@@ -32,7 +32,7 @@ from shunt_trio.server.admission import Capacity, Visitor
 from shunt_trio.server.captures import Captures
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.keep_warm import KeepWarm, Surroundings
-from shunt_trio.server.misses import MissFinder
+from shunt_trio.server.miss_finder import MissFinder
 from shunt_trio.server.project_pins import ProjectPinFile
 from shunt_trio.server.saving import Saving
 from shunt_trio.server.shutdown import Shutdown

@@ -20,7 +20,7 @@ from shunt_trio.config.resolved import Backend
 from shunt_trio.config.secrets import Secret
 from shunt_trio.net.client import Cut, Oversized, TooSlow
 from shunt_trio.upstream.error_body import MAX_MESSAGE_CHARS, ErrorBody
-from shunt_trio.wire.headers import JSON, UNIFIED, Headers, back_in, find
+from shunt_trio.wire.headers import JSON, UNIFIED, Headers, find, retry_delay
 from shunt_trio.wire.message import Message
 from shunt_trio.wire.needs import Need, media_in
 from shunt_trio.wire.request import Request
@@ -254,7 +254,7 @@ def _classify(
 ) -> Failure:
     """`refusal` is the upstream's response, with the status that it stands for."""
     status, said = refusal.status, ErrorBody(refusal.body)
-    message, retry_in = error_message(refusal.body), back_in(refusal.headers)
+    message, retry_in = error_message(refusal.body), retry_delay(refusal.headers)
     media: frozenset[Need] = frozenset()
     if for_client.status in (400, 413) and overflow(for_client.body):
         kind, concern = Kind.TOO_LONG, Concern.CONVERSATION
@@ -328,7 +328,7 @@ def _limit(
     Fast mode and a long context have limits of their own, and the model is there for any other
     request. A client that is told so goes on at the standard speed, or compacts.
     """
-    retry_in = back_in(headers)
+    retry_in = retry_delay(headers)
     has_rejected = not find(headers, UNIFIED + b"status").startswith(b"allowed")
     claim = find(headers, UNIFIED + b"representative-claim") if has_rejected else b""
     if "required for long context" in _own_words(said):

@@ -73,7 +73,7 @@ def _other_betas(betas: bytes, prefixes: tuple[bytes, ...]) -> bytes:
     return b",".join(others).strip()
 
 
-def back_in(headers: Headers) -> float | None:
+def retry_delay(headers: Headers) -> float | None:
     """Return the seconds to wait before a refused request is retried, or None if not stated.
 
     That is `retry-after`, or else the time until a subscription's used-up limit resets.

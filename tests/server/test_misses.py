@@ -17,7 +17,7 @@ from shunt_trio.cost.causes import Finding
 from shunt_trio.cost.changes import first_change
 from shunt_trio.cost.miss import Cause
 from shunt_trio.routing.state import Conversation
-from shunt_trio.server import misses
+from shunt_trio.server import miss_finder
 from shunt_trio.upstream.translate.chat_request import to_chat
 from shunt_trio.upstream.translate.responses_request import to_responses
 from shunt_trio.wire.rawjson import encode
@@ -262,7 +262,7 @@ def test_a_change_is_found_in_a_translated_request_too(kind, change, cause):
 async def test_without_the_previous_request_it_says_that_it_cannot_tell(
     start, autojump_clock, monkeypatch
 ):
-    monkeypatch.setattr(misses, "MAX_BYTES", len(TASK) * 3 // 2)
+    monkeypatch.setattr(miss_finder, "MAX_BYTES", len(TASK) * 3 // 2)
     rig = start()
     await work(rig)
     await rig.ask(history("", TASK), "another session")

@@ -32,8 +32,8 @@ _BOUNDS = (
     "routing.state.pins.CAPACITY",
     "attempts.pools.MAX_ENTRIES",
     "wire.parse_cache.MAX_BYTES",
-    "server.misses.MAX_BYTES",
-    "server.misses.MAX_BODIES",
+    "server.miss_finder.MAX_BYTES",
+    "server.miss_finder.MAX_BODIES",
     "inbound.openai.door.MAX_KEPT_BYTES",
     "inbound.openai.door.MAX_REMEMBERED_BYTES",
 )

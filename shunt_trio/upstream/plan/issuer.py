@@ -18,7 +18,7 @@ from shunt_trio.config.plan import API
 from shunt_trio.net import Network
 from shunt_trio.net.client import Cut, HttpClient
 from shunt_trio.upstream.plan.files import Login, Token
-from shunt_trio.wire.headers import back_in
+from shunt_trio.wire.headers import retry_delay
 from shunt_trio.wire.rawjson import view
 
 AUTHORIZE = "/api/accounts/authorize"
@@ -143,4 +143,4 @@ class Issuer:
         code = error_code(said.get("code") if isinstance(said, dict) else said)
         message = f"{self._host} answered {incoming.status} {code}".rstrip()
         is_passing = incoming.status == 429 or incoming.status >= 500
-        raise IssuerError(message, "" if is_passing else code, back_in(incoming.headers))
+        raise IssuerError(message, "" if is_passing else code, retry_delay(incoming.headers))

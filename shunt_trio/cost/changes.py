@@ -99,25 +99,37 @@ class _Request:
         return None
 
 
-def first_change(miss: Finding, before: bytes, after: bytes, *, has_longer_life: bool) -> Finding:
+def first_change(
+    miss: Finding,
+    before: bytes,
+    after: bytes,
+    *,
+    has_longer_life: bool,
+    follows_summary: bool = False,
+) -> Finding:
     """Return `miss` with the first cause that shows in the bodies of the two requests.
 
     `has_longer_life` says that the second was cached for an hour, and the first for five minutes.
+    `follows_summary` says that the client had a summary of the history written between the two.
     """
     old_body, new_body = view(before, _Body), view(after, _Body)
     if old_body is None or new_body is None:
         return miss
     try:
-        return _compare(miss, _Request(old_body), _Request(new_body), has_longer_life)
+        return _compare(
+            miss, _Request(old_body), _Request(new_body), has_longer_life, follows_summary
+        )
     except (ApiError, RecursionError):  # A request is nested too deeply to compare.
         return miss
 
 
-def _compare(miss: Finding, old: _Request, new: _Request, has_longer_life: bool) -> Finding:
+def _compare(
+    miss: Finding, old: _Request, new: _Request, has_longer_life: bool, follows_summary: bool
+) -> Finding:
     """Return `miss` with the first difference between the requests, if any, as its cause."""
     cached = old.marked_messages()  # A provider that needs no markers caches all messages.
     message = _first_other_message(old.messages[:cached], new.messages)
-    if _was_compacted(old, new, message):
+    if (follows_summary and message) or _was_compacted(old, new, message):
         return replace(miss, cause=Cause.COMPACTED)
     tools = _tool_changes(old.tools(), new.tools())
     if tools:

@@ -25,7 +25,7 @@ from shunt_trio.report.misses import describe
 from shunt_trio.routing.base import Key, Source, Turn, whole_session
 from shunt_trio.routing.caching import Cached
 from shunt_trio.routing.state.table import SessionTable
-from shunt_trio.wire.hints import account_of
+from shunt_trio.wire.hints import COMPACTION, account_of
 
 MAX_BYTES = 32 << 20  # of all bodies; the conversation that has waited longest loses its own first
 MAX_BODIES = 256
@@ -50,6 +50,7 @@ class _LastRequest(NamedTuple):
     slept: float  # `clock.slept` when it ended
     answered_at: float  # when its answer began, from which time on its prompt could be read
     stood_in_for: str | None  # the target that its router had chosen, if the other tier served
+    was_summarised: bool = False  # the client has since had a summary of the history written
 
 
 class _Body(NamedTuple):
@@ -89,7 +90,9 @@ class MissFinder:
     def _find(self, record: TurnRecord, entry: TimelineEntry) -> Miss | None:
         """Return a turn's miss, and keep its request for the sake of the next turn."""
         turn, served, key = record.turn, record.served, record.turn.history_key
-        cached = next(iter(record.facts(Cached)), None)
+        cached, previous = next(iter(record.facts(Cached)), None), self._last.get(key)
+        if previous and _has_written_summary(record):
+            self._last.put(key, previous._replace(was_summarised=True))
         # Conversations without an id cannot be told apart, so none has a known last turn.
         is_nameless = turn.is_nameless_child or turn.hints.session_id == NAMELESS_SESSION
         if served is None or cached is None or key is None or is_nameless:
@@ -106,7 +109,7 @@ class MissFinder:
             stood_in_for=_stood_in_for(record),
         )
         body = _Body(served.sent.body, sum(map(len, served.sent.body)), turn.now)
-        previous, previous_body = self._last.get(key), self._drop_body(key)
+        previous_body = self._drop_body(key)
         self._last.put(key, this)
         self._keep_body(key, body)
 
@@ -121,8 +124,13 @@ class MissFinder:
             changed = miss
             if previous_body and body.size <= LARGEST_BODY:
                 before, after = b"".join(previous_body.parts), b"".join(body.parts)
-                has_longer_life = cached.prefix.life > last.prefix.life
-                changed = first_change(miss, before, after, has_longer_life=has_longer_life)
+                changed = first_change(
+                    miss,
+                    before,
+                    after,
+                    has_longer_life=cached.prefix.life > last.prefix.life,
+                    follows_summary=previous is not None and previous.was_summarised,
+                )
             if changed.cause is Cause.COMPACTED or previous is None:
                 return changed
             return _account_change(miss, previous, this) or changed
@@ -188,6 +196,16 @@ def _account_change(miss: Finding, previous: _LastRequest, this: _LastRequest) -
         switch = Switch.CONFIGURED_KEY
     changed = replace(miss, cause=Cause.ACCOUNT_CHANGED, switch=switch)
     return replace(changed, before=before.account or "", after=after.account or "")
+
+
+def _has_written_summary(record: TurnRecord) -> bool:
+    """Return whether a request asked for a summary of its history, and got the whole of it."""
+    turn, served = record.turn, record.served
+    if not (turn.is_side and served and served.is_whole):
+        return False
+    system = turn.request.system
+    kind = turn.hints.class_of(system[0].text) if system else turn.hints.request_class
+    return kind == COMPACTION
 
 
 def _stood_in_for(record: TurnRecord) -> str | None:

@@ -123,3 +123,16 @@ async def test_a_subscriber_s_miss_is_shown_in_tokens_though_a_key_paid_for_some
     for notation, tools in (("", TOOLS), ("Read", TOOLS[1:])):
         await work(rig, history(notation, TASK * 10), said, tools=tools, **fields)
     assert "cache miss of " in await rig.line(SESSION)
+
+
+@pytest.mark.parametrize(
+    ("history_after", "cause"),
+    [([user("What was done. " * 400)], "compacted"), (history("text", TASK), "tools_changed")],
+)
+async def test_a_summary_that_the_client_does_not_announce_is_known_by_the_request_for_it(
+    autojump_clock, history_after, cause
+):
+    rig = Rig(ADAPTIVE)
+    await work(rig)
+    await work(rig, "text", {"x-claude-code-request-class": "compaction"}, marker=None)
+    assert (await work(rig, history_after, tools=TOOLS[1:]))["cause"] == cause

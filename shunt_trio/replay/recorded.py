@@ -11,7 +11,7 @@ from shunt_trio.cost.causes import Finding, find_miss
 from shunt_trio.cost.miss import Cause, Miss
 from shunt_trio.cost.parts import Parts, split
 from shunt_trio.cost.prices import Dollars, by_model, price
-from shunt_trio.cost.prompt_cache import Prompt
+from shunt_trio.cost.prompt_cache import Prompt, input_cost
 from shunt_trio.replay.keep_warm import AddedKeepWarm, Billed, Refreshes
 from shunt_trio.replay.requests import RecordedTurn
 from shunt_trio.wire.markers import LONG_LIFE
@@ -33,6 +33,8 @@ class Recorded(Struct):
     turns: int = 0
     unpriced_turns: int = 0
     estimated_turns: int = 0  # whose output is an estimate
+    guessed_turns: int = 0  # that name only a router, and not the model that answered
+    head_start: float = 0.0  # the dollars that first turns saved by reading an earlier cache
     unpriced: set[str] = set()  # the models that have no price
     parts: Parts = field(default_factory=Parts)
     causes: dict[Cause, Rewrites] = {}
@@ -51,6 +53,8 @@ class Recorded(Struct):
         self.turns += more.turns
         self.unpriced_turns += more.unpriced_turns
         self.estimated_turns += more.estimated_turns
+        self.guessed_turns += more.guessed_turns
+        self.head_start += more.head_start
         self.unpriced |= more.unpriced
         self.parts += more.parts
         for cause, rewrites in more.causes.items():
@@ -84,6 +88,8 @@ class AsRecorded:
         miss = self._miss(turn, backend, usage)
         if miss:
             session.add_rewrites(miss.cause, Rewrites(1, miss.tokens, miss.dollars or 0.0))
+        if turn.hints.agent not in self._keep_warm.last:
+            session.head_start += _saved_by_reading(backend, usage.cache_read, turn.cache_life)
         unpriced = set()
         for index, (name, used) in enumerate(by_model(model, usage)):
             entry = self._config.catalog_entry(name)
@@ -98,6 +104,7 @@ class AsRecorded:
         session.unpriced |= unpriced
         session.unpriced_turns += bool(unpriced)
         session.estimated_turns += usage.is_estimate
+        session.guessed_turns += model != turn.model
         session.first_at = min(session.first_at, turn.at)
         session.last_at = max(session.last_at, turn.at)
         self._keep_warm.take(Billed(turn, backend, usage))
@@ -120,6 +127,12 @@ class AsRecorded:
         prompt = Prompt((), turn.at, turn.cache_life, turn.compacted)
         found = find_miss(last, backend, prompt, usage, compare=partial(_compare, before, turn))
         return Miss(found.cause, found.tokens, found.dollars) if found else None
+
+
+def _saved_by_reading(backend: Backend, tokens: int, life: int) -> float:
+    """Return how much less it costs to read `tokens` from the cache than to write them there."""
+    written, read = (input_cost(backend, tokens, cached, life) for cached in (0, tokens))
+    return (written or 0.0) - (read or 0.0)
 
 
 def _compare(before: RecordedTurn, turn: RecordedTurn, unexplained: Finding) -> Finding:

@@ -19,6 +19,8 @@ from shunt_trio.report.misses import BRIEFLY, NOT_KEPT
 from shunt_trio.report.spending import note_lines, parts_lines
 from shunt_trio.text import aligned, counted, dollars, model_name, printable, saving, tier_names
 
+NOTABLE_SHARE = 0.1  # of the recorded cost, from which a difference between rows gets a note
+
 
 class Option(Struct):
     """One row of the table. `--json` gives these as `options`."""
@@ -136,6 +138,17 @@ def notes(comparison: Comparison) -> Iterator[str]:
             f"The output of {counted(recorded.estimated_turns, 'turn')} is estimated from the"
             " length of the answer, since the transcript has no final count. Thinking that a"
             " transcript leaves out is not in that estimate."
+        )
+    if recorded.guessed_turns:
+        yield (
+            f"The transcripts name only a router for {counted(recorded.guessed_turns, 'turn')}."
+            " As recorded, those are priced at the model that the router picks in this replay."
+        )
+    if recorded.head_start > NOTABLE_SHARE * recorded.parts.total:
+        yield (
+            "As recorded, first turns read a cache that earlier sessions had left, which saved"
+            f" {dollars(recorded.head_start)}. The other rows start each session with an empty"
+            " cache, so they are high beside that row."
         )
     totals = [each.total for each in comparison.alone.values()]
     totals += [each.total for each in comparison.routed]

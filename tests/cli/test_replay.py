@@ -458,3 +458,15 @@ def test_it_reads_the_clients_folder_by_default_and_shows_progress_on_a_terminal
         out = subprocess.check_output([*SHUNT, "replay", "--json"], stderr=stderr, env=env)
         assert b"100%" in shown.read(1000)
     assert json.loads(out)["routers"][0]["turns"] == 1
+
+
+@pytest.mark.parametrize(("model", "cached"), [("claude-auto", 15_000), (OPUS, 0)])
+def test_it_says_where_the_recorded_row_is_a_guess_or_had_a_head_start(
+    replay, folder, model, cached
+):
+    scribe = Scribe()
+    scribe.say()
+    scribe.answer(prompt=20_000, cached=cached, model=model).save(folder)
+    shown = " ".join(json.loads(replay("--json").out)["notes"])
+    assert ("name only a router for 1 turn" in shown) == (model != OPUS)
+    assert ("a cache that earlier sessions had left, which saved $0.05" in shown) == bool(cached)

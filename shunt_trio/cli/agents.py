@@ -10,8 +10,6 @@ from shunt_trio.cli.settings import ask_for_offer, past_the_proxy
 from shunt_trio.cli.starting import ensure_gateway
 from shunt_trio.config.offer import Offer
 
-PROVIDER = "shunt"  # the name under which the agent knows the gateway
-
 
 class Launch(NamedTuple):
     """All that an agent must be told to work through the gateway."""

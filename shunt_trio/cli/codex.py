@@ -4,8 +4,12 @@ import json
 from argparse import Namespace
 from itertools import takewhile
 
-from shunt_trio.cli.agents import PROVIDER, prepare
+from shunt_trio.cli.agents import prepare
 from shunt_trio.cli.programs import become
+
+# Codex CLI merges our settings into any provider of this name in the user's config. So it is not
+# `shunt`, which the manual suggests for one that is set up by hand, and which asks for a token.
+_PROVIDER = "shunt-trio"
 
 
 def main(arguments: Namespace) -> None:
@@ -15,10 +19,10 @@ def main(arguments: Namespace) -> None:
     variables = {header: f"SHUNT_SECRET_{at}" for at, header in enumerate(launch.headers)}
     secrets = {variables[header]: value for header, value in launch.headers.items()}
     headers = ",".join(f"{_quoted(header)}={_quoted(name)}" for header, name in variables.items())
-    provider = f"name={_quoted(PROVIDER)},base_url={_quoted(launch.base_url)}"
+    provider = f"name={_quoted(_PROVIDER)},base_url={_quoted(launch.base_url)}"
     settings = [
-        f"model_provider={_quoted(PROVIDER)}",
-        f"model_providers.{PROVIDER}={{{provider},env_http_headers={{{headers}}}}}",
+        f"model_provider={_quoted(_PROVIDER)}",
+        f"model_providers.{_PROVIDER}={{{provider},env_http_headers={{{headers}}}}}",
     ]
     model = _chosen_model(arguments.args)
     if model is None and launch.offer.routers:

@@ -4,12 +4,13 @@ import json
 from argparse import Namespace
 
 from shunt_trio.cli import Failure
-from shunt_trio.cli.agents import PROVIDER, Launch, prepare
+from shunt_trio.cli.agents import Launch, prepare
 from shunt_trio.cli.programs import become
 from shunt_trio.cli.settings import Object
 from shunt_trio.cli.settings_file import merged
 from shunt_trio.wire.rawjson import view
 
+_PROVIDER = "shunt"  # the name under which opencode knows the gateway
 _CONFIG = "OPENCODE_CONFIG_CONTENT"  # opencode lays this over its config files
 _USUAL_WINDOW = 200_000  # for a model that the catalog does not know; with none it never compacts
 _MAX_OUTPUT = 32_000
@@ -34,15 +35,15 @@ def _config(launch: Launch) -> Object:
         labels[router.model] = router.label
     provider = {
         "npm": "@ai-sdk/openai-compatible",
-        "name": PROVIDER,
+        "name": _PROVIDER,
         "options": {"baseURL": launch.base_url, "headers": launch.headers},
         "models": {
             model: _model(label, offer.windows.get(model, _USUAL_WINDOW))
             for model, label in labels.items()
         },
     }
-    chosen = {"model": f"{PROVIDER}/{offer.model}"} if offer.routers else {}
-    return {"provider": {PROVIDER: provider}, **chosen}
+    chosen = {"model": f"{_PROVIDER}/{offer.model}"} if offer.routers else {}
+    return {"provider": {_PROVIDER: provider}, **chosen}
 
 
 def _model(label: str, window: int) -> Object:

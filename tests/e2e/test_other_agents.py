@@ -249,6 +249,17 @@ async def test_codex_cli_knows_an_overflow_when_it_sees_one(claude, start):
     assert len(mock.seen) == 1
 
 
+async def test_codex_cli_is_not_misled_by_a_provider_that_was_set_up_by_hand(claude, start):
+    _, shunt = await start(lambda seen: "All done.")
+    by_hand = table("[model_providers.shunt]", name="shunt", env_key="SHUNT_TOKEN")
+    (claude.home / ".codex").mkdir()
+    (claude.home / ".codex/config.toml").write_text(by_hand)
+    (claude.home / ".codex/work.config.toml").write_text('model_provider = "shunt"')
+    command = [*through(shunt, "codex"), "exec", "--skip-git-repo-check", "-p", "work", "Go."]
+    done = await claude.attempt(*command, env=ENV)
+    assert done.stdout == b"All done.\n", done.stderr.decode()
+
+
 class Sum(pydantic.BaseModel):
     total: int
 

@@ -9,8 +9,8 @@ from typing import Any
 from msgspec import Struct
 
 from shunt_trio.upstream.translate.names import pack, unpack
-from shunt_trio.wire.rawjson import elements, encode, view
-from shunt_trio.wire.request import Request
+from shunt_trio.wire.rawjson import elements, encode, has_values, view
+from shunt_trio.wire.request import MAX_VALUES, Request
 
 VISIBLE = ("text", "tool_use", "tool_result")  # OpenAI's protocols have their own forms for these
 
@@ -33,7 +33,10 @@ def carried_in(text: str) -> list[_Block]:
     """Return the blocks in an `encrypted_content`, or none if it is OpenAI's own or damaged."""
     if not text.startswith(_CARRIED):
         return []
-    blocks = view(unpack(text.removeprefix(_CARRIED)), list[_Block]) or []
+    data = unpack(text.removeprefix(_CARRIED))
+    if has_values(data, MAX_VALUES):  # Base64 has hidden them from the check of the whole body.
+        return []
+    blocks = view(data, list[_Block]) or []
     types = [block.get("type") for block in blocks]
     is_sound = all(isinstance(type, str) and type not in VISIBLE for type in types)
     return blocks if is_sound else []

@@ -13,10 +13,10 @@ class Messages(Protocol):
     """Turns, and requests to count their tokens. The gateway works in this protocol itself."""
 
     def read(self, head: Head, body: Buffer, config: Config, parsed: ParseCache) -> Arrival:
-        hints = Hints.read(head.headers)
-        request = parsed.parse((hints.session, hints.agent), body)
+        hints, caller = Hints.read(head.headers), head.caller(config)
+        request = parsed.parse((caller, hints.session, hints.agent), body)
         if head.path != COUNT_TOKENS:
-            return Arrival(request, hints, head.headers, head.target())
+            return Arrival(request, hints, head.headers, head.target(), caller=caller)
         return Arrival(
             request,
             hints,

@@ -34,8 +34,6 @@ class OtherPaths(Protocol):
     """Whatever else Anthropic offers under `/v1/messages/`, such as batches."""
 
     def read(self, head: Head, body: Buffer, config: Config, parsed: ParseCache) -> Arrival:
-        # It may spend money, as a batch does, unless it only reads or stops something.
-        is_free = head.method in ("GET", "HEAD", "DELETE") or head.path.endswith("/cancel")
         return Arrival(
             parse(body),
             Hints.read(head.headers),
@@ -44,8 +42,15 @@ class OtherPaths(Protocol):
             api=OTHER_API,
             plan=_plan,
             is_side=True,
-            may_spend=not is_free,
+            may_spend=may_spend(head),
+            caller=head.caller(config),
         )
+
+
+def may_spend(head: Head) -> bool:
+    """Return whether an unknown request could cost money: all do but those that read or stop."""
+    is_reading = head.method in ("GET", "HEAD") or head.path.endswith("/input_tokens")
+    return not (is_reading or head.method == "DELETE" or head.path.endswith("/cancel"))
 
 
 def parse(body: Buffer) -> Request:

@@ -8,17 +8,20 @@ from urllib.parse import quote
 
 from msgspec import Raw, Struct
 
+from shunt_trio.config.owner_secret import OWNER_HEADER
 from shunt_trio.config.resolved import Config
 from shunt_trio.routing.base import Plan, Turn
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.upstream.apis import MESSAGES_API, Api
 from shunt_trio.wire import sse
-from shunt_trio.wire.headers import EVENT_STREAM, Headers, find
-from shunt_trio.wire.hints import Hints
+from shunt_trio.wire.headers import CREDENTIALS, EVENT_STREAM, Headers, find
+from shunt_trio.wire.hints import Hints, digest
 from shunt_trio.wire.parse_cache import ParseCache
 from shunt_trio.wire.rawjson import view
 from shunt_trio.wire.request import Buffer, Request
 from shunt_trio.wire.response import ApiError, Response
+
+_NAMING_A_CALLER = CREDENTIALS | {OWNER_HEADER.encode()}
 
 
 @lru_cache(maxsize=8)
@@ -38,6 +41,15 @@ class Head(NamedTuple):
         """The request's path, or `path` in its place, followed by the query."""
         path = path or _quoted(self.path)
         return f"{path}?{self.query}" if self.query else path
+
+    def caller(self, config: Config) -> bytes:
+        """Return a digest of the request's credentials and tokens, which tells callers apart.
+
+        Anyone can name any session. So whatever is remembered of a history is kept under this too.
+        """
+        auth = config.server.auth
+        names = _NAMING_A_CALLER | {auth.header.lower().encode()} if auth else _NAMING_A_CALLER
+        return digest(b"\n".join(sorted([value for name, value in self.headers if name in names])))
 
 
 class Writer:
@@ -81,6 +93,7 @@ class Arrival(Struct, frozen=True):
     is_probe: bool = False  # It asks only for a count of its tokens.
     is_side: bool | None = None  # None if the hints and the request are to say
     may_spend: bool = True  # so a used-up budget refuses it
+    caller: bytes = b""  # from `Head.caller`
 
 
 class Protocol(ABC):

@@ -56,11 +56,14 @@ def is_relayed(model: str, config: Config) -> bool:
     return all(backend.upstream.kind == "responses" for backend in config.chain(model))
 
 
-def relayed(head: Head, request: Request, path: str = RESPONSES) -> Arrival:
+def relayed(head: Head, request: Request, config: Config, path: str = RESPONSES) -> Arrival:
     """Return the turn that relays `request` to `path` at its upstream."""
     request = without_carried(request)
     hints, target = _hints(head.headers), head.target(path)
-    return Arrival(request, hints, head.headers, target, RelayWriter(), RESPONSES_API, _plan)
+    writer, caller = RelayWriter(), head.caller(config)
+    return Arrival(
+        request, hints, head.headers, target, writer, RESPONSES_API, _plan, caller=caller
+    )
 
 
 class OtherResponsesPaths(Protocol):
@@ -73,10 +76,11 @@ class OtherResponsesPaths(Protocol):
             why = "only an upstream that speaks Responses has this path"
             raise ApiError(404, f"{why}, and {asked} is not relayed to one")
         rest = Head("", head.path.partition(RESPONSES)[2], "", []).target()
-        arrival = relayed(head, request, RESPONSES + rest)
+        arrival = relayed(head, request, config, RESPONSES + rest)
         if head.method == "POST" and rest == "/compact":  # A model does that, and it is billed.
             return arrival
-        return replace(arrival, api=OTHER_RESPONSES_API, is_side=True, may_spend=False)
+        may_spend = other_paths.may_spend(head)
+        return replace(arrival, api=OTHER_RESPONSES_API, is_side=True, may_spend=may_spend)
 
 
 def _hints(headers: Headers) -> Hints:

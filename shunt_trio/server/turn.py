@@ -120,7 +120,8 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
                 record.seconds = trio.current_time() - exchange.arrived
                 gateway.record(record)
                 if record.served and not turn.is_side:
-                    gateway.parse_cache.keep((turn.hints.session, turn.hints.agent), turn.request)
+                    conversation = (arrival.caller, turn.hints.session, turn.hints.agent)
+                    gateway.parse_cache.keep(conversation, turn.request)
 
 
 def _turn(
@@ -161,7 +162,7 @@ def _call(
 ) -> Call:
     """The request as the sender sees it."""
     turn = record.turn
-    owner = (visitor.is_trusted, visitor.name, turn.hints.credential, turn.hints.session)
+    owner = (visitor.is_trusted, visitor.name, arrival.caller, turn.hints.session)
     history = None if turn.is_side else turn.history_key
     return Call(
         record.config,

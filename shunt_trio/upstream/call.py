@@ -52,7 +52,7 @@ class Call(Struct, frozen=True):
     cached_at: Callable[[Backend], int] | None = None
     max_bytes: int = MAX_ANSWER_BYTES
     max_idle_seconds: float = math.inf
-    owner: bytes = b""  # Only calls with the same owner reuse each other's compressed text.
+    owner: bytes = b""  # Only calls with the same owner share compressed text or a WebSocket.
     keeps_answers: bool = False  # as they came, for a capture
     # The conversation that this is a step of. It is empty for a side request, or with no session.
     conversation: bytes = b""

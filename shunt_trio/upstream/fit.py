@@ -11,7 +11,7 @@ Values that no edit touches keep their bytes and their order.
 | `effort` | The nearest level is used, at most one step up, or none |
 | `system_messages = false` | `role: "system"` messages become `<system-reminder>` text |
 | `message_effort = false` | An effort on a system message becomes the request's |
-| `forced_tools = false` | A `tool_choice` of `any` or `tool` becomes `auto` |
+| `forced_tools = false` | A forced `tool_choice` becomes `auto`, and a note in a translated turn |
 | `sampling = false`, `fast = false` | `temperature`, `top_p` and `top_k`, or `speed`, are dropped |
 | `context_window` under a million | The `context-1m` beta is dropped |
 
@@ -206,6 +206,10 @@ def _fit_options(request: Request, backend: Backend, entry: CatalogEntry) -> Req
     is_forced = string(_member(choice, "type")) in ("any", "tool")
     if is_forced and not backend.takes_forced_tools(is_thinking=_may_think(request)):
         changes["tool_choice"] = edit(choice, type="auto", name=None)
+        if request.is_translated:  # Its client counts on the call, and knows no such models.
+            name = string(_member(choice, "name"))
+            wanted = f"the tool `{name}`" if name else "one of the tools"
+            request = request.with_system_note(f"You must answer by calling {wanted}.")
     return request.replace(**changes) if changes else request
 
 

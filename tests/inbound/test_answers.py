@@ -176,3 +176,47 @@ async def test_a_quiet_stream_gets_pings_that_are_no_events(autojump_clock):
     received = await CHAT.post(gateway, [CHAT.say("Go.")], model=OPUS)
     assert b"\n: ping\n" in received.body
     assert b"event:" not in received.body
+
+
+SEARCHING = {
+    RESPONSES: {"tools": [RESPONSES.tool(), {"type": "web_search"}]},
+    CHAT: {"tools": [CHAT.tool()], "web_search_options": {}},
+}
+
+
+@both
+@pytest.mark.parametrize("then", ["it is answered", "its result is lost", "the user speaks"])
+async def test_a_search_beside_a_call_never_leaves_a_history_that_claude_refuses(api, then):
+    use, found, _ = search_results()
+    second = [found, "Done."] if then == "it is answered" else "Done."
+    gateway, mock = door(in_order([use, tool_use("run", "a")], second, "ok"))
+    history = [api.say("Go.")]
+    first_reply = [api.result("a"), *[api.say("Wait.")] * (then == "the user speaks")]
+    for reply in first_reply, [api.say("More.")], []:
+        heard = await api.ask(gateway, history, **SEARCHING[api])
+        assert heard.ending == "whole", heard.error
+        history += heard.items + reply
+    assert mock.seen[1].json["messages"][1]["content"][0] == use
+    assert mock.seen[2].json["messages"][1] == mock.seen[1].json["messages"][1]
+
+
+async def test_a_search_result_whose_call_is_lost_is_left_out():
+    _, found, _ = search_results()
+    _, back = await round_trip([found, tool_use("run", "a")])
+    assert [block["type"] for block in back] == ["tool_use"]
+
+
+@either_way
+async def test_a_chat_client_gets_the_pages_that_an_answer_cites(stream):
+    cited = text("a page.") | {"citations": [{"url": LINK, "title": "Found"}]}
+    heard = await hear(CHAT, ["There is ", cited], stream=stream)
+    citation = {"url": LINK, "title": "Found", "start_index": 9, "end_index": 16}
+    assert heard.items[0]["annotations"] == [{"type": "url_citation", "url_citation": citation}]
+
+
+@pytest.mark.parametrize(("metadata", "status"), [("{}", "completed"), (None, "incomplete")])
+async def test_a_paused_answer_is_complete_only_for_a_client_that_then_asks_again(metadata, status):
+    gateway, _ = door(lambda seen: json_answer(message("So far.") | {"stop_reason": "pause_turn"}))
+    headers = {"x-codex-turn-metadata": metadata}
+    answer = (await RESPONSES.post(gateway, "Go.", stream=False, headers=headers)).json()
+    assert (answer["status"], answer["end_turn"]) == (status, False)

@@ -303,3 +303,49 @@ async def test_other_paths_are_relayed_with_their_model_and_only_a_compaction_is
     refused = await gateway.request("POST", "/v1/responses/compact", {"model": "claude-auto"})
     assert (refused.status, list(refused.json())) == (404, ["error"])
     assert (await gateway.get("/v1/responses/../files")).status == 400
+
+
+@pytest.mark.parametrize("path", ["/v1/responses/", "/v1/responses/compact/", "/v1/responses/new"])
+async def test_a_used_up_budget_refuses_a_relayed_path_that_may_spend(path):
+    gateway, mock = gateway_with(RELAYING + table("[budget]", day=0), _answer)
+    assert (await gateway.request("POST", path, {"model": "gpt-5.4-mini"})).status == 400
+    assert (await gateway.request("POST", "/v1/responses/resp_1/cancel")).status == 200
+    assert len(mock.seen) == 1
+
+
+@both
+async def test_a_model_that_cannot_be_forced_to_call_a_tool_is_asked_to(api):
+    for choice, asked in ("required", "one of the tools"), (api.tool(), "the tool `run`"):
+        body = await sent(api, tools=[api.tool()], tool_choice=choice)
+        assert body["tool_choice"] == {"type": "auto"}
+        assert body["system"] == [text(f"You must answer by calling {asked}.")]
+
+
+@both
+async def test_a_failed_result_holds_only_text_and_its_image_follows_it(api):
+    output = [text(api.failure), api.image(f"data:image/png;base64,{PNG}")]
+    body = await sent(api, [api.say("Go."), api.call("a"), api.result("a", output)])
+    result, image = body["messages"][-1]["content"]
+    assert (result["is_error"], result["content"], image["type"]) == (True, api.failure, "image")
+
+
+async def test_the_limits_and_the_place_of_a_search_are_kept():
+    search = {"type": "web_search", "filters": {"blocked_domains": ["example.com"]}}
+    responses = await sent(RESPONSES, tools=[search | {"user_location": {"city": "Oslo"}}])
+    place = {"type": "approximate", "approximate": {"city": "Oslo"}}
+    chat = await sent(CHAT, web_search_options={"user_location": place})
+    assert responses["tools"][0]["blocked_domains"] == ["example.com"]
+    for body in responses, chat:
+        assert body["tools"][0]["user_location"] == {"type": "approximate", "city": "Oslo"}
+
+
+async def test_what_an_output_format_is_for_reaches_the_model():
+    format = {"name": "a", "description": "In French.", "schema": {"type": "string"}}
+    body = await sent(CHAT, response_format={"type": "json_schema", "json_schema": format})
+    assert body["output_config"]["format"]["schema"]["description"] == "In French."
+
+
+async def test_a_call_in_the_old_form_is_refused_and_not_dropped():
+    old = {"role": "assistant", "function_call": {"name": "run", "arguments": "{}"}}
+    heard = await CHAT.ask(door()[0], [CHAT.say("Go."), old, CHAT.say("Well?")])
+    assert "`function_call`" in heard.error["message"]

@@ -98,6 +98,29 @@ async def test_one_session_never_gets_the_thinking_of_another():
     assert [b"Thought" in seen.body for seen in mock.seen] == [False, True, False]
 
 
+@pytest.mark.parametrize("header", ["authorization", "x-api-key"])
+@pytest.mark.parametrize("session", ["s-1", None])
+async def test_one_caller_never_gets_the_thinking_of_another(header, session):
+    gateway, mock = door(working)
+    headers = {"authorization": None, CHAT.session_header: session}
+    history = await loop(CHAT, gateway, ["a"], headers=headers | {header: KEY})
+    await loop(CHAT, gateway, [], history, headers=headers | {header: f"{KEY}-other"})
+    assert [b"Thought" in seen.body for seen in mock.seen] == [False, True, False]
+
+
+async def test_conversations_without_a_session_keep_their_own_thinking_though_call_ids_repeat():
+    def script(seen):
+        prompt = seen.json["messages"][0]["content"][0]["text"]
+        return [thinking(f"About {prompt}"), tool_use("run", "call_0")]
+
+    gateway, mock = door(script)
+    options = {"tools": [CHAT.tool()], "headers": {CHAT.session_header: None}}
+    cats = await CHAT.ask(gateway, [CHAT.say("cats")], **options)
+    await CHAT.ask(gateway, [CHAT.say("dogs")], **options)
+    await CHAT.ask(gateway, [CHAT.say("cats"), *cats.items, CHAT.result("call_0")], **options)
+    assert mock.seen[-1].json["messages"][1]["content"][0]["thinking"] == "About cats"
+
+
 @both
 async def test_failing_calls_move_a_session_up(api):
     gateway, mock = door(working)

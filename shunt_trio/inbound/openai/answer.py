@@ -29,6 +29,7 @@ from shunt_trio.wire.usage import Usage
 
 MAX_ANSWER_BYTES = 64 << 20
 CUT_SHORT = (StopReason.MAX_TOKENS, StopReason.WINDOW_FULL)
+PAUSED = "pause_turn"  # Claude has stopped in a long run of searches, and wants to go on
 
 _UNREADABLE = ApiError(502, "the upstream's answer is not valid Messages")
 _UNFINISHED = ApiError(502, "the upstream's answer ended before it was complete")
@@ -111,6 +112,20 @@ class Block:
         return self._members
 
 
+def cited_pages(blocks: list[Block]) -> list[Object]:
+    """Return the web pages that text blocks cite, each with the span of the text that it backs."""
+    pages, start = [], 0
+    for block in blocks:
+        span = {"start_index": start, "end_index": start + len(block.text)}
+        pages += [
+            {"url": cited["url"], "title": cited.get("title") or "", **span}
+            for cited in block.citations
+            if "url" in cited
+        ]
+        start = span["end_index"]
+    return pages
+
+
 class AnswerWriter(Writer, ABC):
     """Writes the answer to one request in the client's protocol."""
 
@@ -156,7 +171,7 @@ class AnswerWriter(Writer, ABC):
         if response.status != 200:
             return error_response(self._error_in(response), response)
         if find(response.headers, b"content-type").startswith(EVENT_STREAM[1]):
-            return replace(response, body=self.events(response.body))
+            return replace(response, body=self.events(response.body) + self.end_of_stream())
         try:
             self._take_whole(response.body)
         except ApiError as error:

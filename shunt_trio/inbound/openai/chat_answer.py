@@ -1,6 +1,6 @@
 """Writes a Messages answer as a completion of OpenAI's Chat Completions API."""
 
-from shunt_trio.inbound.openai.answer import CUT_SHORT, AnswerWriter, Block
+from shunt_trio.inbound.openai.answer import CUT_SHORT, PAUSED, AnswerWriter, Block, cited_pages
 from shunt_trio.inbound.openai.content import Object
 from shunt_trio.inbound.openai.options import Asked
 from shunt_trio.inbound.openai.reasoning import Memory
@@ -11,7 +11,7 @@ from shunt_trio.wire.rawjson import encode
 from shunt_trio.wire.response import ApiError
 
 _UNFINISHED: dict[str | None, str] = {
-    **dict.fromkeys((*CUT_SHORT, "pause_turn"), "length"),
+    **dict.fromkeys((*CUT_SHORT, PAUSED), "length"),
     StopReason.REFUSAL: "content_filter",
 }
 
@@ -77,6 +77,9 @@ class ChatWriter(AnswerWriter):
     def _end_answer(self) -> None:
         said = [block for block in self._blocks if block.type != "text" or block.text.strip()]
         self._memory.keep([block.whole() for block in said])
+        annotations = self._annotations()
+        if annotations:
+            self._emit(annotations=annotations)
         self._emit(self._finish_reason())
         if self._wants_usage:
             self._emit_chunk(choices=[], usage=self._tokens())
@@ -87,6 +90,10 @@ class ChatWriter(AnswerWriter):
         if error.status >= 500:
             error = ApiError(error.status, error.message, "server_error")
         self._frames.append(b"data: %b\n\n" % error.openai_body())
+
+    def _annotations(self) -> list[Object]:
+        pages = cited_pages([block for block in self._blocks if block.type == "text"])
+        return [{"type": "url_citation", "url_citation": page} for page in pages]
 
     def _finish_reason(self) -> str:
         return _UNFINISHED.get(self._stop_reason, "tool_calls" if self._calls else "stop")
@@ -107,6 +114,7 @@ class ChatWriter(AnswerWriter):
             "role": "assistant",
             "content": None if self._calls and not text else text,
             **present(reasoning_content=thinking or None, tool_calls=self._calls or None),
+            **present(annotations=self._annotations() or None),
         }
         choice = {"index": 0, "message": message, "finish_reason": self._finish_reason()}
         return self._heading("chat.completion") | {"choices": [choice], "usage": self._tokens()}

@@ -48,6 +48,7 @@ class _Message(Struct, gc=False):
     refusal: Raw = ABSENT
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
+    function_call: Raw = ABSENT
 
 
 def read_fields(fields: dict[str, Raw]) -> Asked:
@@ -66,9 +67,7 @@ def read_fields(fields: dict[str, Raw]) -> Asked:
     return Asked(
         common=body,
         items=messages,
-        tools=read_tools(
-            fields.get("tools", ABSENT), adds_search=is_given(body.web_search_options)
-        ),
+        tools=read_tools(fields.get("tools", ABSENT), search_options=body.web_search_options),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         effort=body.reasoning_effort,
         format=body.response_format,
@@ -77,11 +76,12 @@ def read_fields(fields: dict[str, Raw]) -> Asked:
     )
 
 
-def read_steps(items: list[Raw], start: int, client: Client, memory: Memory) -> list[Step]:
-    """Translate the last messages of a history. They begin a step, at the position `start`."""
+def read_steps(items: list[Raw], known: list[Step], client: Client, memory: Memory) -> list[Step]:
+    """Translate the last messages of a history. They begin the step after the `known` ones."""
+    start = sum([step.count for step in known])
     messages = [decode(item, _Message, f"messages[{at}]") for at, item in enumerate(items, start)]
     next_results = _next_results(messages)
-    builders = [StepBuilder(client, is_first=start == 0)]
+    builders = [StepBuilder(client, is_first=not known)]
     for offset, message in enumerate(messages):
         step = builders[-1]
         if message.role == "assistant" and (step.items or step.is_answer_over):
@@ -95,9 +95,13 @@ def read_steps(items: list[Raw], start: int, client: Client, memory: Memory) -> 
             _add(step, message)
         except ApiError as error:
             raise ApiError(400, f"messages[{start + offset}]: {error.message}") from None
+    steps: list[Step] = []
+    memory.follow(known)
     for step in builders:
         step.answer = memory.restore(step.answer)
-    return [step.build() for step in builders]
+        steps.append(step.build(steps or known))
+        memory.follow(steps[-1:])
+    return steps
 
 
 def _next_results(messages: list[_Message]) -> list[str]:
@@ -115,6 +119,8 @@ def _add(step: StepBuilder, message: _Message) -> None:
     if message.role == "tool":
         step.add_result(message.tool_call_id or "", message.content)
     elif message.role == "assistant":
+        if is_given(message.function_call):
+            raise ApiError(400, "`function_call` cannot be used with this model: use `tool_calls`")
         step.add_answer(message.content if is_given(message.content) else message.refusal)
         for call in message.tool_calls or ():
             called = call.function or call.custom

@@ -30,9 +30,9 @@ from shunt_trio.inbound.relayed_responses import is_relayed, relayed
 from shunt_trio.upstream.call import MESSAGES
 from shunt_trio.upstream.credentials import API_VERSION
 from shunt_trio.wire import rawjson
-from shunt_trio.wire.clients import CLIENTS, OTHER, Client
+from shunt_trio.wire.clients import CLIENTS, CODEX, OTHER, Client
 from shunt_trio.wire.headers import CREDENTIALS, JSON, Headers, bare_credential, find
-from shunt_trio.wire.hints import COMPACTION, Hints, digest
+from shunt_trio.wire.hints import COMPACTION, Hints
 from shunt_trio.wire.message import Block, string
 from shunt_trio.wire.parse_cache import ParseCache, count_known, split_after
 from shunt_trio.wire.request import Buffer, Request, read_object
@@ -57,7 +57,7 @@ class _Door(Protocol):
         self,
         history_field: str,
         read_fields: Callable[[dict[str, Raw]], Asked],
-        read_steps: Callable[[list[Raw], int, Client, Memory], list[Step]],
+        read_steps: Callable[[list[Raw], list[Step], Client, Memory], list[Step]],
         new_writer: Callable[[Asked, Memory, str], AnswerWriter],
     ) -> None:
         self._history_field = history_field
@@ -71,18 +71,19 @@ class _Door(Protocol):
         headers = headers_to_send(head.headers)
         client = next((c for c in CLIENTS if find(head.headers, c.session_header)), OTHER)
         hints = Hints.read(headers).of_client(client, head.headers)
-        conversation = _conversation(hints, head.headers)
+        caller = head.caller(config)
+        conversation = (caller, hints.session, hints.agent)
         kept = self._histories.get(conversation) or _Kept([])
         known, fields, body = self._without_known_steps(body, kept.steps)
         if self._is_relayed(fields, config):
-            return relayed(
-                head, (Request.parse(body) if known else Request(fields, body)).checked()
-            )
+            whole = Request.parse(body) if known else Request(fields, body).checked()
+            return relayed(head, whole, config)
 
         require_utf8(fields)
-        asked, memory = self._read_fields(fields), Memory(self._answers, conversation)
-        start = sum([step.count for step in known])
-        steps = known + self._read_steps(asked.items, start, client, memory)
+        asked = self._read_fields(fields)
+        asked.goes_on_after_pause = bool(find(head.headers, CODEX.metadata_header))
+        memory = Memory(self._answers, conversation, has_session=bool(hints.session))
+        steps = known + self._read_steps(asked.items, known, client, memory)
         system = _system(asked, steps[0])
         modes = (step.is_planning for step in reversed(steps) if step.is_planning is not None)
         request_class = hints.class_of(_first_text(system))
@@ -95,9 +96,10 @@ class _Door(Protocol):
         )
 
         translated = _messages_body(asked, system, steps, hints)
-        request = parsed.parse((hints.session, hints.agent), translated).as_translated()
+        request = parsed.parse(conversation, translated).as_translated()
         advice = "" if find(headers, b"x-api-key") else _advice_on_keys(request.model, config)
-        return Arrival(request, hints, headers, MESSAGES, self._new_writer(asked, memory, advice))
+        writer = self._new_writer(asked, memory, advice)
+        return Arrival(request, hints, headers, MESSAGES, writer, caller=caller)
 
     def _is_relayed(self, fields: dict[str, Raw], config: Config) -> bool:
         return False
@@ -154,11 +156,6 @@ def headers_to_send(headers: Headers) -> Headers:
     keys = [(b"x-api-key", key) for key in credentials if key.startswith(ANTHROPIC_KEY_PREFIX)]
     names = [pair for pair in headers if pair[0] == b"user-agent"]
     return [JSON, API_VERSION, *names[:1], *keys[:1]]
-
-
-def _conversation(hints: Hints, headers: Headers) -> Hashable:
-    """Return whose history this is. Without a session, each credential has one."""
-    return hints.session or digest(find(headers, b"authorization")), hints.agent
 
 
 def _system(asked: Asked, opening: Step) -> list[Raw]:

@@ -9,6 +9,9 @@ prompt cache and Claude's bound thinking both depend on that.
 |---|---|
 | A call without a result | A result is added, which says that there was none |
 | A result without a call, or a second result | The result becomes text |
+| A search that will get no result | A result is added, which says that it failed |
+| A search's result without the search | The result is left out |
+| An image in a failed result | The image follows the results |
 | Other content before or between results | The results go first |
 | Text between a call and its result | The text goes before the calls |
 | Two calls with one id | The later one gets a new id |
@@ -36,6 +39,8 @@ from shunt_trio.wire.response import ApiError
 _MARKER = b',"cache_control":{"type":"ephemeral"}'
 _CONTINUE = {"type": "text", "text": "Continue."}
 _NO_RESULT = "The call was interrupted, and has no result."
+_SEARCH_FAILED = {"type": "web_search_tool_result_error", "error_code": "unavailable"}
+_SEARCH, _SEARCH_RESULT = "server_tool_use", "web_search_tool_result"
 _BYTES_A_STEP = 600  # in memory, beside its text
 _runs_a_search = re.compile(rb"\b(?:rg|grep)\b").search
 
@@ -49,6 +54,7 @@ class Step(Struct, frozen=True):
     system: list[Raw]  # only the first step has these blocks
     is_planning: bool | None  # None if the step does not change the mode
     folder: str  # of the project, if this is the first step and it names one
+    open_searches: list[str]  # the ids of those whose results open the next answer
     size: int  # in memory
 
 
@@ -101,9 +107,13 @@ class StepBuilder:
         call = self._unanswered[call_id].popleft()
         result: Object = {"type": "tool_result", "tool_use_id": call["id"]}
         first_text = blocks[0].get("text") if blocks else None
+        has_failed = first_text and self._has_failed(call, first_text)
+        if has_failed:  # Claude takes only text in a failed result.
+            self._said += [block for block in blocks if block["type"] != "text"]
+            blocks = [block for block in blocks if block["type"] == "text"]
         if blocks:
             result["content"] = first_text if first_text and len(blocks) == 1 else blocks
-        if first_text and self._has_failed(call, first_text):
+        if has_failed:
             result["is_error"] = True
         else:
             self._last_success = result
@@ -145,9 +155,16 @@ class StepBuilder:
             elif self._client.leaves_plan_mode(text):
                 self._is_planning = False
 
-    def build(self) -> Step:
-        """Return the step. It holds copies, so keeping it does not keep the request's body."""
-        answer = self.answer
+    def build(self, earlier: list[Step]) -> Step:
+        """Return the step that follows the `earlier` ones, of which only the last matters.
+
+        The step holds copies, so keeping it does not keep the request's body.
+        """
+        answer, open_searches = _with_paired_searches(
+            self.answer,
+            earlier[-1].open_searches if earlier else [],
+            may_stay_open=bool(self._unanswered) and not self._said,
+        )
         while answer and answer[-1]["type"] in THINKING:
             answer.pop()
         missing = [
@@ -165,7 +182,41 @@ class StepBuilder:
         found = self._client.folder.search(text) if self._is_first else None
         folder = string(Raw(b'"%b"' % found[1])) if found else ""
         size = _BYTES_A_STEP + len(text) + sum(map(len, messages + system))
-        return Step(text, len(self.items), messages, system, self._is_planning, folder, size)
+        count, is_planning = len(self.items), self._is_planning
+        return Step(text, count, messages, system, is_planning, folder, open_searches, size)
+
+
+def _with_paired_searches(
+    answer: list[Object], inherited: list[str], *, may_stay_open: bool
+) -> tuple[list[Object], list[str]]:
+    """Return an answer whose searches and results match, and the searches that it leaves open.
+
+    Claude puts off a search that it asks for beside a tool of the client's, and opens its next
+    answer with the result. Until then the user's message may hold nothing but tool results.
+    `inherited` are the searches that the answer before this one has left open.
+    """
+    if not inherited and not any(b["type"] in (_SEARCH, _SEARCH_RESULT) for b in answer):
+        return answer, []
+    found = {str(block.get("tool_use_id")) for block in answer if block["type"] == _SEARCH_RESULT}
+    paired = [_failed_search(id) for id in inherited if id not in found]
+    asked, left_open = set(inherited), []
+    for block in answer:
+        if block["type"] == _SEARCH_RESULT and str(block.get("tool_use_id")) not in asked:
+            continue
+        paired.append(block)
+        if block["type"] != _SEARCH:
+            continue
+        id = str(block.get("id"))
+        asked.add(id)
+        if id not in found and may_stay_open:
+            left_open.append(id)
+        elif id not in found:
+            paired.append(_failed_search(id))
+    return paired, left_open
+
+
+def _failed_search(id: str) -> Object:
+    return {"type": _SEARCH_RESULT, "tool_use_id": id, "content": _SEARCH_FAILED}
 
 
 def _as_blocks(content: Raw | list[Object]) -> list[Object]:

@@ -31,6 +31,7 @@ class Format(Struct):
     """The form that the answer must have. Chat Completions nests the schema one level deeper."""
 
     type: str = "text"
+    description: str | None = None
     schema: Raw = ABSENT
     json_schema: "Format | None" = None
 
@@ -60,6 +61,7 @@ class Asked(Struct, kw_only=True):
     wants_reasoning: bool = False
     stop: list[str] = []
     wants_usage: bool = False  # in a last chunk of a Chat Completions stream
+    goes_on_after_pause: bool = False  # The client asks again if an answer says that it has paused.
 
     def format_instructions(self) -> Raw:
         """Return the text that asks for JSON without a schema, which Messages has no field for."""
@@ -122,7 +124,10 @@ def _format(format: Format | None) -> Object | None:
         return None
     if format.type != "json_schema":
         raise unsupported("an output format of the type", format.type)
-    schema = decode((format.json_schema or format).schema, dict[str, Any], "the output's schema")
+    details = format.json_schema or format
+    schema = decode(details.schema, dict[str, Any], "the output's schema")
+    if details.description:  # Messages has no place for this but the schema itself.
+        schema["description"] = f"{details.description} {schema.get('description', '')}".strip()
     try:
         return {"type": "json_schema", "schema": _for_an_answer(schema)}
     except RecursionError:

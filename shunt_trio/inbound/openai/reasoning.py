@@ -4,10 +4,12 @@ These are signed thinking, and the calls and results of a web search. A Response
 them itself; see `inbound/carried.py`.
 """
 
-from collections.abc import Hashable
+import hashlib
+from collections.abc import Hashable, Sequence
 
 from shunt_trio.inbound.carried import VISIBLE
 from shunt_trio.inbound.openai.content import Object
+from shunt_trio.inbound.openai.history import Step
 from shunt_trio.inbound.openai.store import Store
 from shunt_trio.wire.rawjson import encode, view
 
@@ -17,14 +19,30 @@ MAX_REMEMBERED_BYTES = 32 << 20
 class Memory:
     """The answers of one Chat Completions conversation that had such blocks and called tools."""
 
-    def __init__(self, store: Store[bytes], conversation: Hashable) -> None:
+    def __init__(self, store: Store[bytes], conversation: Hashable, *, has_session: bool) -> None:
         self._store = store
         self._conversation = conversation
+        self._past = None if has_session else hashlib.sha256()
+
+    def follow(self, steps: Sequence[Step]) -> None:
+        """Take note of the steps that come before the next answer to be restored or kept.
+
+        Some models number their calls in the same way in every conversation. So without a session,
+        only its history tells one conversation of a caller from another.
+        """
+        if self._past is None:
+            return
+        for step in steps:
+            for message in step.messages:
+                self._past.update(message)
 
     def keep(self, blocks: list[Object]) -> None:
         """Remember a whole answer, unless the client will send all of it back anyway."""
         key = self._key(blocks)
-        if key and any(block["type"] not in VISIBLE for block in blocks):
+        if not key:
+            return
+        # An older answer with the same key must not pass for this one.
+        if any(block["type"] not in VISIBLE for block in blocks) or self._store.get(key):
             outline = [{"type": "tool_use"} if b["type"] == "tool_use" else b for b in blocks]
             data = encode(outline)
             self._store.put(key, data, len(data))
@@ -50,4 +68,4 @@ class Memory:
             return None
         texts = view(encode([b["text"] for b in blocks if b["type"] == "text"]), list[str]) or []
         words = "".join("".join(texts).split())
-        return self._conversation, ids, hash(words)
+        return self._conversation, self._past and self._past.digest(), ids, hash(words)

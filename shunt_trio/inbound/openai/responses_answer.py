@@ -5,7 +5,7 @@ Neighbouring text blocks, which Claude makes around each citation, become one me
 """
 
 from shunt_trio.inbound.carried import to_carry
-from shunt_trio.inbound.openai.answer import CUT_SHORT, AnswerWriter, Block
+from shunt_trio.inbound.openai.answer import CUT_SHORT, PAUSED, AnswerWriter, Block, cited_pages
 from shunt_trio.inbound.openai.content import Object
 from shunt_trio.inbound.openai.options import Asked
 from shunt_trio.inbound.openai.reasoning import Memory
@@ -16,7 +16,6 @@ from shunt_trio.wire import sse
 from shunt_trio.wire.rawjson import encode
 from shunt_trio.wire.response import ApiError
 
-_PAUSED = "pause_turn"  # Claude has stopped in a long run of searches, and wants to go on
 _INCOMPLETE: dict[str | None, str] = {
     **dict.fromkeys(CUT_SHORT, "max_output_tokens"),
     StopReason.REFUSAL: "content_filter",
@@ -28,6 +27,9 @@ class ResponsesWriter(AnswerWriter):
 
     def __init__(self, asked: Asked, memory: Memory, advice_on_keys: str) -> None:
         super().__init__(asked, memory, advice_on_keys)
+        self._incomplete = _INCOMPLETE
+        if not asked.goes_on_after_pause:
+            self._incomplete = _INCOMPLETE | {PAUSED: "max_output_tokens"}
         self._sequence = 0
         self._output: list[Object] = []  # the items that are done
         self._item: Object = {}  # the one that is open
@@ -126,7 +128,8 @@ class ResponsesWriter(AnswerWriter):
             return
         blocks, self._texts = self._texts, []
         text = "".join([block.text for block in blocks])
-        part = {"type": "output_text", "text": text, "annotations": _annotations(blocks)}
+        annotations = [{"type": "url_citation", **page} for page in cited_pages(blocks)]
+        part = {"type": "output_text", "text": text, "annotations": annotations}
         self._emit_in_item("response.output_text.done", content_index=0, text=text, logprobs=())
         self._emit_in_item("response.content_part.done", content_index=0, part=part)
         self._close(status=status, content=[part])
@@ -145,7 +148,7 @@ class ResponsesWriter(AnswerWriter):
         self._close(encrypted_content=to_carry(blocks))
 
     def _end_answer(self) -> None:
-        status = "incomplete" if self._stop_reason in _INCOMPLETE else "completed"
+        status = "incomplete" if self._stop_reason in self._incomplete else "completed"
         self._close_message(status)
         if self._stop_reason != StopReason.TOOL_USE:
             # Claude refuses a history in which the user speaks after a search that has no result.
@@ -164,7 +167,7 @@ class ResponsesWriter(AnswerWriter):
         self._emit("response.failed", response=response)
 
     def _document(self) -> Object:
-        reason, usage = _INCOMPLETE.get(self._stop_reason), self._usage
+        reason, usage = self._incomplete.get(self._stop_reason), self._usage
         response = self._response("incomplete" if reason else "completed")
         response["incomplete_details"] = {"reason": reason} if reason else None
         response["usage"] = {
@@ -177,7 +180,7 @@ class ResponsesWriter(AnswerWriter):
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": usage.prompt + usage.output,
         }
-        if self._stop_reason == _PAUSED:
+        if self._stop_reason == PAUSED:
             response["end_turn"] = False  # Codex CLI then asks again
         return response
 
@@ -195,17 +198,3 @@ class ResponsesWriter(AnswerWriter):
             "tools": [],
             "store": False,
         }
-
-
-def _annotations(blocks: list[Block]) -> list[Object]:
-    """Return the web pages that the blocks of one message cite, each with the text it backs."""
-    annotations, start = [], 0
-    for block in blocks:
-        span = {"start_index": start, "end_index": start + len(block.text)}
-        annotations += [
-            {"type": "url_citation", "url": cited["url"], "title": cited.get("title") or "", **span}
-            for cited in block.citations
-            if "url" in cited
-        ]
-        start = span["end_index"]
-    return annotations

@@ -85,10 +85,11 @@ def read_fields(fields: dict[str, Raw]) -> Asked:
     )
 
 
-def read_steps(items: list[Raw], start: int, client: Client, memory: Memory) -> list[Step]:
-    """Translate the last items of a history. They begin a step, at the position `start`."""
+def read_steps(items: list[Raw], known: list[Step], client: Client, memory: Memory) -> list[Step]:
+    """Translate the last items of a history. They begin the step after the `known` ones."""
+    start = sum([step.count for step in known])
     steps: list[Step] = []
-    step = StepBuilder(client, is_first=start == 0)
+    step = StepBuilder(client, is_first=not known)
     for position, original in enumerate(items, start):
         item = decode(original, _Item, f"input[{position}]")
         own_id = _own_item(item.id or "")
@@ -96,14 +97,14 @@ def read_steps(items: list[Raw], start: int, client: Client, memory: Memory) -> 
         # After a stream was cut, one answer follows another with nothing between them.
         opens_answer = own_id and own_id[1] == "0" and step.items
         if is_from_model and (step.is_answer_over or opens_answer):
-            steps.append(step.build())
+            steps.append(step.build(steps or known))
             step = StepBuilder(client, is_first=False)
         step.items.append(original)
         try:
             _add(step, item, is_own=bool(own_id))
         except ApiError as error:
             raise ApiError(400, f"input[{position}]: {error.message}") from None
-    return [*steps, step.build()]
+    return [*steps, step.build(steps or known)]
 
 
 def _add(step: StepBuilder, item: _Item, *, is_own: bool) -> None:

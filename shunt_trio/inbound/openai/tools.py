@@ -34,6 +34,15 @@ class _Grammar(Struct):
 
 class _Filters(Struct):
     allowed_domains: list[str] | None = None
+    blocked_domains: list[str] | None = None
+
+
+class _Place(Struct):
+    city: str | None = None
+    region: str | None = None
+    country: str | None = None
+    timezone: str | None = None
+    approximate: "_Place | None" = None  # Chat Completions nests it
 
 
 class _Offer(Struct):
@@ -49,7 +58,7 @@ class _Offer(Struct):
     custom: "_Offer | None" = None
     tools: "list[_Offer]" = []
     filters: _Filters | None = None
-    user_location: dict[str, str | None] | None = None
+    user_location: _Place | None = None
 
     @property
     def details(self) -> "_Offer":
@@ -90,18 +99,26 @@ def free_form_text(arguments: str) -> str:
     return call.input if call else arguments
 
 
-def read_tools(offered: Raw, *, adds_search: bool = False) -> Tools:
-    """Translate a request's `tools`. They seldom change, so the latest results are kept."""
+def read_tools(offered: Raw, *, search_options: Raw = ABSENT) -> Tools:
+    """Translate a request's `tools`. They seldom change, so the latest results are kept.
+
+    Chat Completions asks for a web search apart from its tools, by giving `search_options`.
+    """
+    search = bytes(search_options) if is_given(search_options) else b""
     text = bytes(offered) if is_given(offered) else b"[]"
-    translate = _translate if len(text) <= _MAX_CACHED_BYTES else _translate.__wrapped__
-    return translate(text, adds_search)
+    translate = (
+        _translate if len(text) + len(search) <= _MAX_CACHED_BYTES else _translate.__wrapped__
+    )
+    return translate(text, search)
 
 
 @lru_cache(maxsize=16)
-def _translate(text: bytes, adds_search: bool) -> Tools:
+def _translate(text: bytes, search_options: bytes) -> Tools:
     definitions: dict[str, Object] = {}
     by_name: dict[str, ClientTool] = {}
-    search = WEB_SEARCH if adds_search else None
+    search = None
+    if search_options:
+        search = _web_search(decode(search_options, _Offer, "web_search_options"))
     for offer in decode(text, list[_Offer], "tools"):
         if offer.type.startswith("web_search"):
             search = _web_search(offer)
@@ -149,10 +166,17 @@ def _free_form(tool: _Offer) -> Object:
 
 
 def _web_search(offer: _Offer) -> Object:
-    domains = offer.filters and offer.filters.allowed_domains
-    place = present(**offer.user_location or {})
-    place = place if place.keys() - {"type"} else {}
-    return present(**WEB_SEARCH, allowed_domains=domains or None, user_location=place or None)
+    filters, given = offer.filters or _Filters(), offer.user_location or _Place()
+    given = given.approximate or given
+    place = present(
+        city=given.city, region=given.region, country=given.country, timezone=given.timezone
+    )
+    return present(
+        **WEB_SEARCH,
+        allowed_domains=filters.allowed_domains or None,
+        blocked_domains=filters.blocked_domains or None,
+        user_location={"type": "approximate", **place} if place else None,
+    )
 
 
 def tool_choice(choice: Raw, tools: Tools, *, is_parallel: bool | None) -> Object | None:

@@ -79,7 +79,7 @@ class SocketClient:
         address = upstream.base_url + request.path
         identifying = [pair for pair in headers if pair[0].startswith(_IDENTIFYING)]
         job = _Job(
-            key=Key(call.conversation, upstream.name),
+            key=Key(call.owner, call.conversation, upstream.name),
             upstream=upstream,
             address=address,
             headers=headers,

@@ -21,6 +21,7 @@ MAX_AGE_SECONDS = 50 * 60
 class Key(NamedTuple):
     """Whose socket it is. A conversation has at most one at each upstream."""
 
+    owner: bytes
     conversation: bytes
     upstream: str
 

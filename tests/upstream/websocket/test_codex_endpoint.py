@@ -97,3 +97,16 @@ async def test_a_request_that_a_socket_would_change_goes_over_http_as_it_came(
         assert (await post(rig, [PROMPT], **fields)).status == 200
         assert rig.api.hows == ["http"]
         assert rig.api.asked[0].body.items() >= fields.items()
+
+
+async def test_callers_with_the_same_session_id_never_share_a_socket(autojump_clock):
+    async with running() as rig:
+        items = [PROMPT]
+        for key in "one", "another":
+            body = {"model": "gpt-test", "input": items, "store": False}
+            body["include"] = ["reasoning.encrypted_content"]
+            received = await rig.shunt.request("POST", "/v1/responses", body, {"x-api-key": key})
+            output = output_of(received, stream=False)
+            result = {"type": "function_call_output", "call_id": output[-1]["call_id"]}
+            items += [*map(as_input, output), result | {"output": "ok"}]
+        assert rig.api.hows == ["whole", "whole"]

@@ -105,6 +105,7 @@ def _explanation(found: Finding, entry: TimelineEntry | None) -> str:
 
 
 def _model_changed(found: Finding, entry: TimelineEntry | None) -> str:
+    """Return the sentences for a miss after a change of model, with the reason for it."""
     before, after = tier_names(found.before, found.after)
     sentences = [f"Moved from {before} to {after}."]
     if entry and (entry.failures or not found.detour):
@@ -119,6 +120,7 @@ def _model_changed(found: Finding, entry: TimelineEntry | None) -> str:
 
 
 def _account_changed(found: Finding, entry: TimelineEntry | None) -> str:
+    """Return the sentences for a miss after a change of upstream, key or login."""
     before, after = printable(found.before), printable(found.after)
     if found.switch is Switch.CLIENT_CREDENTIAL:
         return "The client sent another key or login, which has a cache of its own."
@@ -134,6 +136,7 @@ def _account_changed(found: Finding, entry: TimelineEntry | None) -> str:
 
 
 def _expired(found: Finding) -> str:
+    """Return the sentences for a cache that expired, with why keep-warm did not prevent it."""
     verb = "expired" if found.is_life_known else "had probably expired"
     expired = f"The cache {verb} in a pause of {_length(found.pause_seconds)}."
     if found.not_kept is NotKept.HORIZON and found.kept_seconds:
@@ -157,7 +160,7 @@ def _tool_names(tools: ToolChanges) -> tuple[str, ...]:
 
 
 def _listed(items: list[str]) -> str:
-    """Return "a, b and c"."""
+    """Join `items` as "a, b and c"."""
     return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
 
 

@@ -31,7 +31,7 @@ class UsageReport(Struct, omit_defaults=True):
 
 
 def read_usage(store: Store, config: Config, since: float, by: Grouping) -> UsageReport:
-    """Return what was used from Unix time `since` on. It blocks."""
+    """Return what was used from the Unix time `since` on. It blocks on the database."""
     with store.reading():
         used = queries.period_use(store, config, since, by)
     report = UsageReport(used.rows, used.total, list(_notes(used, by)))
@@ -67,6 +67,7 @@ def _rows_by_cause(breakdown: Breakdown) -> list[Use]:
 
 
 def _notes(used: PeriodUse, by: Grouping) -> Iterator[str]:
+    """Yield the sentences that go under the table."""
     total = used.total
     if total.subscription:
         yield spending.AT_LIST_PRICES
@@ -91,6 +92,7 @@ def usage_lines(report: UsageReport, by: Grouping) -> Iterator[str]:
 
 
 def _table(report: UsageReport, by: Grouping) -> Iterator[str]:
+    """Return the lines of the table for any grouping but by cause."""
     rows = [*report.rows, report.total]
     columns = [
         [by, *(row.key or "(none)" for row in rows)],
@@ -108,6 +110,7 @@ def _table(report: UsageReport, by: Grouping) -> Iterator[str]:
 
 
 def _table_by_cause(report: UsageReport) -> Iterator[str]:
+    """Return the lines of the table by cause, which gives each amount's share too."""
     labels = [_cause_label(row) for row in report.rows]
     columns, rows = [["cause", *labels, "total"]], [*report.rows, report.total]
     amounts = {

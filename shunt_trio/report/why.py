@@ -157,6 +157,7 @@ def _matches(question: Question, sessions: Sessions, in_use: Sessions) -> list[b
 
 
 def _notes(used: queries.SessionUse) -> Iterator[str]:
+    """Yield the sentences that say what the session's figures leave out or estimate."""
     use = used.use
     if use.subscription:
         yield spending.AT_LIST_PRICES
@@ -169,6 +170,7 @@ def _notes(used: queries.SessionUse) -> Iterator[str]:
 
 
 def _turn(entry: TimelineEntry, private: Private) -> WhyTurn:
+    """Return a ledger's entry as the report lists it, with the details in `private` added."""
     miss = None
     if entry.miss:
         detail = entry.miss.detail
@@ -234,6 +236,7 @@ def _spend(why: Why) -> str:
 
 
 def _extra(miss: WhyMiss) -> str:
+    """Return what a miss cost: in dollars, or in tokens if it has no price."""
     return counted(miss.tokens, "token") if miss.dollars is None else f"+{dollars(miss.dollars)}"
 
 

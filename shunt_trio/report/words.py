@@ -304,6 +304,7 @@ def _staying(stay: Stay) -> Reason:
 
 
 def _cause(failure: FailedAttempt) -> str:
+    """Return a failed attempt's status in words, such as "rate limit"."""
     return _STATUSES.get(failure.status, f"error {failure.status}")
 
 
@@ -331,7 +332,7 @@ def spent(amount: float, unpriced_turns: int) -> str:
 
 
 def estimated_saving(totals: Totals) -> float | None:
-    """The share of the baseline that routing saved, with keep-warm's refreshes left out of both.
+    """Return the share of the baseline that routing saved, leaving keep-warm out of both.
 
     There is none for a sum that is partly priced, or that a subscription had a part in.
     """

@@ -8,7 +8,7 @@ from shunt_trio.upstream.plan.files import LoginFile, names_in
 
 
 def accounts_of(upstream: Upstream) -> tuple[Account, ...]:
-    """The upstream's keys, or the logins that the config lists, or else all that have been saved.
+    """Return an upstream's keys, or the logins that the config lists, or all saved logins.
 
     A login that the config does not list counts as disabled while it is signed out.
     """

@@ -48,21 +48,24 @@ class _Failed(Struct):
 
 
 class Api:
-    """Anthropic's Messages API. The other APIs are subclasses that say how they differ."""
+    """Prepares requests and reads answers in Anthropic's Messages API. Subclasses do other APIs."""
 
     is_turn = True  # A model answers the request, and its tokens are paid for.
     relays_errors_verbatim = False
     estimate_tokens: Callable[[Request], int] | None = staticmethod(estimate_tokens)
 
     async def stand_in(self, reply: Reply) -> None:
-        """Answer in the backend's place, where the gateway can. This is the last step."""
+        """Put the gateway's own answer in `reply`, if this API can do without the backend's.
+
+        This is the last step of an attempt. Only the counting of tokens makes use of it.
+        """
 
     def is_offered_by(self, backend: Backend) -> bool:
-        """Whether it is worth sending the request to `backend` at all."""
+        """Return whether `backend` has this API, so that the request is worth sending."""
         return True
 
     def prepare(self, call: Call, backend: Backend) -> Outbound:
-        """The request as `backend` is to get it. Raises `ApiError` if it has no such form."""
+        """Return the request in the form that `backend` takes. Raises `ApiError` if it has none."""
         request, is_ours = call.request, call.caller is Caller.ROUTER
         if is_ours and backend.catalog and not backend.catalog.structured_output:
             request = with_schema_as_prose(request)
@@ -97,6 +100,7 @@ class Api:
     async def _receive_whole(
         self, incoming: Incoming, stamper: Stamper | None, attempt: Attempt, reply: Reply
     ) -> None:
+        """Read an unstreamed answer into `reply`, or the error that it turns out to be."""
         call, backend = reply.call, reply.backend
         body = await incoming.read_all(call.idle_seconds, call.max_bytes)
         is_json = _is_plain(incoming.headers, JSON) and (body or self.is_turn)
@@ -121,15 +125,21 @@ class Api:
 
 
 class _OtherApi(Api):
+    """A path of Anthropic's API at which no model answers, so that there is no usage."""
+
     is_turn = False
     estimate_tokens = None
 
 
 class _CountingApi(_OtherApi):
+    """Anthropic's endpoint for counting tokens."""
+
     def is_offered_by(self, backend: Backend) -> bool:
+        """Return whether the backend speaks Messages. No other kind can count tokens."""
         return backend.upstream.kind == "anthropic"
 
     async def stand_in(self, reply: Reply) -> None:
+        """Answer with an estimate of the tokens, if the backend cannot count them."""
         is_unsupported = reply.failure and reply.failure.is_unsupported
         if is_unsupported or not self.is_offered_by(reply.backend):
             request = reply.call.request
@@ -138,15 +148,21 @@ class _CountingApi(_OtherApi):
 
 
 class _ResentApi(Api):
+    """Messages, for a request that has been prepared for its backend once already."""
+
     def prepare(self, call: Call, backend: Backend) -> Outbound:
+        """Return the call's request and headers unchanged."""
         return Outbound(call.path, call.headers, call.request.parts())
 
 
 class _ResponsesApi(Api):
+    """OpenAI's Responses API, relayed without translation."""
+
     relays_errors_verbatim = True
     estimate_tokens = staticmethod(estimate_responses_tokens)
 
     def prepare(self, call: Call, backend: Backend) -> Outbound:
+        """Return the request with the backend's model id, and without the client's credential."""
         request = call.request
         if request.model != backend.model:
             request = request.replace(model=backend.model)
@@ -155,6 +171,7 @@ class _ResponsesApi(Api):
     async def receive(
         self, incoming: Incoming, sent: Outbound, attempt: Attempt, reply: Reply
     ) -> None:
+        """Fill `reply` in from a 2xx response, whose body is passed on as it came."""
         call, headers = reply.call, incoming.headers
         if _is_plain(headers, EVENT_STREAM):
             reply.response = Response(incoming.status, headers, b"")
@@ -174,13 +191,18 @@ class _ResponsesApi(Api):
 
 
 class _OtherResponsesApi(_ResponsesApi):
+    """A path under `/responses/` at which no model answers."""
+
     is_turn = False
     estimate_tokens = None  # type: ignore[assignment]
 
     async def receive(
         self, incoming: Incoming, sent: Outbound, attempt: Attempt, reply: Reply
     ) -> None:
-        """A stored response shows the usage of the turn that made it, which is not billed again."""
+        """Read the whole response into `reply`, and count no usage.
+
+        A stored response shows the usage of the turn that made it, which is not billed again.
+        """
         body = await incoming.read_all(reply.call.idle_seconds, reply.call.max_bytes)
         reply.response = Response(incoming.status, incoming.headers, body)
 
@@ -196,9 +218,14 @@ RESENT_API = _ResentApi()
 async def _translate(
     incoming: Incoming, translator: Translator, attempt: Attempt, reply: Reply
 ) -> None:
-    """The upstream always streams. For a caller that does not, the events are put together."""
+    """Fill `reply` in from another protocol's stream, translated into Messages.
+
+    The upstream always streams. For a caller that does not, the events are assembled into a
+    message.
+    """
     call = reply.call
-    events = reply.events = Events(incoming, translator, Monitor(None), call, reply.backend)
+    events = Events(incoming, translator, Monitor(None), call, reply.backend)
+    reply.events = events
     reply.response = Response(200, _STREAM_HEADERS, b"")
     if attempt.has_alternative:
         reply.failure = await events.read_opening()
@@ -219,14 +246,17 @@ async def _translate(
 
 
 def _is_plain(headers: Headers, content_type: tuple[bytes, bytes]) -> bool:
-    """Whether the body has this type, and is not compressed. We ask for no compression."""
+    """Return whether a response has this content type, and is not compressed."""
     name, wanted = content_type
     is_encoded = find(headers, b"content-encoding").lower() not in (b"", b"identity")
     return not is_encoded and find(headers, name).partition(b";")[0].strip().lower() == wanted
 
 
 def _whole_json(body: bytes) -> bytes:
-    """`body`, if it is complete JSON. Where only a closed connection ends it, that shows a cut."""
+    """Return `body` with any lone surrogates mended. Raises `Cut` if it is not complete JSON.
+
+    Where only a closed connection ends a body, nothing else shows that it was cut.
+    """
     if view(body, Raw) is None:
         body = mend_surrogates(body)
         if view(body, Raw) is None:

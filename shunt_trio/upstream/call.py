@@ -1,4 +1,8 @@
-"""What is asked of a model, one attempt at it, and the fact that such an attempt leaves."""
+"""The types that describe a call to a model.
+
+A `Call` is what is asked, and an `Attempt` is where to send it this time. `Outbound` is the request
+as that backend gets it, and `Attempted` records how the attempt went.
+"""
 
 import math
 from collections.abc import Callable
@@ -75,7 +79,7 @@ class Call(Struct, frozen=True):
 
 
 class Attempt(Struct, frozen=True):
-    """Where to send a call, this once."""
+    """The backend and the account to which a call is sent on one try."""
 
     backend: Backend
     account: Account | None = None  # None for the caller's own credential, or for no credential
@@ -96,7 +100,7 @@ class Outbound(Struct, frozen=True):
 
 
 class Attempted(Fact):
-    """How one attempt went."""
+    """The record of a finished attempt: where it went, what it used, and how it ended."""
 
     backend: Backend
     account: Account | None
@@ -152,7 +156,10 @@ _ONE_AT_A_TIME = trio.CapacityLimiter(1)
 
 
 async def by_size(size: int, work: Callable[[], T]) -> T:
-    """Do pure work on a body of `size` bytes where it will not hold up other streams."""
+    """Return the result of `work`, run in a thread if its input of `size` bytes is large.
+
+    So a large body does not hold up other streams. `work` must not touch trio or shared state.
+    """
     if size <= INLINE_BYTES:
         return work()
     return await trio.to_thread.run_sync(work, limiter=_ONE_AT_A_TIME)

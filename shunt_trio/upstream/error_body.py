@@ -31,7 +31,7 @@ _CAUSE_PATHS = (
 
 
 def member_at(value: Any, path: _Path) -> Any:
-    """The value at `path` in nested JSON objects, or None if there is none."""
+    """Return the value at `path` in nested JSON objects, or None if there is none."""
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value
@@ -81,11 +81,11 @@ class ErrorBody:
         return [str(code) for code in said if isinstance(code, str | int)]
 
     def detail(self, name: str) -> object:
-        """A member that stands beside the message, such as `param`."""
+        """Return the member `name` beside the error's message, such as `param`, or None."""
         return next(filter(None, (self.at((*path, name)) for path in _ERROR_PATHS)), None)
 
     def at(self, path: _Path) -> object:
-        """The value at `path`, or None."""
+        """Return the value at `path`, or None."""
         return member_at(self._document, path)
 
     def _text_at(self, path: _Path) -> str:
@@ -94,5 +94,5 @@ class ErrorBody:
 
 
 def _in_words(value: object) -> str:
-    """The message in a value that is text, or is another whole error."""
+    """Return the message in a value that is text, or is another whole error."""
     return ErrorBody(value.encode() if isinstance(value, str) else encode(value)).message

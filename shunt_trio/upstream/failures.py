@@ -55,7 +55,7 @@ class Kind(StrEnum):
 
 
 class Concern(Enum):
-    """The most that a failure says anything about."""
+    """How far a failure reaches: which other requests are likely to fail in the same way."""
 
     REQUEST = auto()
     CONVERSATION = auto()  # its later turns will have the same history
@@ -120,7 +120,7 @@ class Failure(Struct, frozen=True):
 
     @property
     def rank(self) -> int:
-        """Of several failures, the one with the lowest rank tells a client the most."""
+        """The failure's priority for the client. Of several, the lowest is the one to report."""
         return 4 if self.is_unreached else _RANKS.get(self.status, 3)
 
 
@@ -131,13 +131,13 @@ _RANKS = {429: 0, 402: 0, 401: 1, 403: 1, 404: 2}
 
 
 def _own(kind: Kind, concern: Concern, error: ApiError, cause: str = "") -> Failure:
-    """A failure that the gateway has found by itself, and that `error` describes."""
+    """Return a failure that the gateway has found by itself, and that `error` describes."""
     response = Response(error.status, [JSON], error.body(), error)
     return Failure(kind, concern, error.status, response, error.message, error.type, cause=cause)
 
 
 def of_connection(error: httpx.TransportError | TooSlow, backend: Backend) -> Failure:
-    """The failure of a call that got no response headers."""
+    """Return the failure of a call that got no response headers."""
     if isinstance(error, TooSlow):
         return _own(Kind.TIMEOUT, Concern.REQUEST, ApiError(504, f"{backend} {error}"), str(error))
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
@@ -149,31 +149,31 @@ def of_connection(error: httpx.TransportError | TooSlow, backend: Backend) -> Fa
 
 
 def of_credential(status: int, cause: str, backend: Backend) -> Failure:
-    """The failure of a call that was not made, because its key or token was not to be had."""
+    """Return the failure of a call that was not made, because its key or token is missing."""
     error = ApiError(status, f"{backend}: {cause}")
     kind = Kind.UNAUTHORIZED if status == 401 else Kind.SERVER_ERROR
     return _own(kind, Concern.CREDENTIAL, error, cause)
 
 
 def of_budget(why: str) -> Failure:
-    """The failure of a call that was not made, because a budget is used up."""
+    """Return the failure of a call that was not made, because a budget is used up."""
     failure = _own(Kind.OVER_BUDGET, Concern.REQUEST, OverBudget(why))
     return replace(failure, response=failure.response.with_headers([(b"x-should-retry", b"false")]))
 
 
 def of_cut(cut: Cut, backend: Backend) -> Failure:
-    """The failure of an answer that did not reach its end."""
+    """Return the failure of an answer that did not reach its end."""
     kind = Kind.OVERSIZED if isinstance(cut, Oversized) else Kind.CUT
     return _own(kind, Concern.REQUEST, ApiError(502, f"{backend}: {cut}"))
 
 
 def of_broken_stream(error: bytes) -> Failure:
-    """The failure of a stream that was cut or garbled, and that the gateway ended with `error`."""
+    """Return the failure of a cut or garbled stream, which the gateway ended with `error`."""
     return _own(Kind.SERVER_ERROR, Concern.ACCOUNT, ApiError(502, error_message(error)))
 
 
 def of_broken_answer(error: bytes, *, is_garbled: bool = False) -> Failure:
-    """The failure of an answer that began, and that the gateway then had to end with `error`."""
+    """Return the failure of an answer that began, and that the gateway ended with `error`."""
     if TOO_LONG.encode() in error:
         kind, concern, status = Kind.TOO_LONG, Concern.CONVERSATION, 400
     else:
@@ -187,7 +187,7 @@ def of_broken_answer(error: bytes, *, is_garbled: bool = False) -> Failure:
 def of_refusal(
     refusal: Response, backend: Backend, request: Request, *, is_verbatim: bool = False
 ) -> Failure:
-    """The failure that a response with an error status stands for.
+    """Return the failure that a response with an error status stands for.
 
     The client gets an error in Anthropic's shape as it came, and any other in that shape. One that
     `is_verbatim` is never reworded, since the client speaks the upstream's own protocol.
@@ -215,7 +215,7 @@ _UNREADABLE_WORDS = re.compile(
 
 
 def may_be_about_gzip(refusal: Response, gzip: Gzip) -> bool:
-    """Whether the upstream, or something on the way to it, may have refused the compression."""
+    """Return whether a refusal may have been caused by the request being gzipped."""
     if gzip is Gzip.NOT_USED or refusal.status not in (400, 411, 415):
         return False
     if gzip is Gzip.ON_TRIAL or refusal.status != 400:
@@ -228,7 +228,7 @@ def may_be_about_gzip(refusal: Response, gzip: Gzip) -> bool:
 def of_hidden_error(
     body: bytes, backend: Backend, request: Request, *, is_translated: bool = False
 ) -> Failure:
-    """The failure that an error inside a 200 stands for."""
+    """Return the failure that an error inside a 200 stands for."""
     said, meant = ErrorBody(body), meant_status(None, body)
     as_meant = response = Response(meant, [JSON], body)
     if is_translated or _hidden_cause(said) or not said.has_error_member:
@@ -240,7 +240,9 @@ _LOST_SOCKET_CODES = {"previous_response_not_found", "websocket_connection_limit
 
 
 def needs_new_socket(error: bytes, refusal: Response | None, *, is_continued: bool) -> bool:
-    """Whether a WebSocket's `error` may mean that it has lost its state, or has become too old.
+    """Return whether a WebSocket's `error` calls for sending the whole request on a new one.
+
+    That is so if the server may have lost its state, or the socket has become too old.
 
     Servers have more than one way to say that they cannot continue. If the fault is the request's
     own, sending it whole costs nothing and brings the same refusal.
@@ -252,7 +254,11 @@ def needs_new_socket(error: bytes, refusal: Response | None, *, is_continued: bo
 def _classify(
     refusal: Response, for_client: Response, backend: Backend, request: Request
 ) -> Failure:
-    """`refusal` is the upstream's response, with the status that it stands for."""
+    """Return the `Failure` for an upstream's error.
+
+    `refusal` is the upstream's response, with the status that it stands for. `for_client` is what
+    the client gets if nothing better is found.
+    """
     status, said = refusal.status, ErrorBody(refusal.body)
     message, retry_in = error_message(refusal.body), retry_delay(refusal.headers)
     media: frozenset[Need] = frozenset()
@@ -271,7 +277,7 @@ def _classify(
 
 
 def _kind_of(status: int, said: ErrorBody, backend: Backend) -> tuple[Kind, Concern]:
-    """What a status other than 429 means. The first rule that applies wins."""
+    """Return the kind and the reach of an error whose status is not 429."""
     words = _own_words(said)
     if status >= 500:
         return Kind.SERVER_ERROR, Concern.ACCOUNT
@@ -302,7 +308,7 @@ _FLAGGED_WORDS = re.compile(
 
 
 def _is_flagged(said: ErrorBody) -> bool:
-    """Whether a 403 is about what this prompt holds. A firewall says so with a web page."""
+    """Return whether a 403 objects to the prompt's content, as moderation or a firewall does."""
     quotes_the_prompt = said.at(("error", "metadata", "flagged_input")) is not None
     words = " ".join([_own_words(said), *said.codes])
     return quotes_the_prompt or said.is_web_page or bool(_FLAGGED_WORDS.search(words))
@@ -315,7 +321,7 @@ _QUOTA_WORDS = re.compile(r"usage limit|per.day|daily (limit|quota)|weekly.*limi
 
 
 def _is_fast(request: Request, backend: Backend) -> bool:
-    """Whether `backend` was asked for fast mode. A model that is known to lack it never is."""
+    """Return whether the request asks for fast mode, on a backend that may have it."""
     has_fast_mode = backend.is_claude and (backend.catalog is None or backend.catalog.fast)
     return bool(has_fast_mode) and request.get("speed", str) == "fast"
 
@@ -323,7 +329,7 @@ def _is_fast(request: Request, backend: Backend) -> bool:
 def _limit(
     said: ErrorBody, headers: Headers, *, is_fast: bool
 ) -> tuple[Kind, Concern, float | None]:
-    """What a 429 means, and in how many seconds the limit is lifted.
+    """Return the kind and the reach of a 429, and the seconds until its limit is lifted.
 
     Fast mode and a long context have limits of their own, and the model is there for any other
     request. A client that is told so goes on at the standard speed, or compacts.
@@ -344,7 +350,7 @@ def _limit(
 
 
 def _resets_in(said: ErrorBody) -> float:
-    """The seconds until a quota resets, going by its error's body."""
+    """Return the seconds until a quota resets, going by its error's body."""
     seconds, moment = said.detail("resets_in_seconds"), said.detail("resets_at")
     if isinstance(seconds, int | float) and 0 < seconds < 1e10:
         return seconds
@@ -363,7 +369,7 @@ _MEDIA_WORDS = {
 
 
 def _media_refused(status: int, message: str, messages: list[Message]) -> frozenset[Need]:
-    """The media of a history that an error seems to be about."""
+    """Return the kinds of media in `messages` that an error seems to be about."""
     if status not in (400, 404, 415, 422, 500):
         return frozenset()
     named = {need for need, words in _MEDIA_WORDS.items() if words.search(message)}
@@ -416,7 +422,10 @@ _PLAN_CODES = {
 
 
 def meant_status(status: int | None, body: bytes) -> int:
-    """The status that an error stands for. `status` is None for one that came inside a 200."""
+    """Return the status that Anthropic would have given for an error, such as 402 for no credit.
+
+    `status` is the one that came, or None for an error inside a 200.
+    """
     said = ErrorBody(body)
     words, codes, plan_code = _own_words(said), said.codes, _plan_code(said)
     if plan_code:
@@ -437,7 +446,7 @@ def meant_status(status: int | None, body: bytes) -> int:
 
 
 def _stated_status(said: ErrorBody) -> int | None:
-    """The status that an error's own codes name, if they name one."""
+    """Return the status that an error's own codes name, if they name one."""
     for code in said.codes:
         status = int(code[:9]) if code.isdecimal() else _STATUSES.get(code, 0)
         if 400 <= status < 600:
@@ -451,7 +460,7 @@ def _plan_code(said: ErrorBody) -> str | None:
 
 
 def _own_words(said: ErrorBody) -> str:
-    """What the provider says, without what it quotes of the model, which could say anything."""
+    """Return the provider's message and cause, without anything that it quotes of the model."""
     return f"{said.message} {said.cause}"
 
 
@@ -462,7 +471,7 @@ _SERVER_FAULTS = {500, 502, 503, 504}
 
 
 def translate_error(status: int, body: bytes) -> ApiError:
-    """Another provider's error, with a status and a wording that Claude Code acts on rightly."""
+    """Return another provider's error with a status and wording that Claude Code understands."""
     # On a 413 the client would compact, which cures no rate limit.
     is_misleading = status == 413 or _plan_code(ErrorBody(body))
     status = meant_status(status, body) if is_misleading else _ALIASES.get(status, status)
@@ -477,21 +486,24 @@ def translate_error(status: int, body: bytes) -> ApiError:
 
 
 def reworded_event(body: bytes) -> ApiError | None:
-    """What to send in place of an `error` event that the client would misread, if it is one."""
+    """Return the error to send in place of an `error` event that the client would misread.
+
+    Returns None if the event can be passed on as it is.
+    """
     if overflow(body) or _hidden_cause(ErrorBody(body)):
         return translate_error(meant_status(None, body), body)
     return None
 
 
 def error_message(body: bytes) -> str:
-    """An error's message, followed by its cause if the message does not give that."""
+    """Return an error's message, followed by its cause if the message does not give that."""
     said = ErrorBody(body)
     message, cause = said.message, _hidden_cause(said)
     return f"{message}: {cause}"[:MAX_MESSAGE_CHARS] if cause not in message else message
 
 
 def _hidden_cause(said: ErrorBody) -> str:
-    """The reason for an error, where a client that shows only the message would miss it."""
+    """Return the reason for an error, where a client that shows only the message would miss it."""
     plan_code = _plan_code(said)
     if plan_code is None:
         return said.cause or said.failed_generation
@@ -538,7 +550,10 @@ _DIGIT_SEPARATOR = re.compile(r"(?<=\d)[,_](?=\d{3})")
 
 
 def overflow(body: bytes) -> ApiError | None:
-    """The error that makes Claude Code compact, if `body` says that the prompt did not fit."""
+    """Return the error that makes Claude Code compact, if `body` says that the prompt is too long.
+
+    Returns None for any other error.
+    """
     said = ErrorBody(body)
     if said.message.startswith(TOO_LONG):
         return ApiError(400, error_message(body))
@@ -549,7 +564,7 @@ def overflow(body: bytes) -> ApiError | None:
 
 
 def _too_long(message: str) -> ApiError:
-    """Anthropic's wording of an overflow, with the token counts that `message` gives."""
+    """Return anthropic's wording of an overflow, with the token counts that `message` gives."""
     message = _DIGIT_SEPARATOR.sub("", message)
     counts = [count for count in map(int, _NUMBER.findall(message)) if count >= 1000] or [0]
     stated = _STATED_MAXIMUM.search(message)

@@ -1,4 +1,4 @@
-"""What an attempt has brought: a whole answer, events that are still arriving, or a failure."""
+"""The outcome of an attempt: a whole answer, a stream of events, or a failure."""
 
 import math
 from collections.abc import Callable
@@ -46,9 +46,9 @@ class Events:
         *,
         must_end: bool = True,
     ):
-        """`filter` rewrites the upstream's bytes before `monitor` sees them.
+        """Read `incoming`, through `filter` if there is one, and then through `monitor`.
 
-        Unless the stream `must_end` as an answer does, it may simply stop before any content.
+        If `must_end` is false, a stream that stops before any content does not count as cut.
         """
         self.monitor = monitor
         self.has_begun = incoming.has_begun  # The first read will not have to wait.
@@ -88,7 +88,7 @@ class Events:
         return self.has_failed and not self.monitor.has_content
 
     def error(self) -> Failure | None:
-        """What the stream failed with, if it has failed."""
+        """Return the failure with which the stream has ended, or None if it has not failed."""
         if not self.has_failed:
             return None
         monitor, translator = self.monitor, self._translator
@@ -119,7 +119,10 @@ class Events:
         return self.error() if self.was_refused else None
 
     async def read(self) -> bytes | None:
-        """The frames that one read of the socket completes, which may be none. None at the end."""
+        """Read the socket once, and return the frames that are now complete, or None at the end.
+
+        The result may be empty. A stream that breaks off gets an `error` event as its last frame.
+        """
         if self._opening:
             opening, self._opening = self._opening, b""
             return opening
@@ -167,13 +170,17 @@ class Reply(Struct):
 
     @property
     def usage(self) -> Usage | None:
-        """What to pay for, or None if the upstream has not taken the request."""
+        """The tokens to pay for, or None if the upstream has not taken the request."""
         usage = self.usage_of(self.events) if self.events else self.whole_usage
         return None if self.failure and usage == Usage() else usage
 
     @property
     def ending(self) -> Ending | None:
-        """How the stream has ended, if no more of it is read. None if there is no stream."""
+        """How the stream has ended, or None if there is no stream.
+
+        A stream that has no ending yet counts as left by its client, so ask only when reading is
+        over.
+        """
         return (self.events.monitor.ending or Ending.CLIENT_DISCONNECT) if self.events else None
 
     @property
@@ -204,12 +211,15 @@ class Reply(Struct):
         return True
 
     def usage_of(self, events: Events) -> Usage:
-        """What `events` cost. A stream that failed before any content costs what it reported."""
+        """Return the tokens to pay for `events`, with the prompt estimated if it was not reported.
+
+        A stream that failed before any content costs only what it reported.
+        """
         used = events.used
         return used if events.was_refused and not used.output else self.with_prompt(used)
 
     def with_prompt(self, used: Usage) -> Usage:
-        """`used`, with an estimate of the prompt if the backend has reported none."""
+        """Return `used`, with an estimate of the prompt if the backend has reported none."""
         if used.prompt or self.estimate_tokens is None:
             return used
         tokens, cached_at = self.estimate_tokens(self.call.request), self.call.cached_at

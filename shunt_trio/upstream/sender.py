@@ -28,7 +28,7 @@ GIVEN_UP = 499  # in place of a status, for an attempt that was cancelled before
 
 
 class Sender:
-    """It holds what outlives a reload: open connections, compressed text and logins' tokens."""
+    """Sends attempts to upstreams. Its connections, gzip cache and tokens outlive a reload."""
 
     def __init__(self, open_transport: OpenTransport) -> None:
         self.http = HttpClient(open_transport)
@@ -141,7 +141,7 @@ async def _receive(
 
 
 async def _read_refusal(incoming: Incoming, call: Call) -> Response:
-    """The whole of a response that has an error status, or the gateway's word that it broke off."""
+    """Read a response that has an error status. If it breaks off, return an error that says so."""
     status = incoming.status
     try:
         body = await incoming.read_all(call.idle_seconds, MAX_ERROR_BYTES)
@@ -172,6 +172,7 @@ def _name_the_backend(reply: Reply, attempt: Attempt) -> None:
 def _fact(
     reply: Reply, attempt: Attempt, sent: Outbound | None, began: float, seconds: float, status: int
 ) -> Attempted:
+    """Return the record of an attempt that has ended."""
     return Attempted(
         backend=attempt.backend,
         account=attempt.account,

@@ -1,4 +1,4 @@
-"""A turn over its conversation's WebSocket: on the kept socket, on a new one, or not at all."""
+"""Sends a turn over its conversation's WebSocket, or says that it must go over HTTP."""
 
 from enum import StrEnum, auto
 from functools import partial
@@ -13,7 +13,7 @@ from shunt_trio.net.transport import ACKNOWLEDGE_SECONDS
 from shunt_trio.net.websocket import HandshakeFailed, WebSocket
 from shunt_trio.upstream.call import RESPONSES, Call, Caller, Outbound, by_size
 from shunt_trio.upstream.websocket.continuation import Body
-from shunt_trio.upstream.websocket.exchange import Exchange, NotBegun, Stale
+from shunt_trio.upstream.websocket.exchange import NotBegun, SocketRequest, Stale
 from shunt_trio.upstream.websocket.pool import Key, Line, Pool
 from shunt_trio.wire.facts import Fact
 from shunt_trio.wire.headers import Headers
@@ -110,7 +110,8 @@ class SocketClient:
             return None
         return await exchange.response(release, is_streamed=body.is_streamed)
 
-    async def _begin_on_any_line(self, job: _Job, body: Body) -> Exchange | None:
+    async def _begin_on_any_line(self, job: _Job, body: Body) -> SocketRequest | None:
+        """Send the turn on the kept socket, or else on a new one. Return None if neither works."""
         kept = await self.pool.take(job.key, job.upstream, job.identity)
         if kept:
             try:
@@ -139,7 +140,7 @@ class SocketClient:
             del self._http_only_until[next(iter(self._http_only_until))]
 
 
-async def _begin(job: _Job, body: Body, line: Line) -> Exchange:
+async def _begin(job: _Job, body: Body, line: Line) -> SocketRequest:
     """Send `body` on `line`, and wait until its answer begins. If that fails, close the socket."""
     socket = line.socket
     try:
@@ -148,7 +149,7 @@ async def _begin(job: _Job, body: Body, line: Line) -> Exchange:
             raise NotBegun("the WebSocket did not answer a ping")
         frame, sending = await by_size(job.size, lambda: body.frame(line.previous))
         job.sent = Sent.CONTINUED if sending.is_continued else Sent.WHOLE
-        exchange = Exchange(line, sending, job.limits)
+        exchange = SocketRequest(line, sending, job.limits)
         await exchange.begin(frame)
     except BaseException:
         await socket.aclose()

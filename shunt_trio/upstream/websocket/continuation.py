@@ -189,4 +189,5 @@ def _meaning(item: Any, defaults: _Defaults) -> object:
 
 
 def _filled(members: Any) -> Any:
+    """Return an object without its members that are null or empty."""
     return {name: value for name, value in members.items() if value not in _NOTHING}

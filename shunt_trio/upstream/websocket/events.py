@@ -57,7 +57,7 @@ class Event(Struct):
         return Response(self.status, [JSON, *headers], encode({"error": error}))
 
 
-class Transcript:
+class Progress:
     """Follows the events of one response, to find its end and its output items."""
 
     def __init__(self) -> None:

@@ -23,7 +23,7 @@ from shunt_trio.net.transport import ROUND_TRIP_SECONDS
 from shunt_trio.net.websocket import Closed
 from shunt_trio.upstream.failures import needs_new_socket
 from shunt_trio.upstream.websocket.continuation import Sending
-from shunt_trio.upstream.websocket.events import Transcript
+from shunt_trio.upstream.websocket.events import Progress
 from shunt_trio.upstream.websocket.pool import Line
 from shunt_trio.wire.headers import EVENT_STREAM, JSON
 from shunt_trio.wire.response import Response
@@ -42,14 +42,14 @@ class Stale(NotBegun):
     """The server will not go on from what this socket has, but a new socket may do."""
 
 
-class Exchange(httpx.AsyncByteStream):
+class SocketRequest(httpx.AsyncByteStream):
     """A request on a line. Once it has begun, this is also the stream of its server-sent events."""
 
     def __init__(self, line: Line, sending: Sending, limits: WaitLimits) -> None:
         self._line = line
         self._sending = sending
         self._limits = limits
-        self._transcript = Transcript()
+        self._progress = Progress()
         self._unread = b""
         self._deadline = 0.0  # for what would be the response's headers
         self._release: Release | None = None
@@ -67,22 +67,23 @@ class Exchange(httpx.AsyncByteStream):
         await self._read_opening()
 
     async def _read_opening(self) -> None:
-        socket, transcript = self._line.socket, self._transcript
+        """Wait for the first event of the answer. Raises as `begin` does."""
+        socket, progress = self._line.socket, self._progress
         sent_at = trio.current_time()
         self._deadline = sent_at + self._limits.headers
         try:
             with trio.move_on_at(self._deadline):
-                while not transcript.opening:
-                    self._unread = transcript.feed(await socket.receive())
+                while not progress.opening:
+                    self._unread = progress.feed(await socket.receive())
         except Closed as closed:
             is_at_once = trio.current_time() - sent_at < ROUND_TRIP_SECONDS
             if closed.code in _FRAME_REFUSED or (is_at_once and not socket.has_answered_ping):
                 raise NotBegun(str(closed)) from None
             raise httpx.ReadError(str(closed)) from None
-        if not transcript.opening:
+        if not progress.opening:
             raise TooSlow(f"sent no event in {self._limits.headers:g} s")
 
-        opening = transcript.opening
+        opening = progress.opening
         if opening.type == "error" and needs_new_socket(
             bytes(opening.error), opening.refusal(), is_continued=self._sending.is_continued
         ):
@@ -93,8 +94,8 @@ class Exchange(httpx.AsyncByteStream):
         self._release = release
         try:
             await self._finish_if_over()
-            assert self._transcript.opening
-            refusal = self._transcript.opening.refusal()
+            assert self._progress.opening
+            refusal = self._progress.opening.refusal()
             if refusal:
                 return _incoming(refusal)
             if not is_streamed:
@@ -105,16 +106,17 @@ class Exchange(httpx.AsyncByteStream):
         return Incoming(transport.Response(200, [EVENT_STREAM], self, has_begun=True))
 
     async def _read_whole(self) -> Incoming:
+        """Wait for the end of the answer, and return it as one response that is not streamed."""
         try:
             with trio.move_on_at(self._deadline):
-                while not self._transcript.ending:
+                while not self._progress.ending:
                     await self._read()
         except httpx.ReadError:
             # A response that breaks off is counted as billed, and this one had surely begun.
             return Incoming(transport.Response(200, [JSON], _BrokenBody()))
-        if not self._transcript.ending:
+        if not self._progress.ending:
             raise TooSlow(f"did not finish its answer in {self._limits.headers:g} s")
-        return _incoming(self._transcript.whole())
+        return _incoming(self._progress.whole())
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self
@@ -123,15 +125,15 @@ class Exchange(httpx.AsyncByteStream):
         if self._unread:
             frames, self._unread = self._unread, b""
             return frames
-        if self._transcript.ending:
+        if self._progress.ending:
             raise StopAsyncIteration
         return await self._read()
 
     async def _read(self) -> bytes:
         """Wait for more events, and return them. Raises `httpx.ReadError`."""
         try:
-            frames = self._transcript.feed(await self._line.socket.receive())
-            if self._transcript.is_oversized:
+            frames = self._progress.feed(await self._line.socket.receive())
+            if self._progress.is_oversized:
                 raise Closed
         except Closed as closed:
             await self.aclose()
@@ -140,17 +142,20 @@ class Exchange(httpx.AsyncByteStream):
         return frames
 
     async def _finish_if_over(self) -> None:
-        """Give the line back before the client sees the end, since its next turn may be prompt."""
-        transcript, line = self._transcript, self._line
-        if not transcript.ending:
+        """If the answer has ended, give the line back, or close it if it cannot be used again.
+
+        This happens before the client sees the end, since its next turn may follow at once.
+        """
+        progress, line = self._progress, self._line
+        if not progress.ending:
             return
-        if not (self._release and transcript.has_ended_cleanly and line.socket.is_quiet):
+        if not (self._release and progress.has_ended_cleanly and line.socket.is_quiet):
             await self.aclose()
             return
-        response_id = transcript.continuable_id()
+        response_id = progress.continuable_id()
         line.previous = None
         if response_id:
-            line.previous = self._sending.answered(response_id, transcript.output)
+            line.previous = self._sending.answered(response_id, progress.output)
         release, self._release = self._release, None
         await release(line)
 

@@ -48,7 +48,7 @@ class _Idle:
 
 
 class Pool:
-    """At most `MAX_SOCKETS` lines, each of them either idle or in use by one turn."""
+    """Keeps up to `MAX_SOCKETS` lines, each of them either idle or in use by one turn."""
 
     def __init__(self) -> None:
         self._nursery: trio.Nursery | None = None
@@ -57,7 +57,7 @@ class Pool:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Sockets can be had inside this block. Leaving it closes the idle ones."""
+        """Let sockets be reserved and kept during this block. Leaving it closes the idle ones."""
         async with trio.open_nursery() as self._nursery:
             try:
                 yield

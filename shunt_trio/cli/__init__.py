@@ -18,15 +18,17 @@ from shunt_trio.text import printable
 
 
 class Failure(Exception):
-    """One clear line for the user, and exit status 1."""
+    """An error that ends a command. Its message is shown to the user, and the status is 1."""
 
 
 def complain(text: str) -> None:
+    """Print a warning or an error on stderr, after `shunt: ` and without control characters."""
     lines = (printable(line, 5000) for line in f"shunt: {text}".split("\n"))
     print(*lines, sep="\n", file=sys.stderr, flush=True)
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the command that `argv` or else the command line names, and return its exit status."""
     _open_standard_streams()
     status = _run(parse(sys.argv[1:] if argv is None else argv))
     if any(thread.name == THREAD_NAME for thread in threading.enumerate()):
@@ -36,7 +38,10 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _open_standard_streams() -> None:
-    """If one is closed, as after `2>&-`, a client's socket would get its number and its text."""
+    """Open `/dev/null` in place of any standard stream that is closed, as after `2>&-`.
+
+    Otherwise a client's socket would get that stream's number, and be sent its text.
+    """
     for name in ("stdin", "stdout", "stderr"):  # in order, since each takes the lowest free number
         if getattr(sys, name) is None:
             fd = os.open(os.devnull, os.O_RDWR)
@@ -45,6 +50,7 @@ def _open_standard_streams() -> None:
 
 
 def _run(arguments: Namespace) -> int:
+    """Run the verb's `main`, report any error, and return the exit status."""
     try:
         import_module(f"shunt_trio.cli.{arguments.verb}").main(arguments)
         print(end="", flush=True)

@@ -88,10 +88,13 @@ class _Health(Struct):
 
 
 class Access:
-    """The gateway's address, the headers that it wants, and requests to it."""
+    """A client of the running gateway, which knows its address and how to be trusted by it."""
 
     def __init__(self, location: Location, config: Config, problem: str | None = None) -> None:
-        """If the file is broken, `problem` says how, and `config` has only its `[server]`."""
+        """Reach the gateway that `config`, read from `location`, describes.
+
+        If the file is broken, `problem` says how, and `config` has only its `[server]`.
+        """
         self.location = location
         self.config = config
         self.problem = problem
@@ -101,7 +104,7 @@ class Access:
 
     @classmethod
     def find(cls, arguments: Namespace) -> Self:
-        """Read the config that the command's options name. This makes no request."""
+        """Return the client for the gateway that the command's config names. It sends nothing."""
         # This shell's proxy is not the gateway's, and one of an odd kind would fail the load.
         environ = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
         location = Location.find(arguments.config, environ, arguments.bind)
@@ -160,12 +163,15 @@ class Access:
             )
 
     def get(self, path: str, shape: type[T], *, posting: bytes | None = None) -> T:
-        """Greet the gateway, and then make a `request`."""
+        """Do as `request`, after checking once that a gateway answers and which version it is."""
         self.greet()
         return self.request(path, shape, posting=posting)
 
     def request(self, path: str, shape: type[T], *, posting: bytes | None = None) -> T:
-        """Return the JSON at `path` as a `shape`, or raise a `Failure` that says what to do."""
+        """Return the JSON at `path` as a `shape`, or raise a `Failure` that says what to do.
+
+        The request is a POST if there is a body in `posting`, and otherwise a GET.
+        """
         with self._explained(), self._response(path, posting) as response:
             return msgspec.json.decode(response.read(MAX_ANSWER_BYTES), type=shape)
 
@@ -201,6 +207,7 @@ class Access:
         raise kind(why)
 
     def _explain(self, status: int, body: bytes) -> str:
+        """Return the message for the user about a response that was not a 200."""
         if status == HTTPStatus.UNAUTHORIZED:
             return f"the gateway at {self.url} wants a token that this config does not give"
         said = view(body, _ErrorBody)
@@ -254,7 +261,8 @@ def _salvage(location: Location) -> Config:
     found: dict[str, object] = {}
     table = ""
     for line in read_text(BUILT_IN if location.is_built_in else location.path).split("\n"):
-        if name := _TABLE_NAME.match(line):
+        name = _TABLE_NAME.match(line)
+        if name:
             table, line = f"[{name[1]}]", ""
         with suppress(ValueError, RecursionError):
             found |= _dotted(tomli.loads(f"{table}\n{line}"))
@@ -267,6 +275,7 @@ def _salvage(location: Location) -> Config:
 
 
 def _dotted(table: dict[str, object], prefix: str = "") -> dict[str, object]:
+    """Flatten a TOML table, so that each nested value is also under a key like `server.bind`."""
     found: dict[str, object] = {}
     for key, value in table.items():
         found[prefix + key] = value

@@ -1,4 +1,4 @@
-"""`shunt check`"""
+"""`shunt check`: tests the config offline, and shows where each model id goes."""
 
 import os
 from argparse import Namespace
@@ -21,11 +21,14 @@ def main(arguments: Namespace) -> None:
     config = location.load()
     load_predictors(config, location.path, say=complain)  # as a start would; it runs no model
     routers = Dispatcher(config, State()).routers
-    lines = [f"config ok: {'built in, as there is no ' * location.is_built_in}{location.path}"]
+    built_in = "built in, as there is no " if location.is_built_in else ""
+    lines = [f"config ok: {built_in}{location.path}"]
     for model in config.models | config.routes:
         if model not in routers:
             lines.append(f"  {model} -> {_chain(config, model)}")
-        elif (default := routers[model].default).source is Source.NOOP:
+            continue
+        default = routers[model].default
+        if default.source is Source.NOOP:
             lines.append(f"  {model} -> an empty answer ({default.source})")
         else:
             chain = _chain(config, default.target)
@@ -48,18 +51,20 @@ def main(arguments: Namespace) -> None:
 
 
 def _chain(config: Config, model: str) -> str:
+    """Return the backends of `model` as text, in the order in which they are tried."""
     return ", then ".join(map(str, config.chain(model)))
 
 
 def _pool(upstream: Upstream) -> tuple[list[str], list[str]]:
-    """The accounts that would be used, and what is wrong with any login that would be tried."""
+    """Return the names of a pool's usable accounts, and the problem of each unusable login."""
     # Imported here because these bring trio, which most configs can be checked without.
     from shunt_trio.upstream.accounts import accounts_of
     from shunt_trio.upstream.plan.files import LoginFile
 
     names, problems = [], []
     for name in (account.name for account in accounts_of(upstream) if not account.disabled):
-        if upstream.logins and (problem := LoginFile(upstream.logins.folder, name).problem()):
+        problem = LoginFile(upstream.logins.folder, name).problem() if upstream.logins else None
+        if problem:
             problems.append(problem)
         else:
             names.append(name)

@@ -1,4 +1,4 @@
-"""`shunt claude`"""
+"""`shunt claude`: starts Claude Code through the gateway, and the gateway first if need be."""
 
 import os
 import shutil
@@ -126,7 +126,7 @@ def _ask(access: Access, model: str | None, *, is_plain: bool) -> Offer:
         raise
     except Failure as failure:
         is_exported = os.environ.get(BASE_URL) == access.url
-        first = "unset ANTHROPIC_BASE_URL and " * is_exported
+        first = "unset ANTHROPIC_BASE_URL and " if is_exported else ""
         stop = "" if str(failure).endswith("?") else "."
         why = f"{failure}{stop} To go on with your last session without it, {first}run"
         why += f" `{WITHOUT_GATEWAY}`"
@@ -166,12 +166,13 @@ def _read_files(args: list[str]) -> dict[str, OwnSettings]:
 
 
 def _place(args: list[str], name: str) -> int | None:
-    """Where an option is last given, as that is the one that counts."""
+    """Return the index of the last use of an option in `args`, which is the one that counts."""
     options = enumerate(takewhile("--".__ne__, args))
     return max((at for at, arg in options if arg.partition("=")[0] == name), default=None)
 
 
 def _option(args: list[str], name: str) -> str | None:
+    """Return the value of an option, given as `--name x` or `--name=x`, or None if it is absent."""
     at = _place(args, name)
     if at is None:
         return None
@@ -179,7 +180,10 @@ def _option(args: list[str], name: str) -> str | None:
 
 
 def _with_option(args: list[str], name: str, value: str) -> list[str]:
-    """In the place of the user's own, since that may be what ends a list such as `--tools a b`."""
+    """Return `args` with an option set to `value`.
+
+    It takes the place of the user's own, since that may be what ends a list such as `--tools a b`.
+    """
     at = _place(args, name)
     if at is None:
         return [name, value, *args]

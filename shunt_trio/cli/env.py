@@ -20,6 +20,7 @@ from shunt_trio.config.offer import Offer
 
 
 def main(arguments: Namespace) -> None:
+    """Print shell code, or JSON for `settings.json`, that points Claude Code at the gateway."""
     access = Access.find(arguments)
     if access.problem:
         complain(f"warning: {access.problem}")
@@ -32,7 +33,7 @@ def main(arguments: Namespace) -> None:
 
 
 def _settings(access: Access) -> Object:
-    """For the user's own settings file, so no project's settings count."""
+    """Return what to add to the user's own `settings.json`. No project's settings count."""
     offer = Offer.of(access.config, None)
     if access.problem:  # only a running gateway still knows the routers
         with suppress(Failure):
@@ -41,6 +42,7 @@ def _settings(access: Access) -> Object:
 
 
 def _for_sh(access: Access, command: list[str]) -> Iterator[str]:
+    """Yield the lines for a POSIX shell: the variables, and a `claude` that runs `command`."""
     for name, value in variables(access, os.environ).items():
         yield f"export {name}={shlex.quote(value)};"
     yield f'shunt_claude() {{ if [ "${{ANTHROPIC_BASE_URL-}}" = {shlex.quote(access.url)} ];'
@@ -51,6 +53,8 @@ def _for_sh(access: Access, command: list[str]) -> Iterator[str]:
 
 
 def _for_fish(access: Access, command: list[str]) -> Iterator[str]:
+    """Yield the same as `_for_sh`, in the syntax of fish."""
+
     def quote(text: str) -> str:
         return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 

@@ -1,4 +1,4 @@
-"""The user's files. Of those that a command writes, all are whole or none is written."""
+"""Finds the user's folders, and writes files so that all of them are whole or none is written."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from shunt_trio.cli import Failure
 
 
 def claude_home() -> Path:
-    """Where Claude Code keeps its settings and transcripts."""
+    """Return the folder in which Claude Code keeps its settings and transcripts."""
     return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
 
 
@@ -23,7 +23,7 @@ def present_folder() -> str:
 
 
 def this_program() -> list[str]:
-    """The command that runs this very `shunt`, from any folder and with any PATH."""
+    """Return the command that runs this very `shunt`, from any folder and with any PATH."""
     if getattr(sys, "frozen", False):
         return [sys.executable]
     script = Path(sys.argv[0]).absolute()
@@ -31,13 +31,18 @@ def this_program() -> list[str]:
 
 
 def refuse_existing(paths: Iterable[Path]) -> None:
+    """Raise `Failure` if any of `paths` exists, even as a broken link."""
     for path in paths:
         if os.path.lexists(path):
             raise Failure(f"{path} exists, so nothing was written; --force goes ahead")
 
 
 def write_all(texts: dict[Path, str]) -> None:
-    """With mode 0600, and through links, so that a file kept among dotfiles stays there."""
+    """Write each text to its path, with mode 0600. Raises `Failure` if one cannot be written.
+
+    No file is replaced until all have been drafted. Links are followed, so that a file that is kept
+    among the user's dotfiles stays there.
+    """
     drafts: dict[Path, Path] = {}
     try:
         for path, text in texts.items():

@@ -1,4 +1,4 @@
-"""`shunt init`"""
+"""`shunt init`: writes a commented config to start from."""
 
 import os
 import secrets
@@ -58,11 +58,13 @@ _VARIABLES = "# NAME=value. Save this file and the next turn uses it. The enviro
 
 
 def main(arguments: Namespace) -> None:
+    """Write the config, and `shunt.env` if a preset needs a key. Then print the next steps."""
     location = Location.find(arguments.config, os.environ)
     if location.is_yaml or location.path.name in ("", "shunt.env"):
         raise Failure(f"{location.path} cannot be the config; give it a name such as shunt.toml")
     names = _presets(arguments.upstream)
-    keys = [key for name in names if (key := PRESETS[name].env)]
+    variables = [PRESETS[name].env for name in names]
+    keys = [variable for variable in variables if variable]
     if not arguments.force:
         refuse_existing([location.path, location.env_path] if keys else [location.path])
     # The token goes first, or a running gateway would refuse the config for the lack of it.
@@ -81,7 +83,10 @@ def main(arguments: Namespace) -> None:
 
 
 def _presets(given: list[str]) -> list[str]:
-    """Less Anthropic, which every config has."""
+    """Check the names of presets, and return each once.
+
+    Anthropic is left out, as it is built in.
+    """
     for name in given:
         if name not in PRESETS:
             raise Failure(f"--upstream takes one of {', '.join(PRESETS)}{nearest(name, PRESETS)}")
@@ -89,15 +94,24 @@ def _presets(given: list[str]) -> list[str]:
 
 
 def _config(names: list[str], *, has_keys: bool) -> str:
-    parts = [read_text(BUILT_IN), _AUTH * has_keys, _ANTHROPIC * bool(names)]
+    """Return the text of a config that has the presets `names`."""
+    parts = [read_text(BUILT_IN)]
+    if has_keys:
+        parts.append(_AUTH)
+    if names:
+        parts.append(_ANTHROPIC)
     parts += [_UPSTREAM.format(name=name, model=PRESETS[name].model) for name in names]
     return "".join(parts)
 
 
 def _variables(path: Path, keys: list[str]) -> str:
-    """A file that is there keeps every line: its keys may be the only copies."""
+    """Return the text of `shunt.env`, with a gateway token and an empty line for each of `keys`.
+
+    A file that exists keeps every line, since its keys may be the only copies.
+    """
     exists = os.access(path, os.F_OK)
-    text, known = (read_text(path, path.name), read_variables(path)) if exists else (_VARIABLES, {})
+    text = read_text(path, path.name) if exists else _VARIABLES
+    known = read_variables(path) if exists else {}
     lines = text.splitlines()
     if not known.get(_TOKENS):
         lines.append(f"{_TOKENS}=local:{secrets.token_urlsafe(32)}")

@@ -1,4 +1,4 @@
-"""`shunt log`"""
+"""`shunt log`: shows the end of the gateway's log."""
 
 import os
 from argparse import Namespace

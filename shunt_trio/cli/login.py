@@ -1,4 +1,4 @@
-"""`shunt login`
+"""`shunt login`: signs in with ChatGPT, so that its plan can serve turns.
 
 The browser ends up at an address on loopback, with a code in its query. If it runs on this machine
 we get that request. If not, it shows an error, and the user pastes the address.
@@ -49,6 +49,7 @@ _Offer = Callable[[str], bool]  # takes an address, and says whether it was the 
 
 
 def main(arguments: Namespace) -> None:
+    """Sign in with ChatGPT, and save the login under the name that the user gave."""
     issuer = (arguments.issuer or ISSUER).rstrip("/")
     if not may_stand_for(issuer, ISSUER):
         raise Failure(f"--issuer takes {ISSUER} or an address on loopback")
@@ -56,7 +57,10 @@ def main(arguments: Namespace) -> None:
 
 
 async def log_in(file: LoginFile, http: HttpClient, network: Network, issuer: str = ISSUER) -> None:
-    """Nothing is written until the login is in hand."""
+    """Lead the user through a sign-in in a browser, and save the login in `file`.
+
+    Nothing is written unless the sign-in succeeds.
+    """
     saved = _saved(file, issuer)
     host_file = file.folder / "host-id"
     host_id = _host_id(host_file)
@@ -81,6 +85,7 @@ async def log_in(file: LoginFile, http: HttpClient, network: Network, issuer: st
 
 
 def _saved(file: LoginFile, issuer: str) -> Login | None:
+    """Return the login that `file` has already, if any. Raises if it is from another issuer."""
     try:
         saved = file.read()
     except NoLogin:
@@ -91,7 +96,10 @@ def _saved(file: LoginFile, issuer: str) -> Login | None:
 
 
 def _host_id(path: Path) -> str:
-    """What OpenAI knows this machine by. It is no secret, and says nothing about the machine."""
+    """Return the random id by which OpenAI knows this machine: the saved one, or a new one.
+
+    It is no secret, and says nothing about the machine.
+    """
     try:
         return uuid.UUID(path.read_text().strip()).urn
     except (OSError, ValueError):
@@ -99,7 +107,10 @@ def _host_id(path: Path) -> str:
 
 
 def _listen() -> socket.socket:
-    """OpenAI takes any port. Whoever has taken the usual one must not be sent the code."""
+    """Listen for the browser on the usual port, or on any free one if that is taken.
+
+    OpenAI accepts any port. Whoever has taken the usual one must not be sent the code.
+    """
     with suppress(OSError):
         return socket.create_server(("127.0.0.1", PORT))
     try:
@@ -109,12 +120,17 @@ def _listen() -> socket.socket:
 
 
 async def _wait_for_callback(attempt: SignIn, listening: socket.socket) -> dict[str, str] | None:
-    """Any web page can call loopback, so a wrong address ends nothing."""
+    """Return the query of the address that ends the sign-in, or None if none comes in time.
+
+    The address comes from the browser, or is pasted. Any web page can call loopback, so a wrong
+    address does not end the wait.
+    """
     callback, has_come = None, trio.Event()
 
     def offer(address: str) -> bool:
         nonlocal callback
-        if found := attempt.callback_in(address):
+        found = attempt.callback_in(address)
+        if found:
             callback = found
             has_come.set()
         return bool(found)
@@ -130,6 +146,7 @@ async def _wait_for_callback(attempt: SignIn, listening: socket.socket) -> dict[
 
 
 async def _answer_browser(offer: _Offer, stream: trio.SocketStream) -> None:
+    """Read one request from a browser, pass its address to `offer`, and answer it."""
     http = h11.Connection(h11.SERVER, MAX_ADDRESS_BYTES)
     with suppress(h11.ProtocolError, trio.BrokenResourceError):
         while (request := http.next_event()) is h11.NEED_DATA:
@@ -145,7 +162,10 @@ async def _answer_browser(offer: _Offer, stream: trio.SocketStream) -> None:
 
 
 async def _read_pasted(offer: _Offer) -> None:
-    """In a thread, since the input may be a file or a terminal that others share."""
+    """Pass whatever the user pastes to `offer`, until the input ends.
+
+    It is read in a thread, since it may be a file or a terminal that other programs share.
+    """
     with suppress(OSError):  # there is no input to read
         while sys.stdin:
             read = partial(os.read, sys.stdin.fileno(), MAX_ADDRESS_BYTES)

@@ -21,7 +21,10 @@ Job = Callable[[LoginFile, HttpClient, Network], Awaitable[None]]
 
 
 def run_with_login(arguments: Namespace, job: Job) -> None:
-    """The config need not load, but `shunt.env` counts, as it does for the gateway."""
+    """Run `job` under trio, on the login file that the command's arguments name.
+
+    The config need not load, but the variables in `shunt.env` count, as they do for the gateway.
+    """
     if arguments.provider != PLAN:
         why = why_not_built(arguments.provider)
         raise Failure(f"the only login is {PLAN}" + (f". {why}" if why else ""))

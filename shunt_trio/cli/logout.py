@@ -1,4 +1,4 @@
-"""`shunt logout`"""
+"""`shunt logout`: revokes a ChatGPT login, and removes its tokens from this machine."""
 
 from argparse import Namespace
 
@@ -13,10 +13,12 @@ _BY_HAND = "To be sure, disconnect shunt-trio in ChatGPT's settings."
 
 
 def main(arguments: Namespace) -> None:
+    """Sign out of the login that the arguments name."""
     run_with_login(arguments, log_out)
 
 
 async def log_out(file: LoginFile, http: HttpClient, network: Network) -> None:
+    """Revoke the login in `file`, and erase its tokens even if they could not be revoked."""
     if not file.path.exists():
         others = ", ".join(names_in(file.folder))
         advice = f"; --name takes one of {others}" if others else ""

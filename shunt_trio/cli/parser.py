@@ -49,6 +49,7 @@ def _account(text: str) -> str:
 
 
 def build_parser() -> ArgumentParser:
+    """Return the parser for `shunt`, with every verb, option and help text."""
     parser = ArgumentParser(
         prog="shunt",
         description="A personal LLM gateway for Claude Code, which picks a capable or an"
@@ -318,7 +319,7 @@ def build_parser() -> ArgumentParser:
 
 
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:
-    """Our arguments, and those of the agent to start, which argparse would try to read as ours."""
+    """Split the arguments into ours and the agent's, which argparse must not see."""
 
     def past_our_options(at: int) -> int:
         while at < len(argv) and argv[at].partition("=")[0] in (*_SHARED_OPTIONS, "--plain"):
@@ -335,6 +336,7 @@ def _split(argv: list[str]) -> tuple[list[str], list[str]]:
 
 
 def parse(argv: list[str]) -> Namespace:
+    """Parse a command line. In the result, `verb` is always set, and `args` are for the agent."""
     ours, theirs = _split(argv)
     arguments = build_parser().parse_args(ours)
     arguments.verb = "check" if arguments.check else arguments.verb or "run"

@@ -1,4 +1,4 @@
-"""`shunt pin`"""
+"""`shunt pin`: keeps a session or a project on one tier, or hands it back to its router."""
 
 import json
 import os

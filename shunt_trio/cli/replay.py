@@ -25,14 +25,16 @@ _ERRORS_SHOWN = 5
 
 
 def main(arguments: Namespace) -> None:
-    """Run the command."""
+    """Replay the transcripts, and print the comparison. With `--html`, also write a page."""
     config = Location.find(arguments.config, os.environ).load()
     shows_turns = arguments.session is not None
     keeps_rows = shows_turns or bool(arguments.html)
     comparison = Comparison(config, _models(config, arguments.model), keeps_rows=keeps_rows)
     timelines = Timelines(comparison) if arguments.html else None
     paths = [Path(path) for path in arguments.paths] or [claude_home() / "projects"]
-    places = ", ".join(map(str, paths[:10])) + ", ..." * (len(paths) > 10)
+    places = ", ".join(map(str, paths[:10]))
+    if len(paths) > 10:
+        places += ", ..."
     unreadable: list[OSError] = []
     recordings = _recordings(paths, unreadable)
     if arguments.html:

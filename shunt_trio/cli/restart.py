@@ -1,4 +1,4 @@
-"""`shunt restart`"""
+"""`shunt restart`: replaces the running gateway with this version, without refusing a turn."""
 
 from argparse import Namespace
 
@@ -50,6 +50,7 @@ def main(arguments: Namespace) -> None:
 
 
 def _restart_service(access: Access, in_use: ConfigInUse, when: When) -> None:
+    """Stop the gateway, and have systemd start the next one."""
     if in_use.error:
         raise Failure(f"the config is broken, {_LEFT_RUNNING}: {in_use.error}")
     listener = end_gateway(access, when)
@@ -62,6 +63,7 @@ def _restart_service(access: Access, in_use: ConfigInUse, when: When) -> None:
 
 
 def _restart_detached(access: Access, in_use: ConfigInUse, when: When) -> None:
+    """Stop the gateway, and start the next one in the background on the same socket."""
     location = _next_location(access, in_use)
     address = _check_that_it_would_serve(location, in_use)
     listener = end_gateway(access, when)

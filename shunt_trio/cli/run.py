@@ -1,4 +1,4 @@
-"""`shunt run`"""
+"""`shunt run`: runs the gateway in this process."""
 
 import os
 import shlex
@@ -67,6 +67,7 @@ def _detached_socket() -> socket.socket | None:
 
 
 def _run(arguments: Namespace, supervisor: Supervisor, detached: socket.socket | None) -> None:
+    """Load the config, get the listening sockets, and serve on them until stopped."""
     inherited = supervisor.inherited_sockets()
     bind = _most_exposed(inherited) if inherited else arguments.bind
     location = Location.find(arguments.config, os.environ, bind)
@@ -118,6 +119,7 @@ def _listen(address: Address) -> socket.socket:
 
 
 def _most_exposed(sockets: list[socket.socket]) -> Address:
+    """Return the address of a socket that is not on loopback, or else that of the first."""
     if any(each.family not in (socket.AF_INET, socket.AF_INET6) for each in sockets):
         raise Failure("the socket unit must listen on a TCP address")
     addresses = (Address(*each.getsockname()[:2]) for each in sockets)
@@ -135,6 +137,7 @@ def _claude_command(gateway: Gateway, location: Location) -> str:
 
 
 def _greeting(gateway: Gateway, location: Location) -> list[str]:
+    """Return the lines that the gateway logs when it starts."""
     url, path = gateway.listening.url, location.path
     lines = [
         f"config: built in, until {path} exists" if location.is_built_in else f"config: {path}",

@@ -1,4 +1,4 @@
-"""`shunt service install` and `shunt service uninstall`"""
+"""`shunt service`: writes or removes the systemd user units that run the gateway."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from shunt_trio.config.address import Address
 from shunt_trio.config.load import Location
 from shunt_trio.config.secrets import read_text
 
-UNITS = {SOCKET: "sockets.target", SERVICE: "default.target"}  # and who wants them
+UNITS = {SOCKET: "sockets.target", SERVICE: "default.target"}  # each with its `WantedBy`
 STOP_MARGIN_SECONDS = 10
 
 _TEMPLATES = Path(__file__).with_name("units")
@@ -34,6 +34,7 @@ def main(arguments: Namespace) -> None:
 
 
 def _install(folder: Path, location: Location, *, force: bool) -> None:
+    """Write the two units into `folder`, and print the commands that start them."""
     config = location.load()
     address = Address.parse(config.server.bind)
     if not address.port:
@@ -67,6 +68,7 @@ def _warn_of_lost_network(alone: Location) -> None:
 
 
 def _uninstall(folder: Path, *, force: bool) -> None:
+    """Remove the units from `folder`. Without `force`, only if shunt wrote them."""
     units = [folder / name for name in UNITS if os.path.lexists(folder / name)]
     if not units:
         raise Failure(f"there are no units to remove in {folder}")
@@ -84,17 +86,20 @@ def _uninstall(folder: Path, *, force: bool) -> None:
 
 
 def _report(done: str, paths: list[Path], *commands: str) -> None:
+    """Print what was `done` to each file, and the `systemctl` commands to run next."""
     print(*(f"{done} {path}" for path in paths), "", "Now run:", sep="\n")
     for command in commands:
         print(f"  systemctl --user {command.format(units=' '.join(UNITS))}")
 
 
 def _fill(template: str, settings: dict[str, str]) -> str:
+    """Return a unit's text with these settings in place of the template's."""
     line = re.compile(rf"^({'|'.join(settings)})=.*", re.MULTILINE)
     return line.sub(lambda match: f"{match[1]}={settings[match[1]]}", template)
 
 
 def _command_line(words: list[str]) -> str:
+    """Return a command as the value of `ExecStart`."""
     # However they are escaped, systemd takes these in arguments but not in a program's name.
     if re.search(r"""["'\\$]""", words[0]) or not words[0].isprintable():
         words = ["/bin/sh", "-c", 'exec "$@"', "sh", *words]
@@ -102,7 +107,7 @@ def _command_line(words: list[str]) -> str:
 
 
 def _quote(word: str) -> str:
-    """By the rules of systemd.service(5), which are not a shell's."""
+    """Quote one word by the rules of systemd.service(5), which are not those of a shell."""
     if re.fullmatch(r"[\w./-]+", word, re.ASCII):
         return word
     special = {"%": "%%", "$": "$$", '"': '\\"', "\\": "\\\\"}

@@ -53,6 +53,7 @@ class _Routes(Struct):
 
 
 def ask_for_offer(access: Access, model: str | None) -> Offer:
+    """Ask the gateway what it offers a session on `model`: its routers, windows and the like."""
     routes = access.get(f"/routes?{urlencode({'session_model': model or ''})}", _Routes)
     # A gateway that has run since before an upgrade may not know the question.
     return routes.claude_code or Offer.of(access.config, model)
@@ -76,13 +77,17 @@ class OwnSettings(Struct, rename="camel"):
 
 
 def read_own(path: Path) -> OwnSettings:
-    """Empty if the file cannot be read. Claude Code will say so itself."""
+    """Read one of the user's settings files. One that cannot be read counts as empty.
+
+    Claude Code reports such a file itself.
+    """
     with suppress(ConfigError, msgspec.DecodeError, RecursionError):
         return msgspec.json.decode(read_text(path), type=OwnSettings)
     return OwnSettings()
 
 
 def is_set(variable: str, own: list[OwnSettings]) -> bool:
+    """Return whether the shell, or any of the user's settings, gives the variable a value."""
     return bool(os.environ.get(variable)) or any(each.env.get(variable) for each in own)
 
 
@@ -105,7 +110,7 @@ def added_settings(
     env = variables(access, environ)
     added: Object = {"env": env}
     # The picker's rows and the background model belong together. With the rows alone, a prompt
-    # hook would send the whole transcript to the session's own, dear model.
+    # hook would send the whole transcript to the session's own model, which is expensive.
     has_chosen = is_set(BACKGROUND_MODEL, own) or is_set("ANTHROPIC_DEFAULT_HAIKU_MODEL", own)
     if offer.background_model and not has_chosen:
         env[BACKGROUND_MODEL] = offer.background_model
@@ -114,7 +119,11 @@ def added_settings(
             env[_HEADERS] = _with_header(environ | env, BACKGROUND_HEADER, named)
     if offer.routers:
         added["modelPicker"] = _picker(offer.routers, own)
-    by_model = {each.model: kept for each in offer.routers if (kept := _carried(each, own))}
+    by_model: dict[str, Object] = {}
+    for router in offer.routers:
+        carried = _carried(router, own)
+        if carried:
+            by_model[router.model] = carried
     for model, window in _windows(offer, own).items():
         by_model.setdefault(model, {}).setdefault(_WINDOW_SETTING, max(window, _LEAST_SETTING))
         if model == offer.model and _LEAST_WINDOW <= window < _LEAST_SETTING:
@@ -130,7 +139,10 @@ def added_settings(
 
 
 def _windows(offer: Offer, own: list[OwnSettings]) -> dict[str, int]:
-    """Those that Claude Code would overrun, less those for which the user has chosen."""
+    """Return the context window of each model that Claude Code would overrun if not told.
+
+    A model for which the user has chosen a window is left out.
+    """
     variables = _WINDOW_VARIABLE, "CLAUDE_CODE_AUTO_COMPACT_WINDOW"
     if any(is_set(name, own) for name in variables) or any(e.auto_compact_window for e in own):
         return {}
@@ -143,14 +155,18 @@ def _windows(offer: Offer, own: list[OwnSettings]) -> dict[str, int]:
 
 
 def _picker(routers: list[OfferedRouter], own: list[OwnSettings]) -> Object:
-    """The user's rows, then ours. Claude Code reads only the strongest picker, and merges none."""
+    """Return the `modelPicker` setting: the user's rows, and then one for each router.
+
+    Claude Code reads only the strongest picker and merges none, so the user's rows are copied.
+    """
     picker = next((each.model_picker for each in own if each.model_picker is not None), {})
     given = picker.get("options")
     rows = [dict(row) for row in given if isinstance(row, dict)] if isinstance(given, list) else []
     for router in routers:
         row = next((row for row in rows if row.get("model") == router.model), None)
         if row is None:
-            rows.append(row := {"model": router.model})
+            row = {"model": router.model}
+            rows.append(row)
         row.setdefault("label", router.label)
         # A pick in `/model` is saved for plain `claude` too, so the row says what it needs.
         row.setdefault("description", " · ".join(["Only through shunt", *router.targets]))
@@ -160,7 +176,10 @@ def _picker(routers: list[OfferedRouter], own: list[OwnSettings]) -> Object:
 
 
 def _carried(router: OfferedRouter, own: list[OwnSettings]) -> Object:
-    """The user's settings for the capable model, such as effort. `behavesAs` leaves them behind."""
+    """Return the user's settings for the capable model, such as effort, to apply to `router`.
+
+    `behavesAs` alone does not carry them over.
+    """
     carried: Object = {}
     settled: set[str] = set()  # keys for which a stronger setting already applies to the router
     for each in own:
@@ -217,7 +236,10 @@ def past_the_proxy(url: str, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def _hooks(access: Access, beside: dict[str, list[Object]]) -> Object:
-    """Ours, after those of the file that they go into. Ours may be there, with an old address."""
+    """Return the `hooks` setting: the user's hooks in `beside`, and then the gateway's.
+
+    `beside` may have the gateway's hooks already, with an old address. Those are replaced.
+    """
     hook: Object = {
         "type": "http",
         "url": f"{access.url}/hooks?from=claude-code",
@@ -233,7 +255,7 @@ def _hooks(access: Access, beside: dict[str, list[Object]]) -> Object:
 
 
 def status_line(access: Access, theirs: Object) -> Object:
-    """The user's own line, if there is one, and ours below it."""
+    """Return the `statusLine` setting, which shows the user's own line, if any, and then ours."""
     command, ours = _their_command(str(theirs.get("command", ""))), _our_command(access)
     if not command:
         return {"type": "command", "command": ours, "refreshInterval": REFRESH_SECONDS}
@@ -248,7 +270,7 @@ def status_line(access: Access, theirs: Object) -> Object:
 
 
 def _their_command(command: str) -> str:
-    """Less what an earlier `shunt env` made of it."""
+    """Return the user's own status line command, without what `shunt env` once added to it."""
     if command.startswith(_THEIR_LINE):
         words = shlex.shlex(command.removeprefix(_THEIR_LINE), posix=True)
         words.whitespace_split = True
@@ -258,6 +280,7 @@ def _their_command(command: str) -> str:
 
 
 def _our_command(access: Access) -> str:
+    """Return the shell command that fetches the gateway's status line."""
     url = shlex.quote(f"{access.url}/statusline")
     curl = f"curl -q -s -g -m 2 --noproxy '*' --data-binary @- {url}"
     way_on = f"start it with `!shunt restart`, or exit and run `{WITHOUT_GATEWAY}`"

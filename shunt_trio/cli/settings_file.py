@@ -29,7 +29,11 @@ _RULE_FROM_FOLDER = re.compile(r"\A((?:Read|Edit|Write|MultiEdit|NotebookEdit|Gl
 
 
 def read_given(given: str) -> tuple[Object, OwnSettings]:
-    """The value of the user's own `--settings`, JSON or a path: whole, and what matters of it."""
+    """Read the value of the user's own `--settings`, which is JSON or a path.
+
+    Returns all the settings, and the few that shunt looks at. Raises `Failure` if they are not
+    valid.
+    """
     is_inline = given.lstrip().startswith("{")
     where = "--settings" if is_inline else f"--settings {given}"
     text = given if is_inline else read_text(Path(given), where).strip() or "{}"
@@ -44,7 +48,10 @@ def read_given(given: str) -> tuple[Object, OwnSettings]:
 
 
 def _make_paths_absolute(settings: Object, folder: Path) -> None:
-    """The copy lies in another folder, where a rule that denies `/secrets` would miss them."""
+    """Rewrite, in place, the paths in `settings` that are relative to their file's `folder`.
+
+    Our copy lies in another folder, where a rule that denies `/secrets` would protect nothing.
+    """
     literal = re.sub(r"[][*?\\]", r"\\\g<0>", str(folder).rstrip("/"))  # a rule is a pattern
 
     def rule(text: str) -> str:
@@ -73,7 +80,10 @@ def _member(holder: Object, name: str) -> Object:
 
 
 def merged(theirs: Object, ours: Object) -> Object:
-    """Objects are merged member by member. Any other value of ours, a list too, replaces theirs."""
+    """Return `theirs` with `ours` laid over it.
+
+    Objects are merged member by member. Any other value of ours, a list too, replaces theirs.
+    """
     return theirs | {
         name: merged(_member(theirs, name), value) if isinstance(value, dict) else value
         for name, value in ours.items()
@@ -81,7 +91,11 @@ def merged(theirs: Object, ours: Object) -> Object:
 
 
 def save(settings: Object) -> Path:
-    """Named by its content, so that no start changes the file of a session that is running."""
+    """Write `settings` to a private file in the cache folder, and return its path.
+
+    The file is named by its content, so that no launch changes the file of a running session. Files
+    that are older than `KEPT_SECONDS` are deleted.
+    """
     text = json.dumps(settings, indent=2) + "\n"
     folder = cache_folder(os.environ)
     path = folder / f"claude-{hashlib.sha256(text.encode()).hexdigest()[:12]}.json"

@@ -1,4 +1,4 @@
-"""`shunt status`"""
+"""`shunt status`: shows the gateway's config, the user's limits and the recent sessions."""
 
 import os
 import sys
@@ -51,6 +51,8 @@ class _Style(StrEnum):
 
 
 class _Span(NamedTuple):
+    """A piece of a line, in one style."""
+
     text: str
     style: _Style = _Style.PLAIN
 
@@ -67,6 +69,7 @@ _FIGURES = ("TURNS", "PAID", "IDLE")
 
 
 def main(arguments: Namespace) -> None:
+    """Fetch `/status` from the gateway, and print it as a table or as JSON."""
     access = Access.find(arguments)
     turns = access.get(_NO_TIMELINES, _Report).turns
     if arguments.json:
@@ -81,6 +84,7 @@ def main(arguments: Namespace) -> None:
 
 
 def _paint(span: _Span, *, colour: bool) -> str:
+    """Return a span's text as the terminal can show it, in colour if that is wanted."""
     text = printable(span.text, 5000).encode(sys.stdout.encoding, "replace")
     shown = text.decode(sys.stdout.encoding)
     return f"\x1b[{span.style}m{shown}\x1b[0m" if colour and span.style != _Style.PLAIN else shown
@@ -91,6 +95,7 @@ def _row(label: str, *spans: _Span) -> _Line:
 
 
 def _overview(overview: Overview, report: _Report, access: Access) -> Iterator[_Line]:
+    """Yield the lines above the table: the config, warnings, spend, limits and accounts."""
     config = overview.config
     yield [
         _Span(f"shunt {overview.version}", _Style.BOLD),
@@ -153,6 +158,7 @@ def _overview(overview: Overview, report: _Report, access: Access) -> Iterator[_
 
 
 def _spend(report: _Report, overview: Overview) -> Iterator[_Span]:
+    """Yield the parts of the line about turns, spend and savings."""
     capable = words.common_names(overview.tier_names)[Tier.CAPABLE]
     yield _Span(counted(report.turns, "turn"))
     if report.paid or not report.subscription:
@@ -161,12 +167,16 @@ def _spend(report: _Report, overview: Overview) -> Iterator[_Span]:
 
 
 def _cells(session: _Session) -> list[_Span]:
+    """Return a session's cells in the table, up to the column `IDLE`."""
     answerer = _Span("-", _Style.DIM)
-    if latest := session.latest:
+    latest = session.latest
+    if latest:
         name = f"{words.ARROWS[latest.tier]} {printable(latest.answerer, 30)}"
         answerer = _Span(name, _BARS[latest.tier].style)
     last = session.timeline[-1] if session.timeline else latest
-    paid = dollars(session.paid) + "+" * bool(session.unpriced_turns)
+    paid = dollars(session.paid)
+    if session.unpriced_turns:
+        paid += "+"
     return [
         _Span(f"{printable(session.project, 24)} {session.name}".strip()),
         _Span(printable(session.title, 30)),
@@ -178,6 +188,7 @@ def _cells(session: _Session) -> list[_Span]:
 
 
 def _tail(session: _Session, overview: Overview) -> _Line:
+    """Return the rest of a session's row: the bars of its latest turns, and the last reason."""
     bars, why = _bars(session), session.latest_reason.brief if session.latest_reason else ""
     has_failed = session.latest and session.latest.has_failed
     has_tiers = session.latest is None or session.model in overview.tier_names
@@ -189,6 +200,7 @@ def _tail(session: _Session, overview: Overview) -> _Line:
 
 
 def _sessions(sessions: list[_Session], overview: Overview) -> Iterator[_Line]:
+    """Yield the lines of the table of sessions."""
     if not sessions:
         yield [_Span("No sessions yet. Start one with `shunt claude`.", _Style.DIM)]
         return
@@ -205,11 +217,13 @@ def _sessions(sessions: list[_Session], overview: Overview) -> Iterator[_Line]:
             pad = str.rjust if heading in _FIGURES else str.ljust
             line.append(_Span(f"{pad(text, width)}  ", style))
         yield line + tail
-    if more := len(sessions) - len(shown):
+    more = len(sessions) - len(shown)
+    if more:
         yield [_Span(f"and {more} more, on the page", _Style.DIM)]
 
 
 def _bars(session: _Session) -> _Line:
+    """Return a character for each of a session's latest main turns, which shows its tier."""
     main = [entry for entry in session.timeline if not entry.agent and not entry.side]
     return [
         _Span("x", _Style.BAD) if entry.has_failed else _BARS[entry.tier]

@@ -1,4 +1,4 @@
-"""`shunt stop`"""
+"""`shunt stop`: stops the gateway, after its running turns."""
 
 from argparse import Namespace
 

@@ -136,6 +136,8 @@ def _end_older_gateway(access: Access, when: When) -> socket.socket | None:
 
 
 def _wait_until_idle(access: Access) -> None:
+    """Poll `/status` until the gateway has no turn running."""
+
     def running() -> int:
         return len(access.request("/status?sessions=0", _Turns).running)
 
@@ -163,6 +165,7 @@ def _gateway_processes(access: Access) -> list[int]:
 
 
 def _is_shunt(process: Path) -> bool:
+    """Return whether the process with this folder in `/proc` is running `shunt`."""
     words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
     program, *arguments = (PurePath(word).name for word in words)
     if program.lower().startswith("python"):

@@ -45,7 +45,7 @@ class Pause(Struct, frozen=True, array_like=True):
         return math.ceil((self.seconds - SHORT_LIFE) / INTERVAL)
 
     def is_bridged(self, refreshes: int) -> bool:
-        """Whether the cache would have expired, and this many refreshes keep it."""
+        """Return whether the cache would expire in this pause, but for this many refreshes."""
         return 0 < self.refreshes_needed <= refreshes
 
 
@@ -61,7 +61,7 @@ def read_cost(entry: CatalogEntry | None, tokens: int) -> float:
 
 
 def can_pay(entry: CatalogEntry | None) -> bool:
-    """Whether, at these prices, one refresh costs less than the write that it could spare."""
+    """Return whether one refresh costs less than the write that it could spare."""
     return read_cost(entry, 1000) < rewrite_cost(entry, 1000)
 
 

@@ -84,9 +84,10 @@ class Wallet:
         is_guest: bool = False,
         may_spend: bool = True,
     ) -> None:
-        """`budget` is the windows of `[budget]`, which never apply to a guest.
+        """Make the wallet for one request, which arrives at `now`.
 
-        `may_spend` is false for a request that is free on any backend, such as a count of tokens.
+        `budget` is the windows of `[budget]`, which never apply to a guest. `may_spend` is false
+        for a request that is free on any backend, such as a count of tokens.
         """
         self.tokens: set[bytes] = set()  # the logins that this turn has learnt of
         self.subscribers: set[Subscriber] = set()  # and the subscriptions

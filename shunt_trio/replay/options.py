@@ -126,7 +126,7 @@ class RouterOption:
     """Prices sessions as a router would serve them on an API key, with keep-warm and the budget."""
 
     def __init__(self, config: Config, model: ModelId, *, is_paced: bool = False) -> None:
-        """With `is_paced`, the router is given `pace = "always"`."""
+        """Simulate the router `model`. With `is_paced`, it is given `pace = "always"`."""
         self.model, self.is_paced = model, is_paced
         self.total = Tally()
         self.rows: list[TurnRow] = []  # of the present session, if they are wanted

@@ -162,7 +162,7 @@ class Replayer:
         model: ModelId,
         keep_warm: SimulatedKeepWarm | None = None,
     ) -> None:
-        """With `keep_warm`, caches are refreshed in pauses, and that object sums up the cost."""
+        """Replay the router `model`. If `keep_warm` is given, it refreshes caches in pauses."""
         self._keep_warm = keep_warm
         self._config, self._dispatcher, self._model = config, dispatcher, model
         self._tiers = dispatcher.tiers(model)

@@ -81,6 +81,7 @@ class ClientSocket:
             self.alive.cancel()
 
     async def _write_slowly(self, rest: memoryview) -> None:
+        """Send what the socket did not take at once, after any writes that are already waiting."""
         self._waiting_writes += 1
         try:
             async with self._backlog:

@@ -31,9 +31,9 @@ from shunt_trio.wire.stop import StopRequest
 
 T = TypeVar("T")
 
-MAX_HOOK_BYTES = 4 << 20  # it holds the prompt, which is not read
+MAX_HOOK_BYTES = 4 << 20  # a hook's input holds the user's prompt, which is not read
 MAX_COMMAND_BYTES = 16 << 10
-SESSIONS_NAMED = 5  # of those that a restart waits for
+SESSIONS_NAMED = 5  # the most sessions to name while a restart waits for them
 
 _Object = dict[str, Raw]
 

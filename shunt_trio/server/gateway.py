@@ -101,7 +101,7 @@ class Gateway:
             changed=self.saving.changed,
         )
         self.keep_warm = KeepWarm(policy, surroundings)
-        self.refused_turns = 0  # for want of trust
+        self.refused_turns = 0  # because their senders were not trusted
         self.config_status = ConfigStatus("", built_in=False, loaded_at=0)
         self.claude_command = "shunt claude"  # as the user must type it to reach this gateway
         self.shutdown = Shutdown()

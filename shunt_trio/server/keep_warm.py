@@ -42,7 +42,7 @@ from shunt_trio.wire.request import Request
 
 MAX_CONVERSATIONS = 32
 MAX_BYTES = 64 << 20
-MAX_PAUSES = 1024  # that are being timed
+MAX_PAUSES = 1024  # the most conversations whose pauses are timed at once
 RETRY_SECONDS = 10  # after an error that may pass, or while a turn is running
 
 _ROUNDING = 0.001  # seconds by which the two clocks may disagree that a time has come
@@ -57,9 +57,9 @@ class Kept(Struct, eq=False):
     warming: Warming
     attempt: Attempted
     size: int  # in bytes
-    target: ModelId  # that the router had chosen, even if the other tier stood in
+    target: ModelId  # the router's choice, even if the other tier stood in
     client: str | None  # the name of the caller's token
-    credential: bytes  # a digest of the caller's
+    credential: bytes  # a digest of the caller's credential
     slept: float  # `clock.slept` when it was accepted
     retry_at: float = 0.0
     has_failed: bool = False  # since its last hit
@@ -80,7 +80,7 @@ class Surroundings(Struct, frozen=True):
     running: Collection[TurnRecord]  # a live view of the turns in progress
     is_over_budget: Callable[[], bool]
     enter: Callable[[LedgerRow], None]  # takes a refresh into the ledger, the metrics and the log
-    changed: Callable[[Key], None]  # has a conversation's state saved
+    changed: Callable[[Key], None]  # asks for a conversation's state to be saved
 
 
 class KeepWarm:

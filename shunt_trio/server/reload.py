@@ -30,7 +30,7 @@ from shunt_trio.server.systemd import Supervisor
 from shunt_trio.text import printable
 
 QUIET_SECONDS = 0.1  # an editor may save in several steps
-MAX_WAIT_SECONDS = 0.5  # of requests for a reload; after that they go by the config in force
+MAX_WAIT_SECONDS = 0.5  # a request waits this long for a reload, and then uses the old config
 WAKE_SECONDS = 0.8  # watchfiles wakes this often, and reports a change the second time
 SURVEY_SECONDS = 8  # a link, or a folder further up, can be swapped without any event
 
@@ -41,7 +41,7 @@ class Reloader:
     def __init__(
         self, gateway: Gateway, location: Location, supervisor: Supervisor, revision: object = None
     ) -> None:
-        """`revision` is what `location.revision()` gave before the present config was read."""
+        """Watch `location`. `revision` is its revision from before the config was read."""
         self._revision = revision
         self._caught_up: trio.Event | None = None  # while an edit is being taken up
         self._worth_waiting_until = 0.0

@@ -59,9 +59,10 @@ class Saving:
     def __init__(
         self, config: Callable[[], Config], dispatcher: Callable[[], Dispatcher], pauses: Pauses
     ) -> None:
-        """`config` and `dispatcher` return the ones in force, which a reload replaces.
+        """Begin with an empty ledger, until `run` has loaded the store.
 
-        The dispatcher's state and keep-warm's `pauses` are saved along with the turns.
+        `config` and `dispatcher` return the ones in force, which a reload replaces. The
+        dispatcher's state and keep-warm's `pauses` are saved along with the turns.
         """
         self.ledger = Ledger()
         self.private = PrivateDetails()

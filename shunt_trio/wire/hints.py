@@ -18,7 +18,7 @@ COMPACTION = b"compaction"
 AUXILIARY = b"auxiliary"
 _DELEGATED = {b"subagent", b"workflow"}
 _SIDE = {AUXILIARY, COMPACTION}
-_CLASSES = {b"main", *_DELEGATED, *_SIDE}
+_CLASSES = {b"main", *_DELEGATED, *_SIDE}  # the values of `x-claude-code-request-class`
 
 
 def digest(text: bytes) -> bytes:

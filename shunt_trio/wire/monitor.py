@@ -17,7 +17,7 @@ from shunt_trio.wire.usage import BYTES_PER_TOKEN, Usage
 
 MAX_RENAMED_FRAME = 64 << 10
 
-_DELTA_FRAMING_BYTES = 110  # about so much of a `content_block_delta` frame is not the answer
+_DELTA_FRAMING_BYTES = 110  # the rough size of a `content_block_delta` frame without its text
 # A safety refusal before any output is not billed if it has one of these categories.
 _FREE_REFUSALS = ("cyber", "cryptanalysis", "general_harms", None)
 _NOTABLE = re.compile(rb"event: ?(message_start|message_delta|message_stop|error)[ \t]*[\r\n]")

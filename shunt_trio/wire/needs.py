@@ -20,7 +20,7 @@ class Need(StrEnum):
     BUILT_IN_TOOL = "tools that Anthropic defines"
 
 
-# Media can be left out, with a word to the model. Tools cannot: it would make their results up.
+# Media can be replaced by a note. Tools cannot be left out: the model would make up their results.
 TOOLS = frozenset({Need.WEB_SEARCH, Need.BUILT_IN_TOOL})
 
 # The gateway stands in for a tool search, and a turn is whole without an advisor.

@@ -59,8 +59,8 @@ class Usage(Struct, frozen=True):
     searches: int = 0
     is_fast: bool = False
     is_in_us: bool = False
-    is_estimate: bool = False  # the gateway has made up for figures that never came
-    passes: tuple[Pass, ...] = ()  # that the counts above leave out
+    is_estimate: bool = False  # the gateway has estimated counts that were never reported
+    passes: tuple[Pass, ...] = ()  # billed work that the counts above leave out
     is_free_refusal: bool = False  # the answer is a kind of refusal that Anthropic does not bill
 
     @property

@@ -1,4 +1,4 @@
-"""One HTTP call through whichever transport reaches an upstream."""
+"""Makes one HTTP call, with limits on each wait, through the transport that reaches an upstream."""
 
 import math
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ _url = lru_cache(maxsize=256)(httpx.URL)
 
 
 class WaitLimits(NamedTuple):
-    """In seconds."""
+    """How many seconds a call may wait at each step before its response begins."""
 
     upload: float = math.inf  # for each slice of the body, so a slow line is no fault
     headers: float = math.inf  # from the end of the upload
@@ -32,7 +32,7 @@ _ENDLESS = WaitLimits()
 
 
 class TooSlow(Exception):
-    """The message completes "the upstream ..."."""
+    """A wait passed one of the `WaitLimits`. The message completes "the upstream ..."."""
 
 
 class Cut(Exception):
@@ -40,12 +40,14 @@ class Cut(Exception):
 
 
 class Oversized(Cut):
+    """A response's body is longer than the caller allows."""
+
     def __init__(self, max_bytes: int) -> None:
         super().__init__(f"the upstream's answer is larger than {max_bytes} bytes")
 
 
 class _Outgoing(httpx.AsyncByteStream):
-    """A body that moves the call's deadline on each time the transport has taken `WRITE_BYTES`."""
+    """A request's body, which extends the call's deadline each time a slice has been sent."""
 
     def __init__(
         self, parts: Sequence[memoryview], wait_limits: WaitLimits, on_sent: Callable[[], None]
@@ -77,7 +79,10 @@ class _Outgoing(httpx.AsyncByteStream):
 
 
 class _ReadAhead:
-    """One read in a task of its own: httpx closes a connection whose read is cancelled."""
+    """Reads the next chunk in a task of its own, so that a wait for it can be given up.
+
+    httpx closes a connection whose read is cancelled.
+    """
 
     def __init__(self, chunks: AsyncIterator[bytes], nursery: trio.Nursery) -> None:
         self.scope = trio.CancelScope()
@@ -95,6 +100,7 @@ class _ReadAhead:
             self.is_done.set()
 
     async def result(self) -> bytes | None:
+        """Wait for the chunk and return it, or None at the body's end. Raises what the read did."""
         await self.is_done.wait()
         if isinstance(self._outcome, httpx.TransportError):
             raise self._outcome
@@ -136,14 +142,16 @@ class Incoming:
 
     def keep_copy(self, max_bytes: int) -> bytearray:
         """Return a buffer that is filled with the body as it is read, up to `max_bytes`."""
-        copying = self._chunks = _Copying(self._chunks, max_bytes)
+        copying = _Copying(self._chunks, max_bytes)
+        self._chunks = copying
         return copying.copy
 
     @contextmanager
     def one_deadline(self) -> Iterator[None]:
-        """A cancel scope for each read is a quarter of an event's cost, so these reads share one.
+        """Make the reads in this block share one cancel scope, which is quicker than one each.
 
-        If one waits too long, the block ends, and the next read raises `Cut`.
+        A scope for each read is a quarter of an event's cost. If a read waits too long, the block
+        ends, and the next read raises `Cut`.
         """
         try:
             with trio.CancelScope() as self._silence:
@@ -153,7 +161,7 @@ class Incoming:
             self._silence = None
 
     async def wait(self, seconds: float, nursery: trio.Nursery) -> bool:
-        """Whether something to read comes within `seconds`."""
+        """Wait up to `seconds` for the body's next chunk or its end, and return whether it came."""
         if self.has_begun:
             return True
         self._ahead = self._ahead or _ReadAhead(self._chunks, nursery)
@@ -162,12 +170,16 @@ class Incoming:
         return self._ahead.is_done.is_set()
 
     async def read(self, idle_seconds: float) -> bytes | None:
-        """None at the end. The bytes are as sent: nothing is ever inflated."""
+        """Return the body's next chunk as it was sent, never inflated, or None at the end.
+
+        Raises `Cut` if the connection breaks, or nothing comes for `idle_seconds`.
+        """
         try:
             if self.has_begun:  # no wait, so no scope, on the way to the first event
                 self.has_begun = False
                 return await anext(self._chunks)
-            if (silence := self._silence) and self._ahead is None:
+            silence = self._silence
+            if silence and self._ahead is None:
                 due = trio.current_time() + idle_seconds
                 if silence.deadline < due:
                     silence.deadline = due + idle_seconds * _SLACK
@@ -185,6 +197,10 @@ class Incoming:
         raise Cut(f"the upstream sent nothing for {idle_seconds:g} s")
 
     async def read_all(self, idle_seconds: float, max_bytes: int) -> bytes:
+        """Return the rest of the body.
+
+        Raises `Cut` as `read` does, or `Oversized` past `max_bytes`.
+        """
         body = bytearray()
         while (chunk := await self.read(idle_seconds)) is not None:
             body += chunk
@@ -193,6 +209,7 @@ class Incoming:
         return bytes(body)
 
     async def aclose(self) -> None:
+        """Stop reading, and release the connection. This works even under cancellation."""
         with trio.CancelScope(shield=True):
             if self._ahead:
                 self._ahead.scope.cancel()
@@ -201,7 +218,7 @@ class Incoming:
 
 
 class HttpClient:
-    """The transports, and so the open connections. They outlive a reload."""
+    """Makes HTTP calls, and keeps their transports and connections open, also across a reload."""
 
     def __init__(self, open_transport: OpenTransport) -> None:
         self._open_transport = open_transport
@@ -245,5 +262,6 @@ class HttpClient:
         raise TooSlow(f"took no more of the request for {wait_limits.upload:g} s")
 
     async def aclose(self) -> None:
+        """Close every transport, with its idle connections."""
         while self._transports:
             await self._transports.popitem()[1].aclose()

@@ -77,7 +77,7 @@ def _look_up(peer: _End, ours: _End) -> Owner | None:
 
 @cache
 def is_possible() -> bool:
-    """Return whether this system can say, going by a connection of our own."""
+    """Return whether this system can tell which user is at the other end of a connection."""
     if sys.platform != "linux":
         return False
     try:
@@ -90,5 +90,6 @@ def is_possible() -> bool:
 
 
 def _packed(host: str) -> bytes:
+    """Return an IP address as 4 or 16 bytes. An IPv4 address inside an IPv6 one gives 4."""
     address = ipaddress.ip_address(host.partition("%")[0])
     return (getattr(address, "ipv4_mapped", None) or address).packed

@@ -35,7 +35,7 @@ class TcpStream(trio.abc.Stream):
     """A trio stream over a connected TCP socket."""
 
     def __init__(self, stream: trio.SocketStream) -> None:
-        """Takes the socket over from `stream`."""
+        """Take the socket over from `stream`, which can no longer be used."""
         self.socket = socket.socket(fileno=stream.socket.detach())
         self.socket.setblocking(False)
         self._fd = self.socket.fileno()
@@ -111,6 +111,7 @@ class TcpStream(trio.abc.Stream):
             raise Unacknowledged
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        """Wait for data, and return at most `max_bytes` of it, or nothing at the stream's end."""
         if max_bytes is None:
             max_bytes = READ_BYTES
         elif operator.index(max_bytes) < 1:
@@ -143,6 +144,7 @@ class TcpStream(trio.abc.Stream):
             raise self._failure() from error
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        """Send all of `data`, waiting for room in the socket if need be."""
         self._begin_sending()
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -173,6 +175,7 @@ class TcpStream(trio.abc.Stream):
                 await self._wait(wait_writable)
 
     async def wait_send_all_might_not_block(self) -> None:
+        """Wait until the socket has room for more data."""
         self._begin_sending()
         try:
             await wait_writable(self._fd)
@@ -197,5 +200,6 @@ class TcpStream(trio.abc.Stream):
             self._fd = -1  # its number may be given to another connection
 
     async def aclose(self) -> None:
+        """Close the socket, as `close` does."""
         self.close()
         await trio.lowlevel.checkpoint()

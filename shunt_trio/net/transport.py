@@ -104,9 +104,10 @@ def open_transport(network: Network) -> httpx.AsyncBaseTransport:
 
 
 class _Proxied(httpx.AsyncHTTPTransport):
-    """httpx's errors do not say that a proxy was involved, and some say nothing at all."""
+    """httpx's own transport, for use behind a proxy, with errors that name the proxy."""
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        """Send a request. An error in connecting says that it happened through the proxy."""
         try:
             return await super().handle_async_request(request)
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
@@ -114,14 +115,15 @@ class _Proxied(httpx.AsyncHTTPTransport):
 
 
 def _cause(error: BaseException) -> str:
-    """trio and httpx wrap the error that tells what happened in ones that do not."""
+    """Return in words why a connection failed, from the innermost of the wrapped errors."""
     while not isinstance(error, ssl.SSLError):
         if isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        elif inner := error.__cause__ or next(filter(_is_error, error.args), None):
-            error = inner
-        else:
+            continue
+        inner = error.__cause__ or next(filter(_is_error, error.args), None)
+        if not inner:
             break
+        error = inner
     if isinstance(error, socket.gaierror):
         return f"DNS failed: {error.strerror}"
     if isinstance(error, ssl.SSLError):
@@ -137,6 +139,7 @@ def _is_error(value: object) -> bool:
 
 @cache
 def _tls_context(ca_file: str | None, extra_ca_file: str | None) -> ssl.SSLContext:
+    """Return a context that trusts `ca_file`, or else the system, and also `extra_ca_file`."""
     try:
         context = ssl.create_default_context(cafile=ca_file)
     except OSError as error:
@@ -175,6 +178,7 @@ class _Connection:
         return not self._has_answered and trio.current_time() - self._sent_at < ROUND_TRIP_SECONDS
 
     def close(self) -> None:
+        """Close the socket."""
         self._stream.close()
 
     def become_idle(self) -> None:
@@ -197,12 +201,15 @@ class _Connection:
         with suppress(*_BROKEN):
             await self._send(request)
         self._sent_at = trio.current_time()
-        while not isinstance(event := self.next_event(), h11.Response):
+        while True:
+            event = self.next_event()
             if event is h11.NEED_DATA:
                 await self.read()
-            elif isinstance(event, h11.InformationalResponse) and event.status_code == 101:
-                break
-        return event
+                continue
+            if isinstance(event, h11.Response):
+                return event
+            if isinstance(event, h11.InformationalResponse) and event.status_code == 101:
+                return event
 
     def switched(self) -> "_Switched":
         """Return this connection for another protocol's use, after a 101."""
@@ -232,6 +239,7 @@ class _Connection:
             await self._stream.send_parts(batch)
 
     def next_event(self) -> object:
+        """Return h11's next event. Raises `httpx.RemoteProtocolError` if the answer is not HTTP."""
         try:
             return self.http.next_event()
         except h11.RemoteProtocolError as error:  # its text may quote the answer
@@ -239,6 +247,7 @@ class _Connection:
             raise httpx.RemoteProtocolError(_NOT_HTTP) from None
 
     async def read(self) -> None:
+        """Read from the socket once, and give the bytes to h11. Raises `httpx.ReadError`."""
         try:
             data = await self._stream.receive_some(_READ_BYTES)
         except _BROKEN:
@@ -269,6 +278,8 @@ class _Switched(httpx.AsyncByteStream):
 
 
 class _Body(httpx.AsyncByteStream):
+    """A response's body. When it has been read to its end, its connection is passed to `keep`."""
+
     def __init__(self, connection: _Connection, keep: Callable[[_Connection], None]) -> None:
         self._connection: _Connection | None = connection
         self._keep = keep
@@ -290,7 +301,7 @@ class _Body(httpx.AsyncByteStream):
         return b"".join(pieces)
 
     def gather(self) -> bool:
-        """Take in all that has been read. True if there is something to hand over."""
+        """Collect the pieces of the body that have arrived, and return whether there are any."""
         while connection := self._connection:
             try:
                 event = connection.next_event()
@@ -307,6 +318,7 @@ class _Body(httpx.AsyncByteStream):
         return bool(self._pieces)
 
     async def aclose(self) -> None:
+        """Close the connection, unless the body was read to its end."""
         if self._connection:
             self._connection.close()
             self._connection = None
@@ -334,7 +346,8 @@ class H11Transport(httpx.AsyncBaseTransport):
         """Send a request on a kept connection, or on a new one if that turns out to be dead."""
         url = request.url
         origin = (url.raw_scheme, url.raw_host, url.port)
-        if connection := self._take_idle(origin):
+        connection = self._take_idle(origin)
+        if connection:
             try:
                 return await self._exchange(connection, request)
             except Unacknowledged:
@@ -362,6 +375,7 @@ class H11Transport(httpx.AsyncBaseTransport):
         return Response(response.status_code, headers, body, has_begun=body.gather())
 
     async def _connect(self, origin: _Origin) -> _Connection:
+        """Open a new connection, with TLS for `https`. Raises an httpx error that says why not."""
         scheme, host, port = origin
         is_tls = scheme == b"https"
         try:
@@ -386,6 +400,7 @@ class H11Transport(httpx.AsyncBaseTransport):
             on_failure.pop_all()
 
     def _take_idle(self, origin: _Origin) -> _Connection | None:
+        """Take the newest live idle connection to `origin` out of the pool, if there is one."""
         self._trim()
         for connection in self._idle[::-1]:
             if connection.origin != origin:
@@ -397,6 +412,7 @@ class H11Transport(httpx.AsyncBaseTransport):
         return None
 
     def _keep(self, connection: _Connection) -> None:
+        """Put a connection back in the pool if it can carry another request, or else close it."""
         http = connection.http
         if (
             http.our_state is h11.DONE
@@ -410,6 +426,7 @@ class H11Transport(httpx.AsyncBaseTransport):
             connection.close()
 
     def _trim(self) -> None:
+        """Close the idle connections that have expired, and the oldest if there are too many."""
         idle, now = self._idle, trio.current_time()
         while idle and (len(idle) > MAX_IDLE_CONNECTIONS or idle[0].expires < now):
             idle.pop(0).close()

@@ -60,9 +60,11 @@ def _stream_errors() -> tuple[type[Exception], ...]:
 class _Stream(Protocol):
     """The part of httpcore's network stream that is needed here."""
 
-    async def read(self, max_bytes: int) -> bytes: ...
+    async def read(self, max_bytes: int) -> bytes:
+        """Return at most `max_bytes`, or nothing at the end of the stream."""
 
-    async def write(self, buffer: bytes) -> None: ...
+    async def write(self, buffer: bytes) -> None:
+        """Send all of `buffer`."""
 
 
 class WebSocket:
@@ -224,6 +226,7 @@ class WebSocket:
                 break
 
     def _take_in(self, event: events.Event) -> None:
+        """Act on one event of wsproto: gather a message, answer a ping, or note the closing."""
         match event:
             case events.TextMessage():
                 self._partial += event.data.encode()

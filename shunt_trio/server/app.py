@@ -37,6 +37,8 @@ from shunt_trio.wire.response import ApiError, Response
 
 
 class Endpoint(NamedTuple):
+    """One row of the table of endpoints: its method, its handler and who may call it."""
+
     method: str
     serve: Callable[[Gateway, Exchange], Awaitable[None]]
     needs_trust: bool = False  # a turn decides that for itself, by what it reaches
@@ -44,10 +46,12 @@ class Endpoint(NamedTuple):
 
 
 def _turns(protocol: Protocol, method: str = "POST") -> Endpoint:
+    """Return an endpoint that serves requests of `protocol` as turns."""
     return Endpoint(method, partial(serve_turn, protocol=protocol))
 
 
 async def _banner(gateway: Gateway, exchange: Exchange) -> None:
+    """Answer with the version and the list of endpoints."""
     paths = " ".join([*ENDPOINTS, RESPONSES_PATHS[0], CHAT_PATH])
     text = f"shunt-trio {__version__}: {paths}\n"
     await exchange.respond(Response(200, [(b"content-type", b"text/plain")], text.encode()))
@@ -91,6 +95,8 @@ QUIET_SECONDS = 3600  # between the log's lines about a page that polls without 
 
 
 class App:
+    """The ASGI app, which passes each request to its endpoint and turns errors into responses."""
+
     def __init__(self, gateway: Gateway, reloader: Reloader | None = None) -> None:
         self._gateway = gateway
         self._reloader = reloader
@@ -104,9 +110,11 @@ class App:
             scope.cancel()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve one ASGI scope: an HTTP request, a WebSocket to decline, or the lifespan."""
         if scope["type"] == "lifespan":
             for _ in ("startup", "shutdown"):
-                await send({"type": f"{(await receive())['type']}.complete"})
+                event = await receive()
+                await send({"type": f"{event['type']}.complete"})
         elif scope["type"] == "websocket":
             await _decline_websocket(send)
         else:
@@ -120,6 +128,7 @@ class App:
                 return
 
     async def _attempt(self, exchange: Exchange) -> ApiError | None:
+        """Run a request's endpoint, and return the error to answer with if it failed."""
         self._running.add(exchange.running)
         try:
             with exchange.running:
@@ -149,6 +158,7 @@ class App:
         return False
 
     async def _dispatch(self, exchange: Exchange) -> None:
+        """Check that a request is allowed and that there is room for it, and call its endpoint."""
         gateway = self._gateway
         if self._reloader:
             await self._reloader.catch_up()
@@ -163,13 +173,15 @@ class App:
         with gateway.slots.share(gateway.started_with.max_concurrent_requests) as take:
             if endpoint.takes_slot:
                 take(1)
-            if endpoint.needs_trust and not (visitor := gateway.visitor(exchange)).is_trusted:
-                raise visitor.refusal()
+            if endpoint.needs_trust:
+                visitor = gateway.visitor(exchange)
+                if not visitor.is_trusted:
+                    raise visitor.refusal()
             await endpoint.serve(gateway, exchange)
 
 
 async def _decline_websocket(send: Send) -> None:
-    """Codex CLI tries one first, and on this status it posts."""
+    """Refuse a WebSocket with a 426, which makes Codex CLI fall back to POST."""
     body = ApiError(426, "there is no WebSocket here; use POST").openai_body()
     await send({"type": "websocket.http.response.start", "status": 426, "headers": [JSON]})
     await send({"type": "websocket.http.response.body", "body": body})
@@ -182,6 +194,7 @@ def _openai_endpoints() -> dict[str, Endpoint]:
 
 
 def _find(exchange: Exchange, method: str, endpoints: dict[str, Endpoint]) -> Endpoint:
+    """Return the endpoint for a request's path. Raises a 404 if there is none."""
     path = exchange.path
     if path == "/v1/models" and "client_version" in parse_qs(exchange.query):
         return _NO_MODELS
@@ -197,6 +210,7 @@ def _find(exchange: Exchange, method: str, endpoints: dict[str, Endpoint]) -> En
 
 
 def _explain(error: Exception, exchange: Exchange) -> ApiError:
+    """Log why a request failed, and return the error to send to its client."""
     told = faults.for_client(error)
     if told is faults.FAULT:
         faults.log_fault(error)

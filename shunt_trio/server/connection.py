@@ -62,6 +62,7 @@ class Connections:
             client.drain()
 
     async def _speak(self, client: ClientSocket, stream: TcpStream) -> None:
+        """Serve a client in HTTP/1, and then in HTTP/2 if it asks for that."""
         try:
             far, near = stream.socket.getpeername()[:2], stream.socket.getsockname()[:2]
         except OSError:  # the client has gone already

@@ -29,10 +29,12 @@ _ALLOTTED_BYTES = 4 << 20  # the most that is allocated for a body before it has
 
 
 class ClientLeft(Exception):
-    pass
+    """The client closed its connection while its request's body was being read."""
 
 
 class Exchange:
+    """One HTTP request from a client, and the means to write its response."""
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
@@ -79,6 +81,7 @@ class Exchange:
         return await content_coding.inflate(await self._read_as_sent(make_room), make_room)
 
     async def _read_as_sent(self, make_room: Callable[[int], None]) -> Buffer:
+        """Return the whole body without inflating it. `make_room` may refuse each new size."""
         announced = int(find(self.headers, b"content-length") or 0)
         make_room(announced)
         body, size = bytearray(), 0
@@ -103,7 +106,10 @@ class Exchange:
 
     @asynccontextmanager
     async def attended(self, keepalive_seconds: float) -> AsyncIterator[trio.Nursery]:
-        """The block is cancelled if the client leaves. Meanwhile a quiet stream gets pings."""
+        """Cancel this block if the client leaves, and meanwhile ping a stream that is quiet.
+
+        Yields a nursery whose tasks end with the block. A `keepalive_seconds` of 0 turns pings off.
+        """
         self._keepalive = keepalive_seconds or math.inf
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._attend, nursery.cancel_scope)
@@ -111,6 +117,7 @@ class Exchange:
             nursery.cancel_scope.cancel()
 
     async def _attend(self, work: trio.CancelScope) -> None:
+        """Cancel `work` when the client disconnects, and until then send each ping that is due."""
         while True:
             with trio.move_on_at(self._next_look()) as self._watch:
                 if (await self._receive())["type"] == "http.disconnect":
@@ -124,16 +131,21 @@ class Exchange:
         return min(self._ping_at, trio.current_time() + self._keepalive)
 
     def begin_events_at(self, deadline: float) -> None:
-        """If there is no response by then, promise a stream, so that the client keeps waiting."""
+        """Begin an event stream at `deadline` if no response has, so that the client waits on."""
         self._ping_at = deadline
         self._watch.deadline = self._next_look()
 
     async def begin(self, status: int, headers: Headers, first: bytes = b"") -> None:
+        """Send the response's status and headers, and `first` as the start of its body."""
         self.status, self._ping_at = status, math.inf
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self.write(first)
 
     async def begin_events(self, status: int, headers: Headers, first: bytes = b"") -> None:
+        """Begin an event stream with `first`.
+
+        If a response has begun already, just write `first`.
+        """
         if self.status is None:
             self._is_event_stream = True
             await self.begin(status, headers, first)
@@ -141,6 +153,7 @@ class Exchange:
             await self.write(first)
 
     async def write(self, data: bytes) -> None:
+        """Send more of the response's body, and put off the next ping."""
         self._ping_at = math.inf
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
         if self._is_event_stream:
@@ -158,7 +171,11 @@ class Exchange:
             await self.write(self.writer.rest_of_stream(response))
 
     async def finish(self) -> None:
-        """Not within `attended`: the server reports a disconnect when a response is complete."""
+        """End the response, after reading some of any request body that is still unread.
+
+        Do not call this within `attended`: the server reports a disconnect when a response is
+        complete.
+        """
         if self.status is None:
             return
         last_frames = self.writer.end_of_stream() if self._is_event_stream else b""

@@ -41,7 +41,7 @@ class Http1:
     def __init__(
         self, client: ClientSocket, app: AsgiApp, about: Scope, may_stay_open: Callable[[], bool]
     ) -> None:
-        """`about` has the members of an ASGI scope that are the same for every request."""
+        """Serve `client` with `app`. `about` is the part of the ASGI scope that never changes."""
         self._client = client
         self._app = app
         self._about = about
@@ -68,6 +68,7 @@ class Http1:
             await trio.lowlevel.checkpoint()  # The next request may be in the buffer already.
 
     async def _serve_request(self, request: h11.Request) -> Http2Wanted | None:
+        """Run the app on one request. If the request asks for HTTP/2, return that wish instead."""
         http = self._http
         headers = [(name.lower(), value) for name, value in request.headers.raw_items()]
         named = dict(headers)

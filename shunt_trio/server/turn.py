@@ -127,7 +127,7 @@ async def serve_turn(gateway: Gateway, exchange: Exchange, protocol: Protocol) -
 def _turn(
     gateway: Gateway, config: Config, exchange: Exchange, arrival: Arrival, visitor: Visitor
 ) -> Turn:
-    """The request as routers see it."""
+    """Return the request as the `Turn` that routers see, with its wallet."""
     hints, request, now = arrival.hints, arrival.request, clock.now()
     wallet = Wallet(
         gateway.state,
@@ -160,7 +160,7 @@ def _call(
     record: TurnRecord,
     nursery: trio.Nursery,
 ) -> Call:
-    """The request as the sender sees it."""
+    """Return the turn as the `Call` that the sender takes."""
     turn = record.turn
     owner = (visitor.is_trusted, visitor.name, arrival.caller, turn.hints.session)
     history = None if turn.is_side else turn.history_key

@@ -112,6 +112,7 @@ class Monitor:
 
     @usage.setter
     def usage(self, usage: Usage) -> None:
+        """The usage that the stream has reported so far, without any estimate."""
         self._usage, self._unread = usage, None
 
     @property

@@ -4,12 +4,14 @@ The other modules are what verbs share. `access` reaches a running gateway. `sta
 that there is one, by way of `systemctl` or `detached`, and `stopping` ends it.
 """
 
+import gc
 import os
 import signal
 import sys
 import threading
 from argparse import Namespace
 from importlib import import_module
+from types import ModuleType
 
 from shunt_trio.cli.parser import parse
 from shunt_trio.config.errors import ConfigError
@@ -49,10 +51,24 @@ def _open_standard_streams() -> None:
             setattr(sys, name, os.fdopen(fd, "r+"))
 
 
+def _import_verb(verb: str) -> ModuleType:
+    """Import a verb's module, and keep the garbage collector away from what that creates.
+
+    Modules live as long as the process, so searching them for garbage, as they are loaded and
+    again at the exit, would only make every command slower.
+    """
+    gc.disable()
+    try:
+        return import_module(f"shunt_trio.cli.{verb}")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _run(arguments: Namespace) -> int:
     """Run the verb's `main`, report any error, and return the exit status."""
     try:
-        import_module(f"shunt_trio.cli.{arguments.verb}").main(arguments)
+        _import_verb(arguments.verb).main(arguments)
         print(end="", flush=True)
     except (Failure, ConfigError) as error:
         complain(str(error))

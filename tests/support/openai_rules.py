@@ -32,10 +32,16 @@ def _members(shape):
 
 def _fault(value, shape, path):
     """Pydantic would do, but it skips unknown keys and checks an `Iterable` only when read."""
+    if shape is object or type(value) is shape:
+        return None
     origin, arguments = typing.get_origin(shape), typing.get_args(shape)
     if origin in (typing.Union, types.UnionType):
-        faults = [_fault(value, option, path) for option in arguments]
-        return max(faults, key=len) if all(faults) else None
+        faults = []
+        for option in arguments:
+            faults.append(_fault(value, option, path))
+            if faults[-1] is None:
+                return None
+        return max(faults, key=len)
     if origin is typing.Literal:
         return None if value in arguments else f"{path} is not allowed"
     if is_typeddict(shape) and isinstance(value, dict):
@@ -48,7 +54,7 @@ def _fault(value, shape, path):
     elif origin and origin is not dict and hasattr(origin, "__iter__") and type(value) is list:
         inner = (_fault(item, arguments[0], f"{path}[{at}]") for at, item in enumerate(value))
     else:
-        fits = shape is object or type(value) is shape or (shape, type(value)) == (float, int)
+        fits = (shape, type(value)) == (float, int)
         return None if fits else f"{path} has the wrong type"
     return next(filter(None, inner), None)
 

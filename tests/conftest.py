@@ -9,11 +9,17 @@ import pytest
 import trio
 
 from shunt_trio import clock
-from tests.support import claude_code, isolation
+from tests.support import claude_code, isolation, warm_start
 from tests.support.process import end_detached_gateways, run_shunt, scratch_env
 from tests.support.upstream import Upstream
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,  # this and the next would fail a test because the machine is busy
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -67,6 +73,12 @@ def deflated(monkeypatch):
 def serve(nursery):
     """`await serve(handler)` gives an `Upstream` that listens on loopback."""
     return lambda handler, tls=None: nursery.start(Upstream(handler).serve, tls)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _commands_start_warm(tmp_path_factory):
+    with warm_start.enabled(scratch_env(tmp_path_factory.mktemp("warm"))):
+        yield
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from tests.support import configs
+from tests.support import configs, warm_start
 from tests.support.process import PATIENCE, SHUNT, scratch_env
 
 ROOT = Path(__file__).parents[2]
@@ -53,16 +53,15 @@ class User:
         self.units = home / ".config/systemd/user"
 
     async def run(self, *command, env=None, stdin=b"", cwd=None):
+        """Run any command to its end, and return its status and what it printed, as text."""
+        words = [str(word) for word in command]
+        place = {"cwd": cwd or self.home, "env": scratch_env(self.home, **env or {})}
         with trio.fail_after(PATIENCE):
-            done = await trio.run_process(
-                [str(word) for word in command],
-                stdin=stdin,
-                capture_stdout=True,
-                capture_stderr=True,
-                check=False,
-                cwd=cwd or self.home,
-                env=scratch_env(self.home, **env or {}),
-            )
+            if stdin:
+                captured = {"capture_stdout": True, "capture_stderr": True, "check": False}
+                done = await trio.run_process(words, stdin=stdin, **captured, **place)
+            else:
+                done = await warm_start.run_process(words, **place)
         done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
         return done
 

@@ -63,23 +63,30 @@ def obstacle():
     return None
 
 
+def join(pid):
+    """Move this process into the namespace of the isolated process with this id."""
+    for kind in ["net"] if os.geteuid() == 0 else ["user", "net"]:
+        with Path(f"/proc/{pid}/ns/{kind}").open() as namespace:
+            _call("setns", namespace.fileno(), 0)
+
+
 def _enter():
     """Move this process into a new network namespace, and bring up loopback there."""
     global _has_entered
     user, group = os.geteuid(), os.getegid()
     if user != 0:  # only root may make one, so become the root of a user namespace first
-        _unshare(_CLONE_NEWUSER)
+        _call("unshare", _CLONE_NEWUSER)
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"0 {user} 1")
         Path("/proc/self/gid_map").write_text(f"0 {group} 1")
-    _unshare(_CLONE_NEWNET)
+    _call("unshare", _CLONE_NEWNET)
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     _has_entered = True
 
 
-def _unshare(flag):
-    """Make the system call `unshare`, which `os` has only from Python 3.12."""
-    if ctypes.CDLL(None, use_errno=True).unshare(flag) != 0:
+def _call(name, *arguments):
+    """Make one of the system calls that `os` has only from Python 3.12."""
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments) != 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number))

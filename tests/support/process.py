@@ -4,14 +4,15 @@ import os
 import re
 import signal
 import subprocess
-import sys
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import httpx
 import trio
 
-SHUNT = (str(Path(sys.executable).with_name("shunt")),)
+from tests.support import warm_start
+
+SHUNT = (warm_start.SCRIPT,)
 PATIENCE = 30  # seconds; only a failing test waits this long
 
 
@@ -81,10 +82,8 @@ async def run_shunt(home, config, env=None, command=SHUNT):
     path = config if isinstance(config, Path) else home / "shunt.toml"
     if path is not config:
         path.write_text(config)
-    process = await trio.lowlevel.open_process(
+    process = await warm_start.open_process(
         [*command, "run", "--config", str(path), "--bind", "127.0.0.1:0"],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         cwd=home,
         env=scratch_env(home, **env or {}),

@@ -13,8 +13,11 @@ function ownerHeaders() {
   return secret ? { "x-shunt-admin-token": secret } : {};
 }
 
-/** A line of `shunt env` has `header: TOKEN`, and one of shunt.env has `name:TOKEN,name:TOKEN`. */
-const tokenWithin = (text) => (text.match(/\w: (\S+?)['"]?[;,]?(?:\s|$)/) ?? text.match(/:([^,]+?)['"]?(?:,|$)/))?.[1];
+/**
+ * Returns the token in a pasted line. A line of `shunt env` has `header: TOKEN`, which in JSON may be
+ * followed by `\n` and another header. A line of shunt.env has `name:TOKEN,name:TOKEN`.
+ */
+const tokenWithin = (text) => (text.match(/\w: (\S+?)['"]?[;,]?(?:\s|$|\\n[\w-]+: )/) ?? text.match(/:([^,]+?)['"]?(?:,|$)/))?.[1];
 
 /** A bare token may have a colon in it too, so both readings are sent. The gateway tries each. */
 function tokenHeaders(typed) {

@@ -139,4 +139,6 @@ async def test_claude_code_does_a_task_with_the_plan_as_its_efficient_tier(claud
     await user.shunt("logout")
     env = {"ANTHROPIC_BASE_URL": shunt.url, "CLAUDE_CODE_MAX_RETRIES": "1"}
     done = await claude.attempt(CLIENT, "-p", "Go.", "--model", "claude-auto", env=env)
+    assert (done.returncode, done.stdout) == (0, b"All done.\n")  # from the other tier
+    done = await claude.attempt(CLIENT, "-p", "Go.", "--model", "plan", env=env)
     assert b"run `shunt login chatgpt-plan`" in done.stdout

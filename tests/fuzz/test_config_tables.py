@@ -54,8 +54,9 @@ async def is_served(config, home):
     assert all(checks.notes(shunt.gateway.runtime.config))
     for notation in ("Read", "Read Bash!"):
         assert (await shunt.turn(request(notation), headers())).status in (200, 402), config
-    codex = await shunt.request("POST", "/v1/responses", {"model": "plan"})
-    assert codex.status in (200, 404), config
+    codex = await shunt.request("POST", "/v1/responses", {"model": "plan", "input": "Hi."})
+    is_over_budget = codex.status == 400 and b'"billing_error"' in codex.body
+    assert codex.status in (200, 404) or is_over_budget, config
     await assert_it_still_reports(shunt)
     return True
 

@@ -3,14 +3,26 @@ PREFIX ?= $(HOME)/.local
 INSTALLED = $(DESTDIR)$(PREFIX)
 BIN := .venv/bin
 
-.PHONY: run test lint client bench soak clean man binary install uninstall
+.PHONY: run test test-quick lint client bench soak clean man binary install uninstall
 
 run: .venv/.has-base
 	$(BIN)/shunt run $(ARGS)
 
+# Each file of tests goes to one worker. Many tests wait for a process, so it pays to have more
+# workers than cores. Files are handed out in their own order, which puts the quick ones last.
+WORKERS ?= 4
+PYTEST = $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+
 # The binary's tests skip until `make binary` has run; from then on it is kept fresh.
 test: lint client $(wildcard dist/shunt)
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# The tests that run in process, less those with random input and the few that are marked slow.
+test-quick: WORKERS = 2
+test-quick: .venv/.has-dev
+	$(PYTEST) $(addprefix --ignore tests/,cli e2e fuzz prefill soak) \
+		--ignore-glob '*/test_fuzz.py' --ignore-glob '*/test_random_*.py' \
+		-m 'not hypothesis and not slow' $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check

@@ -1,6 +1,7 @@
 """The official `anthropic` SDK streams, calls and counts through a real gateway."""
 
-import anthropic
+import importlib
+
 import pytest
 import trio
 
@@ -17,12 +18,18 @@ ASKED = {"model": "claude-auto", "max_tokens": 1000, "messages": history()}
 
 
 @pytest.fixture
+def anthropic():
+    """The SDK's module. It takes seconds to import, so only the worker that needs it does."""
+    return importlib.import_module("anthropic")
+
+
+@pytest.fixture
 async def upstream(serve):
     return await serve(Anthropic(lambda seen: CONTENT))
 
 
 @pytest.fixture
-async def sdk(upstream, launch, monkeypatch):
+async def sdk(anthropic, upstream, launch, monkeypatch):
     monkeypatch.delenv("ANTHROPIC_CUSTOM_HEADERS", raising=False)
     shunt = await launch(configs.upstream(upstream.url) + configs.tiers())
     direct = anthropic.DefaultAsyncHttpxClient(trust_env=False)
@@ -65,14 +72,14 @@ async def test_the_routers_id_is_listed(sdk):
     assert [model.id for model in (await sdk.models.list()).data] == ["claude-auto"]
 
 
-async def test_an_upstreams_error_keeps_its_class_and_its_wording(sdk, upstream):
+async def test_an_upstreams_error_keeps_its_class_and_its_wording(anthropic, sdk, upstream):
     upstream.handler.script = lambda seen: error(429, "Slow down.", {"retry-after": "7"})
     with pytest.raises(anthropic.RateLimitError, match="Slow down") as raised:
         await called(sdk, **ASKED)
     assert raised.value.response.headers["retry-after"] == "7"
 
 
-async def test_text_is_relayed_as_it_comes_and_a_cut_is_an_error(sdk, upstream):
+async def test_text_is_relayed_as_it_comes_and_a_cut_is_an_error(anthropic, sdk, upstream):
     heard = trio.Event()
     upstream.handler.script = lambda seen: sse_answer([*frames(message("Half"))[:3], heard, CUT])
     with trio.fail_after(10), pytest.raises(anthropic.APIStatusError, match="api_error"):

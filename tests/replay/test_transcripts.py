@@ -278,6 +278,7 @@ def mangled(lines, dice):
     return b"\n".join(encoded)
 
 
+@pytest.mark.slow
 async def test_no_mangling_of_a_transcript_breaks_a_replay(tmp_path):
     config = parse(configs.tiers("adaptive") + configs.tiers("plan_execute", "plan"), {})
     main = Scribe().say().play("Read Bash!+Bash! Bash! text").compact(2).play("Edit Agent")

@@ -9,6 +9,8 @@ import re
 import time
 from collections import Counter
 
+import pytest
+
 from tests.routing.rig import Rig
 from tests.support.anthropic_streams import text
 from tests.support.configs import OPUS, SONNET, TODAYS, tiers
@@ -191,6 +193,7 @@ PROMISES = {
 }
 
 
+@pytest.mark.slow
 async def test_each_reason_is_true_of_its_turn_and_keeps_its_promise(suspend):
     seen = Counter()
     for seed in range(SESSIONS):

@@ -322,6 +322,7 @@ def test_no_pause_gets_more_refreshes_than_the_horizon_and_none_writes(pauses):
 
 @settings(max_examples=10)
 @given(st.lists(st.integers(241, 300) | st.integers(4000, 90_000), min_size=25, max_size=30))
+@pytest.mark.slow
 def test_it_stops_for_a_user_whose_pauses_never_pay(pauses):
     counts = [count for count, _ in refreshes_in(pauses)]
     assert all(counts[:19]) and not any(counts[21:])

@@ -48,6 +48,7 @@ def heard(received):
 
 
 @pytest.mark.parametrize("home", ["claude", *map(str, PROVIDERS)])
+@pytest.mark.slow
 async def test_a_session_moves_from_any_provider_to_any_other_and_back(home):
     def script(seen):
         return [thinking(f"Thought {len(seen.body)}."), "Next.", tool_use(LONG), tool_use("Read")]
@@ -323,6 +324,7 @@ async def test_the_clients_limit_is_lowered_to_what_the_provider_takes(dialect, 
     assert limit in json.loads(mock.seen[0].body).values()
 
 
+@pytest.mark.slow
 async def test_no_odd_history_or_relayed_answer_is_a_fault_of_the_gateways():
     said = [thinking("t") | {"signature": "shunt1.x"}, *search_results(), tool_use(LONG, "a:0")]
     found = [media("document"), {"type": "tool_reference", "tool_name": LONG}]

@@ -70,6 +70,7 @@ class Sessions:
             await self.source(body, f"crowd-{number}", agent)
 
 
+@pytest.mark.slow
 async def test_a_full_store_evicts_the_pin_that_was_decided_first():
     sessions = Sessions(tiers())
     for session in ("renewed", "oldest", "renewed"):
@@ -79,6 +80,7 @@ async def test_a_full_store_evicts_the_pin_that_was_decided_first():
     assert await sessions.source(CALM, "oldest") == "fall_open"
 
 
+@pytest.mark.slow
 async def test_a_pin_that_was_written_late_is_evicted_in_the_order_of_deciding():
     sessions = Sessions(with_fallback(picker="capable_first"))
     sessions.meanwhile = lambda: sessions.source(UP, "overtaker")
@@ -87,6 +89,7 @@ async def test_a_pin_that_was_written_late_is_evicted_in_the_order_of_deciding()
     assert await sessions.source(body(""), "slow") == "no_signal"
 
 
+@pytest.mark.slow
 async def test_expired_pins_of_any_router_go_before_a_live_one():
     sessions = Sessions(tiers() + tiers(id="claude-brief", session_ttl_seconds=10))
     await sessions.source(UP, "oldest")
@@ -97,6 +100,7 @@ async def test_expired_pins_of_any_router_go_before_a_live_one():
     assert await sessions.source(CALM, "oldest") == "sticky"
 
 
+@pytest.mark.slow
 async def test_children_never_evict_a_parent():
     sessions = Sessions(tiers())
     await sessions.source(UP, "session")
@@ -106,6 +110,7 @@ async def test_children_never_evict_a_parent():
     assert await sessions.source(CALM, "session", "first child") == "fall_open"
 
 
+@pytest.mark.slow
 async def test_a_retained_target_that_is_in_use_outlasts_one_that_is_not():
     sessions = Sessions(capability(classify_trigger="new_session"))
     for session in ("used", "idle", "used"):

@@ -2,7 +2,6 @@ import itertools
 import json
 import random
 
-import anthropic
 import httpx2
 import pytest
 from hypothesis import given, settings
@@ -26,7 +25,7 @@ from tests.support.openai_turns import (
     tool,
 )
 
-pytestmark = pytest.mark.parametrize("kind", KINDS, ids=str)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("kind", KINDS, ids=str)]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 words = st.text(max_size=20)
@@ -67,6 +66,8 @@ def test_any_chunking_gives_the_same_events(kind, blocks, cuts, newline, stops):
 @seeded
 @given(answers())
 def test_the_sdk_accumulates_the_message_that_the_unstreamed_path_returns(kind, blocks):
+    import anthropic  # here, since it takes seconds and every worker imports this file
+
     heard = kind.hear(*kind.stream(blocks), thinking=THINKING)
     response = httpx2.Response(
         200, headers={"content-type": "text/event-stream"}, content=heard.frames

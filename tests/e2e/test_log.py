@@ -65,10 +65,12 @@ def quietly(home, *launcher, **streams):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [*launcher, *SHUNT, "run", "--config", home / "shunt.toml", "--bind", address]
-    patient = httpx.HTTPTransport(retries=6)
+    patient = httpx.HTTPTransport(retries=7)  # its waits add up to about PATIENCE
     with (
         subprocess.Popen(command, env=scratch_env(home), **streams) as shunt,
-        httpx.Client(base_url=f"http://{address}", transport=patient, trust_env=False) as http,
+        httpx.Client(
+            base_url=f"http://{address}", transport=patient, trust_env=False, timeout=PATIENCE
+        ) as http,
     ):
         try:
             yield http

@@ -2,9 +2,10 @@
 
 import shutil
 from argparse import Namespace
+from itertools import takewhile
 from typing import NamedTuple
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import Failure, no_router
 from shunt_trio.cli.programs import users_environment
 from shunt_trio.cli.settings import ask_for_offer, past_the_proxy
 from shunt_trio.cli.starting import ensure_gateway
@@ -34,4 +35,17 @@ def prepare(name: str, arguments: Namespace) -> Launch:
         is_taken = "x-api-key" in map(str.lower, headers)
         headers["authorization" if is_taken else "x-api-key"] = key
     environ |= past_the_proxy(access.url, environ)
-    return Launch(program, f"{access.url}/v1", headers, ask_for_offer(access, None), environ)
+    offer = ask_for_offer(access, None)
+    no_router.point_out(access.location, offer, chosen_model(arguments.args))
+    return Launch(program, f"{access.url}/v1", headers, offer, environ)
+
+
+def chosen_model(args: list[str]) -> str | None:
+    """Return the model that the user's own arguments name, if they do."""
+    options = list(takewhile("--".__ne__, args))
+    for previous, word in zip(["", *options], options, strict=False):
+        if previous in ("-m", "--model"):
+            return word
+        if word.startswith(("--model=", "model=")):
+            return word.partition("=")[2].strip("\"'")
+    return None

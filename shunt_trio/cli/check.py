@@ -3,9 +3,10 @@
 import os
 from argparse import Namespace
 
-from shunt_trio.cli import complain
+from shunt_trio.cli import complain, no_router
 from shunt_trio.config import checks
 from shunt_trio.config.load import Location
+from shunt_trio.config.offer import Offer
 from shunt_trio.config.resolved import Config
 from shunt_trio.config.upstreams import Upstream
 from shunt_trio.prefill.predictors import load_predictors
@@ -46,6 +47,8 @@ def main(arguments: Namespace) -> None:
             lines.append(f"  {upstream.name} pools {', '.join(names) or 'nothing yet'}")
             warnings += [f"upstream {upstream.name!r}: {problem}" for problem in problems]
     lines += [f"warning: {text}" for text in warnings]
+    if not Offer.of(config, None).routers:
+        lines.append(f"note: {no_router.advice(location)}")
     lines += [f"note: {text}" for text in (*checks.notes(config), *checks.successors(config))]
     print("\n".join(printable(line, 1000) for line in lines))
 

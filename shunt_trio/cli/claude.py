@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from shunt_trio.cli import Failure, complain, detached, settings_file
+from shunt_trio.cli import Failure, complain, detached, no_router, settings_file
 from shunt_trio.cli.access import Access, StrangersListener
 from shunt_trio.cli.files import claude_home
 from shunt_trio.cli.programs import become, users_environment
@@ -105,6 +105,8 @@ def _settings(access: Access, args: list[str], own: list[OwnSettings], *, is_pla
         usual = (client_environment(own).get("ANTHROPIC_MODEL"), *(each.model for each in own))
         model = next(filter(None, usual), None)
     offer = _ask(access, model, is_plain=is_plain)
+    if not is_plain:
+        no_router.point_out(access.location, offer, model)
     ours = added_settings(access, offer, own, is_resumed=is_resumed)
 
     if model is None and offer.routers and not is_plain:

@@ -2,9 +2,8 @@
 
 import json
 from argparse import Namespace
-from itertools import takewhile
 
-from shunt_trio.cli.agents import prepare
+from shunt_trio.cli.agents import chosen_model, prepare
 from shunt_trio.cli.programs import become
 
 # Codex CLI merges our settings into any provider of this name in the user's config. So it is not
@@ -24,7 +23,7 @@ def main(arguments: Namespace) -> None:
         f"model_provider={_quoted(_PROVIDER)}",
         f"model_providers.{_PROVIDER}={{{provider},env_http_headers={{{headers}}}}}",
     ]
-    model = _chosen_model(arguments.args)
+    model = chosen_model(arguments.args)
     if model is None and launch.offer.routers:
         model = launch.offer.model
         settings.append(f"model={_quoted(model)}")
@@ -37,14 +36,3 @@ def main(arguments: Namespace) -> None:
 def _quoted(text: str) -> str:
     """Return `text` as a TOML string."""
     return json.dumps(text, ensure_ascii=False)
-
-
-def _chosen_model(args: list[str]) -> str | None:
-    """Return the model that the user's own arguments name, if they do."""
-    options = list(takewhile("--".__ne__, args))
-    for previous, word in zip(["", *options], options, strict=False):
-        if previous in ("-m", "--model"):
-            return word
-        if word.startswith(("--model=", "model=")):
-            return word.partition("=")[2].strip("\"'")
-    return None

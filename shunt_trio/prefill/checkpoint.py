@@ -1,4 +1,4 @@
-"""A checkpoint: reading it, checking it, and the arithmetic from hidden states to chances.
+"""Reads and checks a `prefill_router` checkpoint, and computes each target's chance of success.
 
 The file may come from anyone. It is read as data alone, and every shape is checked here, so that a
 fault refuses the config and does not wait for a turn.
@@ -49,6 +49,8 @@ _NOT_EMPTY = Meta(min_length=1)
 
 
 class EncoderFields(Struct):
+    """The checkpoint's description of the encoder that it was trained with."""
+
     name: Text
     n_layers: Positive
     hidden_dim: Positive
@@ -61,7 +63,7 @@ class _Architecture(Struct):
 
 
 class _Pipeline(Struct):
-    """Each `Any` is a tensor, which `_tensor` checks."""
+    """The checkpoint's `feature_pipeline`. Each `Any` is a tensor, which `_tensor` checks."""
 
     pooling: Literal["mean of independently standardized selected layers"]
     selected_layers: Annotated[list[int], _NOT_EMPTY]
@@ -92,10 +94,16 @@ class _Scaling(NamedTuple):
     spread: Tensor
 
     def applied_to(self, vector: Tensor) -> Tensor:
+        """Standardize `vector`: subtract the mean, and divide by the spread."""
         return (vector - self.mean) / self.spread
 
 
 class Checkpoint:
+    """A trained classifier that turns an encoder's hidden states into a chance for each target.
+
+    Two checkpoints are equal if their files have the same bytes.
+    """
+
     def __init__(self, file: _File, digest: bytes) -> None:
         self._digest = digest
         self.encoder = file.encoder
@@ -122,6 +130,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Load the checkpoint at `path`. Raises `ConfigError` if it is missing or malformed."""
         data = _bytes_of(path)
         try:
             fields = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
@@ -136,7 +145,7 @@ class Checkpoint:
         return isinstance(other, Checkpoint) and other._digest == self._digest
 
     def chances(self, states: Sequence[Tensor]) -> list[float]:
-        """One for each head. `states` has the encoder's vector at each of its layers."""
+        """Return each target's chance of success, given the encoder's vector at each layer."""
         layers = [scaling.applied_to(states[layer]) for layer, scaling in self._layers.items()]
         pooled = torch.stack(layers).mean(dim=0)
         features = linear(self._scaler.applied_to(pooled) - self._pca_mean, self._pca)
@@ -167,7 +176,10 @@ def _malformed(why: str) -> ConfigError:
 
 
 def _check_layers(selected: list[int], count: int) -> None:
-    """There is one state more than there are layers. A negative number counts from the last."""
+    """Raise `ConfigError` unless `selected` names distinct hidden states of `count` layers.
+
+    There is one state more than there are layers. A negative number counts from the last.
+    """
     states = count + 1
     if not all(-states <= layer < states for layer in selected):
         raise _malformed(f"`selected_layers` must be among the hidden states, 0 to {count}")
@@ -178,7 +190,7 @@ def _check_layers(selected: list[int], count: int) -> None:
 def _layers_of(
     head: int, state: dict[str, Any], member: int, inputs: int
 ) -> tuple[_Linear, _Linear, _Linear]:
-    """The way through one member of the ensemble to one head."""
+    """Return the adapter, trunk and head layers that one member of the ensemble has for a head."""
 
     def layer(name: str, outputs: int | None, inputs: int) -> _Linear:
         where = f"model_state_dicts[{member}].{name}"
@@ -191,7 +203,10 @@ def _layers_of(
 
 
 def _tensor(value: Any, name: str, *shape: int | None) -> Tensor:
-    """None in `shape` is any size."""
+    """Return `value` as a tensor of finite floats with this shape, or raise `ConfigError`.
+
+    None in `shape` allows any size.
+    """
     is_plain = isinstance(value, Tensor) and value.layout == torch.strided and value.is_cpu
     if not is_plain or not value.is_floating_point():
         raise _malformed(f"`{name}` is missing, or is not a tensor of floats")

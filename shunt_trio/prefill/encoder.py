@@ -1,4 +1,4 @@
-"""The language model that reads a prompt.
+"""Loads and runs the language model that turns a prompt into vectors.
 
 Its name comes from a checkpoint, and so from anyone. Only classes that `transformers` itself has
 are used, with weights from safetensors files: nothing that is downloaded is run.
@@ -32,6 +32,12 @@ transformers.logging.set_verbosity(transformers.logging.CRITICAL)
 
 
 class Encoder:
+    """A language model from Hugging Face, used only for its hidden states.
+
+    Creating one loads the model, and downloads it if need be. That blocks, and raises `ConfigError`
+    if it fails.
+    """
+
     def __init__(self, name: str, device: str | None, cache_dir: Path | None) -> None:
         self.one_at_a_time = trio.CapacityLimiter(1)  # for whoever calls `states`
         device = _choose_device(device)
@@ -86,7 +92,10 @@ class Encoder:
         return text
 
     def states(self, prompt: str, max_length: int) -> list[Tensor]:
-        """The last token's vector at each layer. Call it through `trio.to_thread`."""
+        """Run the model on `prompt`, and return the last token's vector at each layer.
+
+        Only the first `max_length` tokens are read. This must be called through `trio.to_thread`.
+        """
         length = min(max_length, self._positions or max_length)
         # The tokenizer reads all that it is given before it cuts, and cannot be interrupted.
         text = self._render(prompt[: length * _MOST_CHARS_PER_TOKEN])
@@ -101,7 +110,7 @@ class Encoder:
 
 
 def _stop_if_cancelled(module: object, inputs: object) -> None:
-    """Runs before each step of the model, so that work that nobody waits for ends early."""
+    """Raise `trio.Cancelled` if the turn has stopped waiting. It runs before each model step."""
     trio.from_thread.check_cancelled()
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint and its encoder for each `prefill_router` of a config, kept off the event loop.
+"""Loads a checkpoint and an encoder for each `prefill_router`, and runs them in threads.
 
 Every load reads the checkpoints, which are small. An encoder is large, so it is loaded once: all
 entries that name it share it, and a reload takes it over from the config in force.
@@ -28,7 +28,10 @@ class _EncoderKey(NamedTuple):
 
 
 class LocalPredictor(NamedTuple):
-    """Two are equal if they would give the same answers."""
+    """The loaded checkpoint and encoder of one `prefill_router`.
+
+    Two predictors are equal if they would give the same answers.
+    """
 
     table: Prefill
     checkpoint: "Checkpoint"
@@ -36,7 +39,11 @@ class LocalPredictor(NamedTuple):
     encoder: "Encoder"
 
     async def predict(self, prompt: str) -> list[float] | str:
-        """A turn that is out of time goes on at once. Its thread ends at the model's next step."""
+        """Return each target's chance of success on `prompt`, or a phrase that says why that
+        failed.
+
+        On a timeout this returns at once, and the thread ends at the model's next step.
+        """
         import trio  # here, as `shunt check` needs this file and no event loop
 
         with trio.move_on_after(self.table.timeout_ms / 1000):
@@ -66,7 +73,12 @@ def load_predictors(
     in_force: Predictors | None = None,
     say: Callable[[str], object] = lambda line: None,
 ) -> Predictors:
-    """`path` is the config's. This blocks, so an event loop must call it on a thread."""
+    """Load a predictor for each `prefill_router` in `config`, and return them by model id.
+
+    Relative paths start from the folder of `path`, the config file. Encoders of the predictors
+    `in_force` are reused, and `say` is told of each new one. This blocks, so an event loop must
+    call it in a thread.
+    """
     encoders = {each.encoder_key: each.encoder for each in (in_force or {}).values()}
     loaded = {}
     for model in config.models.values():
@@ -76,7 +88,8 @@ def load_predictors(
             except ConfigError as error:
                 where = child(f"{entry('models', model.id)}.router", error.where)
                 raise ConfigError(str(path), f"{where}: {error.problem}") from None
-            loaded[model.id], encoders[predictor.encoder_key] = predictor, predictor.encoder
+            loaded[model.id] = predictor
+            encoders[predictor.encoder_key] = predictor.encoder
     return loaded
 
 
@@ -86,7 +99,10 @@ def _load_in_time(
     encoders: Mapping[_EncoderKey, "Encoder"],
     say: Callable[[str], object],
 ) -> LocalPredictor:
-    """Nothing can interrupt a load, so it has a thread of its own, which may be left behind."""
+    """Load one predictor, or raise `ConfigError` if that takes over `load_timeout_ms`.
+
+    Nothing can interrupt a load, so it runs in a thread of its own, which may be left behind.
+    """
     outcome: list[LocalPredictor | Exception] = []
 
     def load() -> None:

@@ -1,7 +1,8 @@
-"""Shaping a request for the backend that will get it, as Claude Code itself would have.
+"""Adapts a Messages request to the backend that will get it, as Claude Code itself would have.
 
-The client answers a 400 about a feature by dropping that feature for every tier. Each edit is
-a pure function of request and config, because prompt caches need the same bytes every turn.
+If a backend refused a feature with a 400, the client would drop that feature for every tier. So
+the gateway removes or converts it first. Each edit depends only on the request and the config,
+because a prompt cache needs the same bytes on every turn.
 Values that no edit touches keep their bytes and their order.
 
 | The catalog says | Edit |
@@ -15,8 +16,8 @@ Values that no edit touches keep their bytes and their order.
 | `sampling = false`, `fast = false` | `temperature`, `top_p` and `top_k`, or `speed`, are dropped |
 | `context_window` under a million | The `context-1m` beta is dropped |
 
-Whatever it says, thinking that the backend could not verify is removed, and a backend that is not
-Claude gets no tool search and no `safeguards`.
+Whatever the catalog says, thinking that the backend could not verify is removed. A backend that is
+not Claude gets no tool search and no `safeguards`.
 """
 
 import logging
@@ -29,7 +30,7 @@ from shunt_trio.config.resolved import Backend
 from shunt_trio.config.routers import public_id
 from shunt_trio.config.schema import CatalogEntry
 from shunt_trio.text import printable
-from shunt_trio.upstream.history import ForAnother, for_claude
+from shunt_trio.upstream.history import HistoryFitter, for_claude
 from shunt_trio.upstream.translate.names import ToolNames
 from shunt_trio.upstream.translate.options import nearest_effort, thinking_type
 from shunt_trio.upstream.translate.schemas import mended
@@ -51,31 +52,36 @@ _Object = dict[str, Raw]
 def fit(
     request: Request, headers: Headers, backend: Backend, *, is_ours: bool = False
 ) -> tuple[Request, Headers]:
-    """For an upstream of kind `anthropic`. A request that `is_ours` was shaped by no client."""
-    betas: list[bytes] = []
+    """Return the request and headers, changed so that a backend which speaks Messages accepts them.
+
+    Options that Claude Code chose for this very model are left alone. Set `is_ours` for a request
+    that the gateway wrote, such as a judge's, so that its options are always fitted.
+    """
+    dropped_betas: list[bytes] = []
     is_shaped = not is_ours and _is_shaped(request, backend)
     if backend.is_claude:
         request = for_claude(capped(request, backend))
     else:
         request = _for_another_maker(capped(request, backend), backend)
-        betas.append(b"dangerous-tool-use-")
+        dropped_betas.append(b"dangerous-tool-use-")
     if not is_shaped and not backend.takes_message_effort:
         request = _with_effort_on_top(request)
-        betas.append(b"per-turn-control-")
+        dropped_betas.append(b"per-turn-control-")
     if not is_shaped:
         entry = backend.catalog or CatalogEntry()
         request = _fit_options(request, backend, entry)
         had_effort = bool(_effort(request))
-        request = _fit_effort(_fit_thinking(request, entry), backend)
+        request = _fit_thinking(request, entry)
+        request = _fit_effort(request, backend)
         if backend.efforts == [] or (had_effort and not _effort(request)):
-            betas.append(b"effort-")
+            dropped_betas.append(b"effort-")
         if not entry.fast:
-            betas.append(b"fast-mode-")
+            dropped_betas.append(b"fast-mode-")
         if not backend.takes_system_messages:
             request = system_messages_as_reminders(request)
-            betas.append(b"mid-conversation-")
+            dropped_betas.append(b"mid-conversation-")
         if entry.context_window and entry.context_window < 1_000_000:
-            betas.append(b"context-1m-")
+            dropped_betas.append(b"context-1m-")
     if request.is_translated and backend.binds_thinking:
         request = _with_loose_binding(request, backend)
     if _member(request.raw("thinking"), "block_binding"):
@@ -89,11 +95,14 @@ def fit(
             request = _with_member(request, "thinking", "block_binding", None)
     if backend.model != request.model:
         request = request.replace(model=backend.model)
-    return request, without_betas(headers, tuple(betas)) if betas else headers
+    return request, without_betas(headers, tuple(dropped_betas)) if dropped_betas else headers
 
 
 def _is_shaped(request: Request, backend: Backend) -> bool:
-    """Claude Code shapes a request for the Claude model that it names, and knows no others."""
+    """Return whether the client has already chosen the request's options for this backend.
+
+    Claude Code does so for the Claude model that it names, and knows no other models.
+    """
     is_named = backend.is_claude and backend.model == public_id(request.model)
     return is_named and not request.is_translated
 
@@ -117,7 +126,7 @@ def _thinking_blocks(messages: Sequence[Message]) -> list[Block]:
 
 
 def capped(request: Request, backend: Backend) -> Request:
-    """With `max_tokens`, and any thinking budget, within what the upstream and backend take."""
+    """Return the request with `max_tokens` and any thinking budget cut to the backend's limit."""
     entry = (not _is_shaped(request, backend) and backend.catalog) or CatalogEntry()
     usual = None if backend.is_claude else backend.dialect.max_output
     ceiling = min(filter(None, (backend.upstream.max_tokens, entry.max_output or usual)), default=0)
@@ -145,7 +154,10 @@ def _say_once(message: str) -> None:
 
 
 def with_schema_as_prose(request: Request) -> Request:
-    """For a judge whose backend has no structured output."""
+    """Move a request's output schema into its system prompt, as an instruction.
+
+    This is for a judge whose backend has no structured output.
+    """
     schema = _member(_member(request.raw("output_config"), "format"), "schema")
     if not schema:
         return request
@@ -154,10 +166,12 @@ def with_schema_as_prose(request: Request) -> Request:
 
 
 def _member(value: Raw, name: str) -> Raw:
+    """Return a member of an encoded JSON object, or `ABSENT`."""
     return (view(value, _Object) or {}).get(name, ABSENT)
 
 
 def _for_another_maker(request: Request, backend: Backend) -> Request:
+    """Adapt the history, tool names and tool schemas for a model that is not Claude."""
     names = ToolNames()
 
     def fitted(tool: Raw) -> Raw:
@@ -166,11 +180,12 @@ def _for_another_maker(request: Request, backend: Backend) -> Request:
         is_same = not schema or (new is schema and names[name] == name) or not name
         return _undeferred(tool if is_same else edit(tool, name=names[name], input_schema=new))
 
-    request = ForAnother(backend, names).fitted(request, is_thinking=_may_think(request))
+    request = HistoryFitter(backend, names).fitted(request, is_thinking=_may_think(request))
     if request.raw("safeguards"):
         request = request.replace(safeguards=None)
-    if (name := string(_member(request.raw("tool_choice"), "name"))) and names[name] != name:
-        request = _with_member(request, "tool_choice", "name", names[name])
+    forced = string(_member(request.raw("tool_choice"), "name"))
+    if forced and names[forced] != forced:
+        request = _with_member(request, "tool_choice", "name", names[forced])
     offered = elements(request.raw("tools"))
     tools = [
         fitted(tool)
@@ -183,24 +198,29 @@ def _for_another_maker(request: Request, backend: Backend) -> Request:
 
 
 def _may_think(request: Request) -> bool:
-    """Other makers' models think unless they are told not to."""
+    """Return whether a model that is not Claude may think. It does unless it is told not to."""
     return "thinking" not in request.fields or thinking_type(request) != "disabled"
 
 
 def _undeferred(value: Raw, *, is_tool: bool = True) -> Raw:
+    """Remove `defer_loading` from a tool, and from the configs inside a set of tools."""
     fields = view(value, _Object)
     if not fields or b"defer_loading" not in bytes(value):
         return value
     changes: dict[str, object] = {"defer_loading": None}
     if is_tool and "default_config" in fields:
         changes["default_config"] = _undeferred(fields["default_config"], is_tool=False)
-    if is_tool and (configs := view(fields.get("configs", ABSENT), _Object)):
+    configs = view(fields.get("configs", ABSENT), _Object) if is_tool else None
+    if configs:
         changes["configs"] = {name: _undeferred(c, is_tool=False) for name, c in configs.items()}
     return Raw(encode(updated(fields, changes)))
 
 
 def _fit_options(request: Request, backend: Backend, entry: CatalogEntry) -> Request:
-    refused = [*(() if backend.takes_sampling else _SAMPLING), *(() if entry.fast else ("speed",))]
+    """Drop the sampling options, fast mode and forced tool choice that the backend refuses."""
+    refused = [] if backend.takes_sampling else list(_SAMPLING)
+    if not entry.fast:
+        refused.append("speed")
     changes: dict[str, object] = {name: None for name in refused if name in request.fields}
     choice = request.raw("tool_choice")
     is_forced = string(_member(choice, "type")) in ("any", "tool")
@@ -214,11 +234,15 @@ def _fit_options(request: Request, backend: Backend, entry: CatalogEntry) -> Req
 
 
 def _with_effort_on_top(request: Request) -> Request:
-    """For a backend that takes no effort on a system message. A message left empty is dropped."""
+    """Move the effort from system messages to the request's own `output_config`.
+
+    A message that held nothing else is dropped.
+    """
     places = [at for at, message in enumerate(request.messages) if message.output_config]
     if not places:
         return request
-    messages: list[Raw | None] = list(originals := request.raw_messages())
+    originals = request.raw_messages()
+    messages: list[Raw | None] = list(originals)
     for at in places:
         has_content = bool(request.messages[at].content)
         messages[at] = edit(originals[at], output_config=None) if has_content else None
@@ -227,6 +251,7 @@ def _with_effort_on_top(request: Request) -> Request:
 
 
 def _fit_thinking(request: Request, entry: CatalogEntry) -> Request:
+    """Convert the request's type of thinking into one that the model has."""
     thinking = request.raw("thinking")
     match entry.thinking, string(_member(thinking, "type")):
         case _, "between_tools" if entry.thinking and not entry.between_tools:
@@ -242,6 +267,7 @@ def _fit_thinking(request: Request, entry: CatalogEntry) -> Request:
 
 
 def _with_budget(request: Request, budget: int) -> Request:
+    """Set the thinking budget, or turn thinking off if `budget` is below the API's minimum."""
     if budget < MIN_THINKING_BUDGET:
         return _without_thinking(request)
     thinking = edit(request.raw("thinking"), type="enabled", budget_tokens=budget)
@@ -249,6 +275,7 @@ def _with_budget(request: Request, budget: int) -> Request:
 
 
 def _without_thinking(request: Request) -> Request:
+    """Turn thinking off, and drop the context edits that are valid only with thinking."""
     edits = elements(_member(request.raw("context_management"), "edits"))
     kept = [e for e in edits if not string(_member(e, "type")).startswith("clear_thinking_")]
     if kept != edits:
@@ -270,6 +297,5 @@ def _fit_effort(request: Request, backend: Backend) -> Request:
 
 def _with_member(request: Request, field: str, name: str, value: object) -> Request:
     """Set or remove a member of an object, and remove the object if that empties it."""
-    return request.replace(
-        **{field: updated(request.get(field, _Object) or {}, {name: value}) or None}
-    )
+    members = updated(request.get(field, _Object) or {}, {name: value})
+    return request.replace(**{field: members or None})

@@ -1,7 +1,8 @@
-"""A history that several models have written, as one backend that speaks Messages takes it.
+"""Rewrites a history that several models have written, so that one Messages backend accepts it.
 
-Each block is changed by what it is and what came before it, never by what follows. So a backend
-gets the same past on every turn, which its prompt cache and Claude's bound thinking depend on.
+How a block is changed depends on the block and on what came before it, never on what follows. So a
+backend gets the same past on every turn. Its prompt cache depends on that, and so does Claude's
+thinking, which is bound to the history before it.
 """
 
 import re
@@ -39,7 +40,11 @@ _NO_THOUGHT = raw({"type": "thinking", "thinking": " ", "signature": ""})
 
 
 def for_claude(request: Request) -> Request:
-    """Without what Claude refuses of other models' answers. Most histories have none of it."""
+    """Return the request without the parts of other models' answers that Claude would refuse.
+
+    Their thinking and blank text are dropped, their searches become text, and invalid or repeated
+    call ids are replaced. Most histories need none of this, and are returned as they are.
+    """
     messages = request.messages
     ids = request.found(_call_ids)
     has_odd_ids = len(set(ids)) < len(ids)
@@ -78,7 +83,8 @@ def for_claude(request: Request) -> Request:
     return rewrite_blocks(request, places, rewrite)
 
 
-def _said(messages: Sequence[Message]) -> list[Block]:
+def _assistant_blocks(messages: Sequence[Message]) -> list[Block]:
+    """Return the content blocks of all the assistant's messages."""
     return [
         block
         for message in messages
@@ -88,21 +94,28 @@ def _said(messages: Sequence[Message]) -> list[Block]:
 
 
 def _call_ids(messages: Sequence[Message]) -> list[str]:
-    """An illegal one is given twice, since it must be changed just as a repeated one must."""
-    ids = [block.id or "?" for block in _said(messages) if block.type == "tool_use"]
+    """List the ids of all tool calls.
+
+    Each invalid id is listed twice, so that the check for duplicates catches it.
+    """
+    ids = [block.id or "?" for block in _assistant_blocks(messages) if block.type == "tool_use"]
     return ids if is_legal("".join(ids)) else ids + [id for id in ids if not is_legal(id)]
 
 
 def _foreign_blocks(messages: Sequence[Message]) -> list[Block]:
-    return [block for block in _said(messages) if block.type != "tool_use" and _is_foreign(block)]
+    blocks = _assistant_blocks(messages)
+    return [block for block in blocks if block.type != "tool_use" and _is_foreign(block)]
 
 
 def _is_foreign(block: Block) -> bool:
+    """Return whether Claude would refuse a block: blank text, or another model's thinking or
+    search.
+    """
     if block.type == "text":
         return len(block.text) < 16 and not bytes(block.text)[1:-1].replace(rb"\n", b"").strip()
     if block.type in THINKING:
-        seal = block.signature or block.data
-        return not seal or seal.startswith(GATEWAY_SIGNATURE)
+        signature = block.signature or block.data
+        return not signature or signature.startswith(GATEWAY_SIGNATURE)
     if block.type == "server_tool_use":
         return not _is_claudes_server_id(block.id or "")
     is_result = block.type.endswith("tool_result") and block.type != "mcp_tool_result"
@@ -110,12 +123,17 @@ def _is_foreign(block: Block) -> bool:
 
 
 def _as_text(block: Block, text: str | Raw) -> Raw:
+    """Return a text block to stand in for `block`, keeping its cache marker."""
     plain = text_block(text)
     return edit(plain, cache_control=block.cache_control) if block.marked else plain
 
 
-class ForAnother:
-    """For a model that is not Claude: its own reasoning and ids back, and text for the rest."""
+class HistoryFitter:
+    """Rewrites a history for a model that speaks Messages but is not Claude.
+
+    The model gets back its own reasoning and call ids. Other models' reasoning is dropped, and
+    blocks that it would not understand become text.
+    """
 
     def __init__(self, backend: Backend, names: ToolNames) -> None:
         self._backend = backend
@@ -124,6 +142,11 @@ class ForAnother:
         self._ids = CallIds(backend)
 
     def fitted(self, request: Request, *, is_thinking: bool) -> Request:
+        """Return the request with its history rewritten.
+
+        If the model `is_thinking` and its provider demands reasoning in every assistant message, a
+        blank thinking block is added to those that have none.
+        """
         places = [
             at
             for at, message in enumerate(request.messages)
@@ -140,6 +163,7 @@ class ForAnother:
         return rewrite_blocks(request, places, lambda _, __, original: original, _NO_THOUGHT)
 
     def _stays(self, block: Block) -> bool:
+        """Return whether a block can be sent to the backend unchanged."""
         match block.type:
             case "tool_use":
                 id, name = block.id or "", block.name or ""
@@ -150,16 +174,17 @@ class ForAnother:
                 is_of_a_call = id in self._ids
                 return is_of_a_call and self._ids[id] == id and all(map(self._stays, inner))
             case "thinking" | "redacted_thinking":
-                seal = block.signature or block.data or ""
+                signature = block.signature or block.data or ""
                 # What has no stamp is Claude's.
-                is_claudes = seal and not seal.startswith(GATEWAY_SIGNATURE)
-                return self._backend.may_be_claude if is_claudes else not seal
+                is_claudes = signature and not signature.startswith(GATEWAY_SIGNATURE)
+                return self._backend.may_be_claude if is_claudes else not signature
             case "image" | "document":
                 need = need_of(block)
                 return (need or Need.DOCUMENT) not in self._backend.lacks
         return block.type in ("text", "")
 
     def _block(self, block: Block, original: Raw) -> Raw | None:
+        """Return the block as the backend should get it, or None to drop it."""
         if self._stays(block):
             return original
         match block.type:
@@ -171,13 +196,15 @@ class ForAnother:
                 changes: dict[str, object] = {"tool_use_id": self._ids[block.tool_use_id or ""]}
                 if is_array(block.content):
                     pairs = zip(blocks_in(block.content), raw_blocks(block.content), strict=True)
-                    changes["content"] = [new for pair in pairs if (new := self._block(*pair))]
+                    rewritten = [self._block(*pair) for pair in pairs]
+                    changes["content"] = [inner for inner in rewritten if inner]
                 return edit(original, **changes)
             case "thinking" | "redacted_thinking":
                 field = "signature" if block.signature else "data"
-                seal = block.signature or block.data or ""
-                is_own = seal.startswith(self._stamp)
-                return edit(original, **{field: seal.replace(self._stamp, "")}) if is_own else None
+                signature = block.signature or block.data or ""
+                if not signature.startswith(self._stamp):
+                    return None
+                return edit(original, **{field: signature.replace(self._stamp, "")})
             case "tool_reference":
                 return _as_text(block, f"Tool: {self._names[block.tool_name or '']}")
         part = part_of(block, self._backend.lacks)

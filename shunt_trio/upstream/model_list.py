@@ -1,4 +1,4 @@
-"""The default provider's own list of models."""
+"""Fetches the default provider's own list of models."""
 
 import math
 from contextlib import aclosing
@@ -28,7 +28,11 @@ class _Page(Struct):
 async def provider_models(
     http: HttpClient, config: Config, headers: Headers
 ) -> list[dict[str, object]]:
-    """Empty if the list cannot be had in time."""
+    """Return the entries of the default provider's `/v1/models`, across its pages.
+
+    The list is empty if the provider does not speak Messages, there is no credential to ask with,
+    or the request fails or takes too long.
+    """
     backend = config.backend(config.server.default_provider, "")
     upstream = backend.upstream
     account = next((each for each in upstream.accounts if each.key and not each.disabled), None)

@@ -1,4 +1,4 @@
-"""Watching an answer of OpenAI's Responses API on its way to a client that speaks it."""
+"""Watches a Responses answer that is relayed untranslated, to learn its usage and ending."""
 
 import re
 from typing import Any
@@ -34,15 +34,21 @@ class _Event(Struct):
 
 
 def usage_of_response(body: bytes) -> Usage:
+    """Return the token usage reported in a Responses answer that was not streamed."""
     return usage_in((view(body, _Response) or _Response()).usage)
 
 
 class ResponsesMonitor(Monitor):
+    """Reads the usage, the ending and any error from a Responses stream as it passes."""
+
     error_body = staticmethod(ApiError.openai_body)
 
     @property
     def used(self) -> Usage:
-        """Nothing is reported before the end. OpenAI sends a delta for each token."""
+        """The tokens used so far.
+
+        Usage is reported only at the end. Until then, each delta counts as one output token.
+        """
         is_reported = self.usage.output or not self._deltas
         return self.usage if is_reported else self.usage.with_output_of(self._deltas)
 

@@ -1,9 +1,12 @@
-"""A Messages answer from a model that is not Claude, made safe to keep in a history.
+"""Makes a Messages answer from a model that is not Claude safe to keep in a history.
 
-The client will send this answer back to whichever model serves a later turn. Nothing in a
-signature says who made it, and Claude refuses any but its own. So each gets a *stamp*, which
-`history` takes off for its owner and drops the block by for all others. Ids are made legal and
-unique, and an ending that Claude's API does not have becomes one that it has, or an error.
+The client will send this answer back to whichever model serves a later turn. Nothing in a thinking
+block's signature says who made it, and Claude refuses any signature but its own. So each signature
+gets a prefix, the *stamp*, that names its owner. On later turns, `history` removes the stamp for
+the owner, and drops the block for every other model.
+
+Call ids are also made legal and unique. A stop reason that Claude's API does not have is converted
+to one that it has, or to an error.
 """
 
 import re
@@ -29,11 +32,12 @@ _CLAUDES_OWN = ("end_turn", "stop_sequence", "pause_turn", "compaction")
 
 
 def stamp_of(backend: Backend) -> str:
+    """Return the prefix that marks a thinking signature as made by `backend`."""
     return f"{GATEWAY_SIGNATURE}{short_hash(backend.owner, 8)}."
 
 
 class _Members(Struct):
-    """Those that are read of a delta, or of a whole message."""
+    """The members that are read from a delta, or from a whole message."""
 
     signature: str | None = None
     stop_reason: str | None = None
@@ -47,7 +51,10 @@ class _Event(Struct):
 
 
 class Stamper:
-    """Keeps nothing of the request's body."""
+    """Rewrites one answer, streamed or whole: its signatures, ids, tool names and stop reason.
+
+    It keeps nothing of the request's body, which may therefore be freed while the answer streams.
+    """
 
     def __init__(self, request: Request, backend: Backend) -> None:
         tools, names = tools_of(request), ToolNames()
@@ -62,26 +69,30 @@ class Stamper:
 
     @property
     def pending(self) -> int:
+        """How many bytes are held back because their frame is not complete yet."""
         return len(self._framer)
 
     def feed(self, chunk: bytes) -> bytes:
-        """Whole frames. Raises `sse.FrameTooLarge`."""
+        """Take the next bytes of the stream, and return the complete frames, rewritten.
+
+        Raises `sse.FrameTooLarge` if a frame grows past the limit.
+        """
         return self._frames(self._framer.feed(chunk))
 
     def end(self) -> bytes:
+        """Return what is left of the stream, rewritten, once the upstream's body has ended."""
         return self._frames(self._framer.end())
 
     def whole(self, body: bytes) -> bytes:
-        """An answer that was not streamed. Raises `ApiError`."""
+        """Rewrite an answer that was not streamed. Raises `ApiError` if it ended badly."""
         message = view(body, _Members)
         if message is None or not message.content:
             return body
         blocks = elements(message.content)
         stamped = [self._block(block) for block in blocks]
+        rewritten = Raw(body) if stamped == blocks else edit(body, content=stamped)
         try:
-            return bytes(
-                self._ended(Raw(body) if stamped == blocks else edit(body, content=stamped))
-            )
+            return bytes(self._with_known_stop_reason(rewritten))
         except Unfinished as why:
             raise ApiError(502, f"the upstream {why}") from None
 
@@ -113,11 +124,12 @@ class Stamper:
             return data if block is event.content_block else bytes(edit(data, content_block=block))
         delta = view(event.delta, _Members) or _Members()
         if delta.signature:
-            return bytes(
-                edit(data, delta=edit(event.delta, signature=self._stamp + delta.signature))
-            )
-        if delta.stop_reason and (ended := self._ended(event.delta)) is not event.delta:
-            return bytes(edit(data, delta=ended))
+            stamped = edit(event.delta, signature=self._stamp + delta.signature)
+            return bytes(edit(data, delta=stamped))
+        if delta.stop_reason:
+            ended = self._with_known_stop_reason(event.delta)
+            if ended is not event.delta:
+                return bytes(edit(data, delta=ended))
         return data
 
     def _block(self, original: Raw) -> Raw:
@@ -139,8 +151,11 @@ class Stamper:
             return edit(original, tool_use_id=server_id(block.tool_use_id))
         return original
 
-    def _ended(self, holder: Raw) -> Raw:
-        """`holder` has the `stop_reason`."""
+    def _with_known_stop_reason(self, holder: Raw) -> Raw:
+        """Convert the `stop_reason` in `holder`, a delta or a message, to one of Anthropic's.
+
+        Raises `Unfinished` or `ApiError` if the reason shows that the answer failed.
+        """
         word = (view(holder, _Members) or _Members()).stop_reason
         if self._owes_search and word in (StopReason.END_TURN, StopReason.TOOL_USE):
             raise Unfinished(NO_SEARCH)

@@ -1,8 +1,9 @@
-"""Using a ChatGPT plan, by OpenAI's "Sign in with ChatGPT" for open-source tools.
+"""Lets turns use a ChatGPT plan, through OpenAI's "Sign in with ChatGPT" for open-source tools.
 
-`sign_in` turns the user's consent into a *login*, which `files` keeps. A login has an access token,
-which lasts an hour, and a refresh token, which buys the next pair from the `issuer` and is spent by
-that. `tokens` gives a turn its access token, and refreshes it in time.
+`sign_in` turns the user's consent into a *login*, which `files` keeps on disk. A login has an
+access token, which lasts an hour, and a refresh token, which can be exchanged once for the next
+pair. `issuer` makes those calls to OpenAI's OAuth server. `tokens` gives a turn its access token,
+and refreshes the token before it expires.
 
-The gateway never imports `sign_in`: only `shunt login` does.
+Only `shunt login` imports `sign_in`. The running gateway never does.
 """

@@ -1,4 +1,4 @@
-"""Logins on disk, where several processes share them.
+"""Stores ChatGPT logins on disk, where several processes share them.
 
 | File | Holds |
 |---|---|
@@ -34,18 +34,19 @@ Token = Annotated[str, Meta(pattern=r"\A[!-~]{0,16384}\Z")]  # fit for a header,
 
 
 class LoginError(ApiError):
-    """It names the cause and the next step, and never a token.
+    """Raised when a login cannot be used. The message gives the cause and the next step.
 
-    The status is 401 if only a new login will help, and 503 if the trouble may pass.
+    It never holds a token. The status is 401 if only a new login will help, and 503 if the trouble
+    may pass.
     """
 
 
 class NoLogin(LoginError):
-    """There is no file, or nothing in it is worth keeping."""
+    """Raised when a login's file is missing, unreadable or damaged, so it may be replaced."""
 
 
 class Login(Struct, frozen=True, kw_only=True):
-    """Times are Unix times. Once it is signed out it has no tokens, and keeps its `client_id`."""
+    """The tokens and identity of one ChatGPT account, as they are stored. Times are Unix times."""
 
     format: int = FORMAT
     issuer: str  # its refresh token goes nowhere else
@@ -67,6 +68,7 @@ class Login(Struct, frozen=True, kw_only=True):
         return "Login(...)"
 
     def signed_out(self) -> Self:
+        """Return a copy without tokens. It keeps its `client_id`, for the next sign-in."""
         return replace(self, access_token="", refresh_token="", expires_at=0, earliest_refresh_at=0)
 
 
@@ -75,7 +77,7 @@ class _Versioned(Struct):
 
 
 def names_in(folder: Path) -> list[str]:
-    """The names of the logins in `folder`, signed out or not."""
+    """Return the sorted names of the logins in `folder`, including those that are signed out."""
     names = []
     with suppress(OSError):  # reading the default login will say what is wrong
         names = [path.stem for path in folder.glob("*.json")]
@@ -87,7 +89,11 @@ def _open_private(path: Path | str, flags: int) -> int:
 
 
 class LoginFile(Struct, frozen=True):
-    """What fails raises `LoginError`. The methods that write may block, and need the lock."""
+    """Reads, locks and writes the file of one named login.
+
+    Every failure raises `LoginError`. The methods that write may block, and must be called inside
+    `locked`.
+    """
 
     folder: Path
     name: str
@@ -97,6 +103,7 @@ class LoginFile(Struct, frozen=True):
 
     @property
     def path(self) -> Path:
+        """The path of the login's JSON file."""
         return self.folder / f"{self.name}.json"
 
     @property
@@ -105,10 +112,12 @@ class LoginFile(Struct, frozen=True):
 
     @property
     def remedy(self) -> str:
+        """The advice, for an error message, to run the command that signs this login in again."""
         option = "" if self.name == DEFAULT_LOGIN else f" --name {self.name}"
         return f"run `shunt login {PLAN}{option}`"
 
     def read(self) -> Login:
+        """Return the stored login, signed in or not. Raises `NoLogin` if the file is unusable."""
         try:
             text = _start_of(self.path)
         except FileNotFoundError:
@@ -119,17 +128,20 @@ class LoginFile(Struct, frozen=True):
         if (view(text, _Versioned) or _Versioned()).format > FORMAT:
             why = f"{self.path} is from a newer shunt; upgrade, or delete it and {self.remedy}"
             raise LoginError(401, why)
-        if login := view(text, Login):
+        login = view(text, Login)
+        if login:
             return login
         raise NoLogin(401, f"{self.path} is damaged; {self.remedy}")
 
     def read_signed_in(self) -> Login:
-        if not (login := self.read()).refresh_token:
+        """Return the stored login, or raise `LoginError` if it is missing or signed out."""
+        login = self.read()
+        if not login.refresh_token:
             raise LoginError(401, f"{self} was signed out or revoked; {self.remedy}")
         return login
 
     def problem(self) -> str | None:
-        """Why it cannot serve a turn."""
+        """Return a message that says why the login cannot serve a turn, or None if it can."""
         try:
             self.read_signed_in()
         except LoginError as error:
@@ -138,7 +150,10 @@ class LoginFile(Struct, frozen=True):
 
     @asynccontextmanager
     async def locked(self) -> AsyncIterator[None]:
-        """The system lets go of the lock when its holder dies."""
+        """Hold the login's lock against other processes, waiting up to `LOCK_SECONDS` for it.
+
+        The operating system releases the lock if its holder dies.
+        """
         with self._writing():
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             descriptor = _open_private(self.path.with_suffix(".lock"), os.O_WRONLY)
@@ -153,28 +168,36 @@ class LoginFile(Struct, frozen=True):
             os.close(descriptor)
 
     def recover(self) -> Login:
-        """As `read`, but first finish a `write` that a crash cut short: it has the live token."""
+        """Finish any `write` that a crash interrupted, and then return the stored login.
+
+        The draft that such a write leaves holds the only refresh token that still works.
+        """
         with self._writing(), suppress(FileNotFoundError):
             if view(_start_of(self._draft), Login):
                 self._draft.replace(self.path)
         return self.read()
 
     def reserve(self) -> None:
-        """Take the room for a `write`, to learn of a full disk before a token has been spent."""
+        """Reserve disk space for a `write`, so that a full disk shows before a token is spent."""
         self._fill_draft(b" " * MAX_FILE_BYTES)
 
     def write(self, login: Login) -> None:
+        """Replace the stored login atomically, by writing a draft and renaming it."""
         self._fill_draft(msgspec.json.format(msgspec.json.encode(login)) + b"\n")
         with self._writing():
             self._draft.replace(self.path)
 
     def delete(self) -> None:
+        """Remove the login's file and any draft."""
         with self._writing():
             for path in (self._draft, self.path):
                 path.unlink(missing_ok=True)
 
     def _fill_draft(self, text: bytes) -> None:
-        """It is written over and not emptied first, which would give back what was reserved."""
+        """Write `text` to the draft file, and flush it to disk.
+
+        The file is overwritten in place, since emptying it first would free the reserved space.
+        """
         with self._writing(), os.fdopen(_open_private(self._draft, os.O_WRONLY), "wb") as draft:
             draft.write(text)
             draft.truncate()
@@ -182,6 +205,7 @@ class LoginFile(Struct, frozen=True):
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
+        """Turn an `OSError` inside the block into a `LoginError`."""
         try:
             yield
         except OSError as error:

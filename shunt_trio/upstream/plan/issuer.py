@@ -1,4 +1,7 @@
-"""Calls to a login's issuer. Of a refusal only the code is kept: the rest may quote a token."""
+"""Makes the calls to OpenAI's OAuth server, the *issuer* of a login's tokens.
+
+Only the error code of a refusal is kept, because the rest of it may quote a token.
+"""
 
 import math
 import re
@@ -42,7 +45,10 @@ _FORM = (b"content-type", b"application/x-www-form-urlencoded")
 
 
 class IssuerError(Exception):
-    """Its message can follow "cannot refresh:". `code` is empty if the trouble may pass."""
+    """Raised when a call to the issuer fails. The message can follow "cannot refresh:".
+
+    `code` is the OAuth error code, and is empty if the trouble may pass.
+    """
 
     def __init__(self, message: str, code: str = "", retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -51,12 +57,15 @@ class IssuerError(Exception):
 
 
 def error_code(said: object) -> str:
-    """`said` if it looks like one of OAuth's codes, and so like no token."""
+    """Return `said` if it looks like an OAuth error code, and so cannot be a token, or else ""."""
     return said if isinstance(said, str) and re.fullmatch("[a-z_]{1,40}", said) else ""
 
 
 class Grant(Struct):
-    """What a code or a refresh token buys. It is read leniently: it cannot be bought twice."""
+    """The tokens that the issuer gives in exchange for a code or a refresh token.
+
+    It is decoded leniently, because the exchange cannot be made a second time.
+    """
 
     access_token: Token | None = None
     refresh_token: Token | None = None
@@ -68,7 +77,8 @@ class Grant(Struct):
     def __repr__(self) -> str:
         return "Grant(...)"
 
-    def given_to(self, login: Login) -> Login:
+    def applied_to(self, login: Login) -> Login:
+        """Return `login` with these tokens, their expiry and the earliest time to refresh them."""
         now, life = clock.unix(), self.expires_in
         is_stated = type(life) in (int, float) and 0 < life < 1e9
         expires_at = now + (life if is_stated else USUAL_LIFE_SECONDS)
@@ -85,14 +95,17 @@ class Grant(Struct):
 
 
 def _unix_time(said: Any) -> float:
-    """OpenAI does not say which form `earliest_refresh_at` has."""
+    """Convert an ISO date or a number into a Unix time, or return 0 if it is neither.
+
+    OpenAI does not say which form `earliest_refresh_at` has.
+    """
     with suppress(TypeError, ValueError, OverflowError):
         return datetime.fromisoformat(said).timestamp() if isinstance(said, str) else float(said)
     return 0
 
 
 class Issuer:
-    """Every call may raise `IssuerError`."""
+    """A client for the OAuth server at `url`. Every method may raise `IssuerError`."""
 
     def __init__(self, url: str, http: HttpClient, network: Network) -> None:
         self.url = url
@@ -101,26 +114,30 @@ class Issuer:
         self._network = replace(network, proxy=None) if is_loopback(self._host) else network
 
     async def grant(self, **form: str) -> Grant:
+        """Post `form` to the token endpoint, and return the tokens that it gives."""
         grant = view(await self._call(TOKEN, form | {"resource": API}), Grant)
         if not grant or not (grant.access_token or grant.refresh_token):
             raise IssuerError(f"{self._host} answered without a token")
         return grant
 
     async def refresh(self, login: Login) -> Login:
+        """Spend the login's refresh token, and return the login with its new tokens."""
         grant = await self.grant(
             grant_type="refresh_token", client_id=login.client_id, refresh_token=login.refresh_token
         )
-        return grant.given_to(login)
+        return grant.applied_to(login)
 
     async def revoke(self, login: Login) -> None:
+        """Ask the issuer to invalidate the login's refresh token."""
         form = {"token": login.refresh_token, "token_type_hint": "refresh_token"}
         await self._call(REVOKE, form | {"client_id": login.client_id})
 
     async def keys(self) -> bytes:
-        """Those that it signs ID tokens with, as a JSON Web Key Set."""
+        """Fetch the public keys that the issuer signs ID tokens with, as a JSON Web Key Set."""
         return await self._call(KEYS, {})
 
     async def _call(self, path: str, form: dict[str, str]) -> bytes:
+        """Post `form` to `path`, or get `path` if the form is empty, and return a 200's body."""
         method, headers = ("POST", [*_HEADERS, _FORM]) if form else ("GET", _HEADERS)
         sent = [memoryview(urlencode(form).encode())]
         try:

@@ -50,9 +50,18 @@ class _Keys(Struct):
 
 
 class SignIn:
+    """One attempt to sign in: it makes the `url` for the user to open, and checks what comes back.
+
+    If there is a `saved` login, the attempt reuses its client id and must be for the same account.
+    """
+
     def __init__(self, issuer: Issuer, redirect: str, host_id: str, saved: Login | None) -> None:
-        self._issuer, self._redirect, self._saved = issuer, redirect, saved
-        self._state, self._nonce, self._verifier = (secrets.token_urlsafe(32) for _ in range(3))
+        self._issuer = issuer
+        self._redirect = redirect
+        self._saved = saved
+        self._state = secrets.token_urlsafe(32)
+        self._nonce = secrets.token_urlsafe(32)
+        self._verifier = secrets.token_urlsafe(32)
         query = {
             "client_id": saved.client_id if saved else UNREGISTERED,
             **({} if saved else {"agent_name_hint": AGENT_NAME}),
@@ -69,14 +78,21 @@ class SignIn:
         self.url = f"{issuer.url}{AUTHORIZE}?{urlencode(query)}"
 
     def callback_in(self, address: str) -> dict[str, str] | None:
-        """The query of the address that the browser was sent to, if that ends this very attempt."""
+        """Return the query parameters of the address that the browser was redirected to.
+
+        Return None unless they hold this attempt's `state`, and either a code or an error.
+        """
         query = dict(parse_qsl(address.strip().partition("#")[0].partition("?")[2]))
         is_ours = secrets.compare_digest(query.get("state", "").encode(), self._state.encode())
         return query if is_ours and ("code" in query or "error" in query) else None
 
     async def finish(self, callback: dict[str, str]) -> Login:
-        """Raises `IssuerError`."""
-        if error := callback.get("error"):
+        """Exchange the callback's code for tokens, check them, and return the new login.
+
+        Raises `IssuerError` if the sign-in was refused or any check fails.
+        """
+        error = callback.get("error")
+        if error:
             raise IssuerError(f"OpenAI refused the sign-in ({error_code(error) or 'no reason'})")
         client_id = self._client_id(callback.get("client_id"))
         grant = await self._issuer.grant(
@@ -93,9 +109,10 @@ class SignIn:
             raise IssuerError("OpenAI did not give both an access token and a refresh token")
         issuer, email = self._issuer.url, claims.email or ""
         login = Login(issuer=issuer, client_id=client_id, subject=claims.sub, email=email)
-        return grant.given_to(login)
+        return grant.applied_to(login)
 
     def _client_id(self, given: str | None) -> str:
+        """Return the saved client id, or else the one that OpenAI has just given."""
         if self._saved:
             if given not in (None, self._saved.client_id):
                 raise IssuerError("OpenAI answered for another client than the one that is saved")
@@ -105,6 +122,7 @@ class SignIn:
         return given
 
     async def _identity(self, id_token: str, client_id: str) -> _Claims:
+        """Check the ID token and return its claims, or raise `IssuerError`."""
         signed, _, signature = id_token.rpartition(".")
         claims = view(unpack(signed.partition(".")[2]), _Claims)
         if claims is None:
@@ -120,14 +138,16 @@ class SignIn:
             ),
             "is not signed by its issuer": not await self._may_trust(signed, signature),
         }
-        if fault := next((fault for fault, is_so in faults.items() if is_so), None):
-            raise IssuerError(f"the ID token {fault}")
+        for fault, is_found in faults.items():
+            if is_found:
+                raise IssuerError(f"the ID token {fault}")
         return claims
 
     async def _may_trust(self, signed: str, signature: str) -> bool:
-        """The token came straight from the issuer, and OpenID Connect lets TLS vouch for that.
+        """Return whether the ID token's signature is the issuer's, or True if it cannot be checked.
 
-        OpenAI asks that the signature be checked as well, which takes the extra `login`.
+        Checking needs the optional extra `login`. OpenAI asks for it, but OpenID Connect lets TLS
+        vouch for a token that came straight from the issuer, as this one did.
         """
         if not find_spec("cryptography"):
             return True
@@ -136,7 +156,10 @@ class SignIn:
 
 
 def _is_signed(data: bytes, signature: bytes, key: _Key) -> bool:
-    """By RS256, whatever the token says of itself."""
+    """Return whether `signature` is `key`'s RS256 signature of `data`.
+
+    The algorithm that the token itself names is ignored.
+    """
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.asymmetric import padding, rsa
     from cryptography.hazmat.primitives.hashes import SHA256

@@ -1,4 +1,4 @@
-"""Giving a turn its access token, and refreshing that without ever losing the login.
+"""Gives a turn its ChatGPT access token, and refreshes it without ever losing the login.
 
 A refresh token can be spent once, and spending it twice ends the login. So:
 
@@ -40,11 +40,15 @@ _ENDED = (
 
 
 def was_refused(file: LoginFile) -> LoginError:
+    """Return the error which says that OpenAI refuses this login, and how to sign in again."""
     return LoginError(401, f"OpenAI does not accept {file}; {file.remedy}")
 
 
 class _Refresh(Struct):
-    """A login's latest refresh. Once done, it is forgotten if anyone else changes the file."""
+    """The state of a login's latest refresh.
+
+    Once the refresh is done, this is forgotten as soon as another process changes the file.
+    """
 
     saved: Login  # what the file held when we last read or wrote it
     unsaved: Login | None  # newer, but it could not be written
@@ -54,6 +58,8 @@ class _Refresh(Struct):
 
 
 class Tokens:
+    """Hands out the access tokens of ChatGPT logins, and refreshes them in the background."""
+
     def __init__(self, http: HttpClient) -> None:
         self._http = http
         self._nursery: trio.Nursery | None = None
@@ -61,7 +67,10 @@ class Tokens:
 
     @asynccontextmanager
     async def refreshing(self) -> AsyncIterator[None]:
-        """`get` works inside this block. Leaving it waits for the refreshes that have begun."""
+        """Open the nursery in which refreshes run. `get` may be called only inside this block.
+
+        Leaving the block waits for the refreshes that have begun.
+        """
         async with trio.open_nursery() as self._nursery:
             yield
 
@@ -71,7 +80,11 @@ class Tokens:
         return any(not refresh.is_done.is_set() for refresh in self._refreshes.values())
 
     async def get(self, file: LoginFile, network: Network, refused: str | None = None) -> Secret:
-        """A token other than the one that the API has just `refused`. Raises `LoginError`."""
+        """Return a valid access token for the login, and start a refresh if one is due.
+
+        This waits for the refresh only if the present token has expired, or is the one that the API
+        has just `refused`. Raises `LoginError` if no valid token can be had.
+        """
         login, refresh = self._look_up(file)
         may_begin = not refresh or (refresh.is_done.is_set() and clock.now() >= refresh.retry_at)
         if may_begin and (_is_due(login, refused) or (refresh and refresh.unsaved)):
@@ -89,7 +102,10 @@ class Tokens:
         raise LoginError(failure.status, failure.message)  # a copy: its traceback holds the request
 
     def problem(self, file: LoginFile) -> str | None:
-        """What the user should know of, though turns may still work."""
+        """Return a message if the login is unusable or its last refresh failed, or else None.
+
+        After a failed refresh, turns may still work until the token expires.
+        """
         try:
             _, refresh = self._look_up(file)
         except LoginError as error:
@@ -97,6 +113,7 @@ class Tokens:
         return refresh.failure.message if refresh and refresh.failure else None
 
     def _look_up(self, file: LoginFile) -> tuple[Login, _Refresh | None]:
+        """Return the newest form of the login, saved or not, and its latest refresh, if any."""
         login, refresh = file.read_signed_in(), self._refreshes.get(file)
         if refresh and refresh.is_done.is_set() and refresh.saved != login:
             del self._refreshes[file]
@@ -104,7 +121,7 @@ class Tokens:
         return (refresh and refresh.unsaved) or login, refresh
 
     def _keep(self, file: LoginFile, refresh: _Refresh) -> None:
-        """The table is bounded, since logins may come and go for as long as the process runs."""
+        """Remember a login's refresh, and forget the oldest if there are more than `MAX_LOGINS`."""
         self._refreshes.pop(file, None)
         self._refreshes[file] = refresh
         if len(self._refreshes) > MAX_LOGINS:
@@ -113,6 +130,7 @@ class Tokens:
     async def _refresh(
         self, file: LoginFile, network: Network, refresh: _Refresh, refused: str | None
     ) -> None:
+        """Run one refresh under the file's lock, and record its outcome in `refresh`."""
         pause: float = PAUSE_SECONDS
         try:
             with trio.CancelScope(shield=True):
@@ -134,6 +152,8 @@ class Tokens:
     async def _renew(
         self, file: LoginFile, network: Network, refresh: _Refresh, refused: str | None
     ) -> None:
+        """Read the file again, and if the login is still due, get new tokens and save them."""
+
         async def save(login: Login) -> None:
             refresh.unsaved = login
             await trio.to_thread.run_sync(file.write, login)
@@ -148,7 +168,9 @@ class Tokens:
         if login.refresh_token and _is_due(login, refused):
             await trio.to_thread.run_sync(file.reserve)
             try:
-                await save(await Issuer(login.issuer, self._http, network).refresh(login))
+                issuer = Issuer(login.issuer, self._http, network)
+                renewed = await issuer.refresh(login)
+                await save(renewed)
             except IssuerError as error:
                 if error.code in _ENDED:
                     await save(login.signed_out())
@@ -156,6 +178,7 @@ class Tokens:
 
 
 def _is_good(login: Login, refused: str | None) -> bool:
+    """Return whether the login has an access token that is neither expired nor `refused`."""
     return login.access_token not in ("", refused) and clock.unix() < login.expires_at
 
 

@@ -1,9 +1,10 @@
-"""OpenAI's two protocols, Chat Completions and Responses. Nothing here does I/O.
+"""Translates Messages requests into Chat Completions or Responses, and the answers back.
 
-Each has a `_request` module, which turns a Messages request into its own, and a `_stream` module,
-whose `Translator` reads the reply. Translators dictate to one `Answer`, which decides where blocks
-begin and end, and `events` writes those as Anthropic's frames. The other modules are what the two
-protocols share, some of it with relayed models that are not Claude.
+Nothing here does I/O. Each protocol has a `_request` module, which builds the upstream's request,
+and a `_stream` module, whose `Translator` reads the upstream's stream. A translator tells an
+`AnswerBuilder` what it has read. The builder decides where content blocks begin and end, and
+`events` writes the blocks as Anthropic's events. The other modules hold what the two protocols
+share. Some of them also serve models that speak Messages but are not Claude.
 
 Beside what docs/providers.md lists, a translation makes these changes:
 

@@ -1,8 +1,9 @@
-"""A Messages request as a Chat Completions request, which most local servers take too.
+"""Translates a Messages request into a Chat Completions request.
 
-Results must directly follow the message that made the calls. So neighbouring assistant messages
-become one, and whatever else is said before the next of them waits until the results are out.
-Many chat templates want the roles to alternate, so neighbouring user messages become one too.
+In Chat Completions, tool results must directly follow the message that made the calls. So
+neighbouring assistant messages are merged, and anything else that the user says is placed after the
+results. Many chat templates want the roles to alternate, so neighbouring user messages are merged
+too.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ from msgspec import Raw
 
 from shunt_trio.config.resolved import Backend
 from shunt_trio.upstream.translate import options
-from shunt_trio.upstream.translate.answer import Answer
+from shunt_trio.upstream.translate.answer import AnswerBuilder
 from shunt_trio.upstream.translate.chat_stream import ChatTranslator
 from shunt_trio.upstream.translate.content import Image, Part, arguments, has_text, joined
 from shunt_trio.upstream.translate.estimate import estimate_tokens
@@ -28,6 +29,7 @@ from shunt_trio.wire.request import Request
 
 
 def to_chat(request: Request, backend: Backend) -> Translation:
+    """Return the Chat Completions request for `backend`, and a way to translate its answer."""
     toolbox, ids = Toolbox(request, backend), CallIds(backend)
     body = encode_large(chat_request(request, backend, toolbox, ids), request.size)
     estimate = estimate_tokens(request, toolbox.tools)
@@ -37,7 +39,8 @@ def to_chat(request: Request, backend: Backend) -> Translation:
     least_prompt = estimate // 3 if is_checked else 0
 
     def translator() -> ChatTranslator:
-        return ChatTranslator(Answer(request, toolbox, ids, backend.owner, estimate), least_prompt)
+        answer = AnswerBuilder(request, toolbox, ids, backend.owner, estimate)
+        return ChatTranslator(answer, least_prompt)
 
     return Translation("/chat/completions", [], body, translator)
 
@@ -48,9 +51,11 @@ _ANSWER_IN_JSON = "Answer with one JSON object, and nothing else, that matches t
 def chat_request(
     request: Request, backend: Backend, toolbox: Toolbox, ids: CallIds
 ) -> dict[str, object]:
+    """Return the members of the Chat Completions request's body."""
     dialect, system = backend.dialect, options.system_texts(request)
     response_format: dict[str, object] | None = None
-    if output := options.output_schema(request):
+    output = options.output_schema(request)
+    if output:
         response_format = {"type": "json_schema", "json_schema": output}
         if not dialect.json_schema:
             response_format = {"type": "json_object"}
@@ -76,27 +81,30 @@ def chat_request(
 
 
 def _tools(toolbox: Toolbox) -> dict[str, object]:
+    """Return the request members that offer tools and say how the model must choose."""
     offered = toolbox.offered()
     if not offered:
         return {}
-    choice = toolbox.choice(offered)
+    choice: object = toolbox.choice(offered)
+    if isinstance(choice, Tool):
+        choice = {"type": "function", "function": {"name": toolbox.names[choice.name]}}
     return {
         "tools": [{"type": "function", "function": toolbox.function(tool)} for tool in offered],
-        "tool_choice": {"type": "function", "function": {"name": toolbox.names[choice.name]}}
-        if isinstance(choice, Tool)
-        else choice,
+        "tool_choice": choice,
         "parallel_tool_calls": toolbox.parallel_calls,
     }
 
 
 def _reasoning(request: Request, backend: Backend, *, has_tools: bool) -> dict[str, object]:
+    """Return the request members that switch reasoning on or off and set its effort."""
     dialect, effort = backend.dialect, options.effort_for(backend, request.effort)
     fields: dict[str, object] = {}
     if dialect.thinking_switch:
         fields["thinking"] = {"type": "enabled" if thinks(request) else "disabled"}
-    if backend.loses_reasoning:
-        # Their highest level, too, is only on Responses.
-        effort = "none" if has_tools else "xhigh" if effort == "max" else effort
+    if backend.loses_reasoning and has_tools:
+        effort = "none"
+    elif backend.loses_reasoning and effort == "max":
+        effort = "xhigh"  # These models offer `max` only over Responses.
     if effort:
         is_nested = dialect.effort_field == "reasoning"
         fields[dialect.effort_field] = {"effort": effort} if is_nested else effort
@@ -111,6 +119,8 @@ _Message = dict[str, Any]
 
 
 class ChatHistory:
+    """Translates a request's conversation into Chat Completions messages."""
+
     def __init__(self, request: Request, backend: Backend, toolbox: Toolbox, ids: CallIds) -> None:
         self._request = request
         self._dialect = dialect = backend.dialect
@@ -123,6 +133,7 @@ class ChatHistory:
         self._waiting: list[tuple[str, list[Part]]] = []  # by role
 
     def messages(self) -> list[_Message]:
+        """Return the translated messages, without the system prompt. Call this only once."""
         turn: list[Block] = []
         has_turn = False
         for message in self._request.messages:
@@ -131,16 +142,17 @@ class ChatHistory:
                 has_turn = True
                 continue
             if has_turn:
-                self._assistant(turn)
+                self._add_assistant(turn)
                 turn, has_turn = [], False
             role = self._dialect.system_role if message.role == "system" else "user"
-            self._other(role, message.blocks)
-        self._assistant(turn)
+            self._add_user_or_system(role, message.blocks)
+        self._add_assistant(turn)
         return self._messages
 
-    def _assistant(self, blocks: list[Block]) -> None:
+    def _add_assistant(self, blocks: list[Block]) -> None:
+        """Add the waiting user content, and then one assistant message made of `blocks`."""
         if self._waiting:
-            self._release()
+            self._add_waiting()
         texts, calls, thoughts = [], {}, []
         for block in blocks:
             if block.type == "tool_use" and block.id is not None and block.name is not None:
@@ -154,10 +166,13 @@ class ChatHistory:
                 if has_text(block.text):
                     texts.append(block.text)
             elif block.type in THINKING:
-                if signature := Signature.of(block, self._owner):
+                signature = Signature.of(block, self._owner)
+                if signature:
                     thoughts.append((block.thinking, signature))
-            elif isinstance(text := self._toolbox.part(block), Raw):
-                texts.append(text)
+            else:
+                part = self._toolbox.part(block)
+                if isinstance(part, Raw):
+                    texts.append(part)
         if not texts and not calls:
             return
         message: _Message = {"role": "assistant", "content": joined(texts) if texts else None}
@@ -171,7 +186,8 @@ class ChatHistory:
             message["tool_calls"][0].setdefault("extra_content", self._dialect.unsigned_call)
         self._messages.append(message)
 
-    def _other(self, role: str, blocks: list[Block]) -> None:
+    def _add_user_or_system(self, role: str, blocks: list[Block]) -> None:
+        """Add the tool results of a user or system message, and queue the rest of its content."""
         attached: list[Part] = []
         said: list[Part] = []
         for block in blocks:
@@ -185,15 +201,22 @@ class ChatHistory:
                     for medium in (part for part in parts if not isinstance(part, Raw)):
                         attached += (raw(f"From tool call {id}:"), medium)
                 self._messages.append({"role": "tool", "tool_call_id": id, "content": content})
-            elif part := self._toolbox.part(block):
-                said.append(part)
+            else:
+                part = self._toolbox.part(block)
+                if part:
+                    said.append(part)
         if not attached and not said:
             return
         if not self._waiting or self._waiting[-1][0] != role:
             self._waiting.append((role, []))
         self._waiting[-1][1].extend(attached + said)
 
-    def _release(self) -> None:
+    def _add_waiting(self) -> None:
+        """Add the queued content as messages, now that all tool results are in place.
+
+        A strict server refuses a user message after a tool message. For such a server, text joins
+        the last result, and media follow a short assistant message.
+        """
         messages = self._messages
         for role, parts in self._waiting:
             texts = [part for part in parts if isinstance(part, Raw)]
@@ -220,9 +243,11 @@ class ChatHistory:
 def _add_reasoning(
     message: _Message, calls: dict[str, _Message], thoughts: list[tuple[Raw, Signature]]
 ) -> None:
-    """Each thing goes back where it came from."""
-    if written := [(text, state) for text, state in thoughts if state.field and has_text(text)]:
-        thought, state = joined([text for text, _ in written], b""), written[0][1]
+    """Put earlier reasoning back into `message`, in the fields in which the upstream sent it."""
+    written = [(text, state) for text, state in thoughts if state.field and has_text(text)]
+    if written:
+        thought = joined([text for text, _ in written], b"")
+        _, state = written[0]
         said = [message["content"]] if message["content"] else []
         if state.tag in TAGS:
             tagged = [raw(state.tag), thought, raw(TAGS[state.tag] + "\n\n")]

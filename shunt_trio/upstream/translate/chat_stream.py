@@ -1,4 +1,4 @@
-"""Chat Completions chunks, read into an answer."""
+"""Translates a stream of Chat Completions chunks into a Messages answer."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from msgspec.json import Decoder
 
 from shunt_trio.upstream.translate.answer import (
     CALL_OVERHEAD,
-    Answer,
+    AnswerBuilder,
     Malformed,
     ToolCall,
     Unfinished,
@@ -81,7 +81,10 @@ SMALLEST_CUT_PROMPT = 1024  # Ollama cuts a prompt to half its window, which is 
 
 
 class _Slot:
-    """A call's place in `tool_calls`. Arguments can come before the name does."""
+    """The tool call that is arriving at one index of `tool_calls`.
+
+    Arguments can arrive before the tool's name does, and wait in `early` until then.
+    """
 
     def __init__(self) -> None:
         self.id: str | None = None
@@ -89,19 +92,25 @@ class _Slot:
         self.early: list[str] = []
         self.extra_content = ABSENT
 
-    def is_over(self, id: str | None, name: str | None, arguments: str) -> bool:
-        """Whether a piece begins another call. Some servers number every call 0, or not at all."""
+    def is_replaced_by(self, id: str | None, name: str | None, arguments: str) -> bool:
+        """Return whether a piece with these members begins a new call at the same index.
+
+        Some servers give every call the index 0, or no index at all.
+        """
         if id and self.id:
             return id != self.id
         return bool(name and arguments.startswith("{") and self.call and self.call.is_whole)
 
-    def vacate(self) -> None:
+    def require_name(self) -> None:
+        """Raise `Malformed` if a call was begun here, but its name never came."""
         if not self.call and (self.id or self.early):
             raise Malformed("sent a tool call without a name")
 
 
 class ChatTranslator(Translator):
-    def __init__(self, answer: Answer, least_prompt: int = 0) -> None:
+    """Reads a Chat Completions stream, and writes the same answer as Messages events."""
+
+    def __init__(self, answer: AnswerBuilder, least_prompt: int = 0) -> None:
         """An upstream that reports fewer prompt tokens than `least_prompt` has cut the prompt."""
         super().__init__(answer)
         self._least_prompt = least_prompt
@@ -111,11 +120,14 @@ class ChatTranslator(Translator):
         self._has_content = False
 
     def read(self, name: bytes, data: bytes) -> None:
+        """Translate one chunk, which may hold content, usage or an error."""
         if name in (b"ping", b"keepalive"):
             return
         chunk = decode(_CHUNK, data)
-        groq, has_failed = chunk.x_groq, chunk.base_resp and chunk.base_resp.status_code
-        if usage := chunk.usage or (groq and groq.usage):
+        groq = chunk.x_groq
+        has_failed = chunk.base_resp and chunk.base_resp.status_code
+        usage = chunk.usage or (groq and groq.usage)
+        if usage:
             self.answer.count(usage_in(usage))
         if chunk.error or chunk.object == "error" or has_failed or (groq and groq.error):
             self.report(data)
@@ -132,7 +144,7 @@ class ChatTranslator(Translator):
             super().read_end(is_done=is_done)
             return
         for slot in self._slots.values():
-            slot.vacate()
+            slot.require_name()
         read = self.answer.usage.prompt
         if SMALLEST_CUT_PROMPT <= read < self._least_prompt:
             raise Unfinished(
@@ -160,17 +172,17 @@ class ChatTranslator(Translator):
             return
         if choice.delta:
             self._read_delta(choice.delta)
-        if (
-            choice.message and not self.answer.events.blocks
-        ):  # all at once, though we asked to stream
+        if choice.message and not self.answer.events.blocks:
+            # The server sent the whole message at once, though it was asked to stream.
             self._read_delta(choice.message)
         elif choice.message and choice.finish_reason:  # it supplies what the deltas did not
             content = None if self._has_content else choice.message.content
             calls = None if self._slots else choice.message.tool_calls
             self._read_delta(_Delta(content, tool_calls=calls))
-        if word := choice.finish_reason:
-            if (reason := reason_for(word)) is None:
-                raise Unfinished(f"gave up on the answer: {word}")
+        if choice.finish_reason:
+            reason = reason_for(choice.finish_reason)
+            if reason is None:
+                raise Unfinished(f"gave up on the answer: {choice.finish_reason}")
             if self._reason in (None, StopReason.END_TURN):  # some say `stop` after the real one
                 self._reason = reason
 
@@ -190,19 +202,22 @@ class ChatTranslator(Translator):
         self._has_content |= bool(delta.content)
         if isinstance(delta.content, list):
             self._read_parts(delta.content)
-        elif text := delta.content or delta.refusal:
-            answer.text(text)
+        elif delta.content:
+            answer.text(delta.content)
+        elif delta.refusal:
+            answer.text(delta.refusal)
         for piece in delta.tool_calls or ():
             self._read_call(piece)
         if delta.function_call and not delta.tool_calls:
             self._read_call(_CallPiece(function=delta.function_call))
 
     def _read_reasoning(self, delta: _Delta) -> None:
-        """A server may send the same words under several names."""
+        """Add a delta's reasoning once, even if the server repeats it in several fields."""
         reasoning, details = self.answer.reasoning, delta.reasoning_details or ()
         thought = "".join(map(reasoning.add_detail, details)) if self.answer.thinks else ""
         for field in ("reasoning_content", "reasoning", "reasoning_text"):
-            if text := getattr(delta, field):
+            text = getattr(delta, field)
+            if text:
                 reasoning.next.field, thought = field, text
                 break
         if thought:
@@ -211,20 +226,22 @@ class ChatTranslator(Translator):
     def _read_parts(self, parts: list[_ContentPart]) -> None:
         for part in parts:
             inner = part.thinking
-            if thought := inner if isinstance(inner, str) else "".join(each.text for each in inner):
+            thought = inner if isinstance(inner, str) else "".join(each.text for each in inner)
+            if thought:
                 self.answer.reasoning.next.field = "content"
                 self.answer.thinking(thought)
             if part.text:
                 self.answer.text(part.text)
 
     def _read_call(self, piece: _CallPiece) -> None:
+        """Add a piece of a tool call, and begin the call as soon as its name is known."""
         answer = self.answer
         function = piece.function or _Function()
         arguments = arguments_text(function.arguments)
         slot = self._slots.get(piece.index)
-        if not slot or slot.is_over(piece.id, function.name, arguments):
+        if not slot or slot.is_replaced_by(piece.id, function.name, arguments):
             if slot:
-                slot.vacate()
+                slot.require_name()
             slot = self._slots[piece.index] = _Slot()
             answer.kept += CALL_OVERHEAD
         slot.id = slot.id or piece.id

@@ -1,4 +1,4 @@
-"""Providers' words for why an answer ended. A word that is not here is a failure."""
+"""Maps providers' words for why an answer ended to Anthropic's stop reasons."""
 
 from shunt_trio.upstream.translate.events import StopReason
 
@@ -16,5 +16,8 @@ _REASONS = {word: reason for reason, words in _WORDS.items() for word in words.s
 
 
 def reason_for(word: str) -> StopReason | None:
-    """Gemini adds a detail after a colon."""
+    """Return the stop reason that a provider's `word` means, or None if the word is unknown.
+
+    Callers treat an unknown word as a failure. A detail after a colon, as from Gemini, is ignored.
+    """
     return _REASONS.get(word.partition(":")[0].lower())

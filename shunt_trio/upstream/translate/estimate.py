@@ -1,4 +1,7 @@
-"""A token count without a tokenizer. Text is measured as it lies in the body, escapes and all."""
+"""Estimates a request's tokens from its size in bytes, without a tokenizer.
+
+Text is measured as it lies in the body, with its JSON escapes.
+"""
 
 import re
 
@@ -17,7 +20,10 @@ _INLINE_MEDIUM = re.compile(rb';base64,[^"]*')
 
 
 def estimate_tokens(request: Request, tools: list[Tool] | None = None) -> int:
-    """`tools` saves reading the request's tools a second time."""
+    """Estimate the input tokens of a Messages request.
+
+    A caller that has already decoded the request's `tools` can pass them, to save the work.
+    """
     tools = tools_of(request) if tools is None else tools
     blocks = [block for message in request.messages for block in message.blocks]
     size = _size(request.system) + _size(blocks)
@@ -28,12 +34,13 @@ def estimate_tokens(request: Request, tools: list[Tool] | None = None) -> int:
 
 
 def estimate_responses_tokens(request: Request) -> int:
-    """Of a request in OpenAI's Responses protocol, whose items are not decoded."""
+    """Estimate the input tokens of a Responses request from its size, without decoding it."""
     media = [found.end() - found.start() for found in _INLINE_MEDIUM.finditer(request.body)]
     return (request.size - sum(media)) // BYTES_PER_TOKEN + _TOKENS_PER_MEDIUM * len(media)
 
 
 def _size(blocks: list[Block], *, nested: bool = False) -> int:
+    """Return the bytes of text in `blocks`. Each image or document counts as a fixed amount."""
     size = 0
     for block in blocks:
         kind = block.type

@@ -1,4 +1,4 @@
-"""Anthropic's events as frames. Blocks may be written in any order, and leave one at a time."""
+"""Writes Anthropic's streaming events as server-sent event frames."""
 
 from collections import deque
 from enum import StrEnum
@@ -15,7 +15,7 @@ _DELTA = (
 
 
 class Delta:
-    """A delta's type and the name of its one field."""
+    """The kinds of delta, each as the JSON for its type and for the name of its one field."""
 
     TEXT = b'"type":"text_delta","text"'
     THINKING = b'"type":"thinking_delta","thinking"'
@@ -25,6 +25,8 @@ class Delta:
 
 
 class StopReason(StrEnum):
+    """Why an answer ended, as Anthropic's `stop_reason` says it."""
+
     STOP_SEQUENCE = "stop_sequence"
     MAX_TOKENS = "max_tokens"
     WINDOW_FULL = "model_context_window_exceeded"
@@ -34,6 +36,8 @@ class StopReason(StrEnum):
 
 
 class OpenBlock:
+    """A content block that is being written. Its frames wait while an earlier one is open."""
+
     def __init__(self, index: int) -> None:
         self.index = index
         self.waiting = bytearray()
@@ -45,6 +49,12 @@ def _frame(type: str, **fields: object) -> bytes:
 
 
 class EventWriter:
+    """Collects the frames of one answer, until `take` hands them over.
+
+    Several blocks may be open and written in any order, but clients expect one block at a time. So
+    a block's frames are held back until every earlier block has closed.
+    """
+
     def __init__(self) -> None:
         self.started = False
         self.ended = False
@@ -54,10 +64,12 @@ class EventWriter:
         self._ready: list[bytes] = []
 
     def take(self) -> bytes:
+        """Return the frames that are ready to be sent, and forget them."""
         frames, self._ready = b"".join(self._ready), []
         return frames
 
     def start(self, id: str, model: str, input_tokens: int) -> None:
+        """Write the `message_start` event, followed by a ping."""
         message: dict[str, object] = {
             "id": id,
             "type": "message",
@@ -72,6 +84,7 @@ class EventWriter:
         self.started = True
 
     def open(self, **content: object) -> OpenBlock:
+        """Start a content block whose members are `content`, and return it."""
         block = OpenBlock(self.blocks)
         self.blocks += 1
         self._queue.append(block)
@@ -79,13 +92,15 @@ class EventWriter:
         return block
 
     def delta(self, block: OpenBlock, kind: bytes, value: object) -> None:
+        """Add `value` to a block. `kind` is one of the constants of `Delta`."""
         frame = _DELTA % (block.index, kind, encode(value))
-        if block is self._queue[0]:  # `_write`, less a call for nearly every token
+        if block is self._queue[0]:  # This is `_write` inlined, as it runs for every token.
             self._ready.append(frame)
         else:
             self._write(block, frame)
 
     def close(self, block: OpenBlock) -> None:
+        """End a block, and release the frames of later blocks that were waiting for it."""
         self._write(block, _frame("content_block_stop", index=block.index))
         block.closed = True
         while self._queue and self._queue[0].closed:
@@ -97,6 +112,7 @@ class EventWriter:
                 waiting.clear()
 
     def finish(self, reason: StopReason, sequence: str | None, usage: Usage) -> None:
+        """Close every open block, and end the message with its stop reason and usage."""
         while self._queue:
             self.close(self._queue[0])
         tokens: dict[str, object] = {
@@ -112,7 +128,10 @@ class EventWriter:
         self.ended = True
 
     def fail(self, error: ApiError) -> None:
-        """Open blocks stay open: the client would run a tool call that was closed."""
+        """End the stream with an error event.
+
+        Open blocks are left open, because the client would run a tool call that was closed.
+        """
         self._ready.append(error.frame())
         self.ended = True
 

@@ -1,4 +1,4 @@
-"""What a request asks for besides its conversation, in terms that both OpenAI protocols share."""
+"""Reads a request's options, such as effort and output limit, for both of OpenAI's protocols."""
 
 from typing import Any
 
@@ -34,24 +34,31 @@ class _OutputConfig(Struct):
 
 
 def present(**fields: object) -> dict[str, object]:
+    """Return the keyword arguments as a dict, leaving out those that are None."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def thinking_type(request: Request) -> str:
+    """Return the request's `thinking.type`, or "disabled" if it has none."""
     return (request.get("thinking", _Thinking) or _Thinking()).type
 
 
 def thinks(request: Request) -> bool:
+    """Return whether the request asks for thinking."""
     return thinking_type(request) != "disabled"
 
 
 def is_from_claude_code(request: Request) -> bool:
+    """Return whether the system prompt starts with Claude Code's billing line."""
     first = request.system[0].text if request.system else ABSENT
     return memoryview(first)[: len(_ATTRIBUTION)] == _ATTRIBUTION
 
 
 def system_texts(request: Request) -> list[Raw]:
-    """Less the attribution line, which varies and would spoil the upstream's prompt cache."""
+    """Return the texts of the system prompt, without Claude Code's billing line.
+
+    That line varies between requests, and would spoil the upstream's prompt cache.
+    """
     texts = texts_in(request.system)
     if texts and is_from_claude_code(request):
         rest = string(texts[0]).partition("\n")[2]
@@ -64,9 +71,14 @@ def _output_config(request: Request) -> _OutputConfig:
 
 
 def nearest_effort(wanted: str, levels: list[str]) -> str | None:
-    """At most one step up. Of two levels that are as near, the one toward `high`."""
-    if wanted in levels or wanted not in EFFORTS:
-        return wanted if wanted in levels else None
+    """Return the effort among `levels` that is nearest to `wanted`, or None if none will do.
+
+    The result is never more than one step above `wanted`. A tie goes to the level nearer `high`.
+    """
+    if wanted in levels:
+        return wanted
+    if wanted not in EFFORTS:
+        return None
     known = [level for level in EFFORTS[: EFFORTS.index(wanted) + 2] if level in levels]
 
     def distances(level: str) -> list[int]:
@@ -75,19 +87,31 @@ def nearest_effort(wanted: str, levels: list[str]) -> str | None:
     return min(known, key=distances, default=None)
 
 
-def reasons(backend: Backend) -> bool:
+def can_reason(backend: Backend) -> bool:
+    """Return whether the backend's model may reason.
+
+    It does not if its effort is set to `off`, or if none is set and it is known to have no levels.
+    """
     return backend.effort != EFFORT_OFF and bool(backend.effort or backend.efforts != [])
 
 
 def effort_for(backend: Backend, wanted: str) -> str | None:
-    """A configured effort is sent as written, and the request's only where its levels are known."""
-    if not reasons(backend):
+    """Return the reasoning effort to send to `backend`, or None to send none.
+
+    An effort in the config is sent as written. Otherwise the backend's nearest level to `wanted` is
+    sent, if its levels are known.
+    """
+    if not can_reason(backend):
         return None
     return backend.effort or nearest_effort(wanted, backend.efforts or [])
 
 
 def output_limit(request: Request, backend: Backend) -> int | None:
-    """Where the limit would take room from the prompt, Claude Code's own is left to the server."""
+    """Return the limit on output tokens to send to `backend`, or None to send none.
+
+    Some servers subtract the limit from the context window. They are not sent Claude Code's large
+    default, unless the config or the catalog gives the model a limit.
+    """
     limit = request.get("max_tokens", int)
     is_configured = backend.upstream.max_tokens or (backend.catalog and backend.catalog.max_output)
     is_in_the_way = backend.dialect.limit_takes_window and (limit or 0) >= _CLIENTS_LIMIT
@@ -96,7 +120,7 @@ def output_limit(request: Request, backend: Backend) -> int | None:
 
 
 def output_schema(request: Request) -> dict[str, Any] | None:
-    """The members that describe a `json_schema` format, if the request wants one."""
+    """Return the members of OpenAI's `json_schema` format, or None if no schema is asked for."""
     schema = (view(_output_config(request).format, _Format) or _Format()).schema
     decoded = view(schema, dict[str, Any])
     if decoded is None:
@@ -105,7 +129,10 @@ def output_schema(request: Request) -> dict[str, Any] | None:
 
 
 def _is_strict(root: dict[str, Any]) -> bool:
-    """OpenAI's strict mode takes only objects that are closed and require all they have."""
+    """Return whether OpenAI's strict mode accepts this schema.
+
+    It does if every object in it requires all of its properties and allows no others.
+    """
     schemas: list[Any] = [root]
     for schema in schemas:
         if isinstance(schema, list):
@@ -119,6 +146,7 @@ def _is_strict(root: dict[str, Any]) -> bool:
 
 
 def _is_loose_object(schema: dict[str, Any]) -> bool:
+    """Return whether `schema` is of an object with optional or additional properties."""
     if "properties" not in schema and "object" not in str(schema.get("type")):
         return False
     properties, required = schema.get("properties", {}), schema.get("required", [])
@@ -131,10 +159,12 @@ def _is_loose_object(schema: dict[str, Any]) -> bool:
 
 
 def cache_key(request: Request) -> str | None:
+    """Return a `prompt_cache_key` for the request's session, or None if it names no user."""
     user_id, user = user_of(request)
     if not user_id:
         return None
     session = user.session_id
-    if session and len(key := f"shunt-{session}") <= _MAX_CACHE_KEY:
+    key = f"shunt-{session}"
+    if session and len(key) <= _MAX_CACHE_KEY:
         return key
     return f"shunt-{short_hash(session or user_id, 16)}"

@@ -1,4 +1,4 @@
-"""A Messages request as a Responses request. Its input items keep the order of the blocks."""
+"""Translates a Messages request into a Responses request, keeping the order of the blocks."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from msgspec import Raw
 from shunt_trio.config.dialects import Dialect
 from shunt_trio.config.resolved import Backend
 from shunt_trio.upstream.translate import options
-from shunt_trio.upstream.translate.answer import Answer
+from shunt_trio.upstream.translate.answer import AnswerBuilder
 from shunt_trio.upstream.translate.content import Image, Part, arguments, has_text, joined
 from shunt_trio.upstream.translate.estimate import estimate_tokens
 from shunt_trio.upstream.translate.names import CallIds
@@ -25,12 +25,13 @@ _NAMESPACE = {"type": "namespace", "name": "agent", "description": "The tools th
 
 
 def to_responses(request: Request, backend: Backend) -> Translation:
+    """Return the Responses request for `backend`, and a way to translate its answer."""
     toolbox, ids = Toolbox(request, backend), CallIds(backend)
     body = encode_large(responses_request(request, backend, toolbox, ids), request.size)
     estimate = estimate_tokens(request, toolbox.tools)
 
     def translator() -> ResponsesTranslator:
-        answer = Answer(request, toolbox, ids, backend.owner, estimate)
+        answer = AnswerBuilder(request, toolbox, ids, backend.owner, estimate)
         return ResponsesTranslator(answer, _output_limit(request, backend))
 
     headers = [_BETA] if backend.dialect.openai_extras else []
@@ -50,7 +51,9 @@ _EFFORT_BY_ENDING = {
 def responses_request(
     request: Request, backend: Backend, toolbox: Toolbox, ids: CallIds
 ) -> dict[str, object]:
-    extras, reasons = backend.dialect.openai_extras, options.reasons(backend)
+    """Return the members of the Responses request's body."""
+    extras = backend.dialect.openai_extras
+    reasons = options.can_reason(backend)
     system = options.system_texts(request)
     output = options.output_schema(request)
     text = present(
@@ -59,8 +62,11 @@ def responses_request(
     )
     items = input_items(request, backend, toolbox, ids)
     offered = toolbox.offered()
-    include = ["reasoning.encrypted_content"] * (reasons and options.thinks(request))
-    include += ["web_search_call.action.sources"] * any(tool.is_web_search for tool in offered)
+    include = []
+    if reasons and options.thinks(request):
+        include.append("reasoning.encrypted_content")
+    if any(tool.is_web_search for tool in offered):
+        include.append("web_search_call.action.sources")
     return present(
         model=backend.model,
         instructions=joined(system) if system else None,
@@ -91,10 +97,12 @@ def _reasoning(request: Request, backend: Backend) -> dict[str, object] | None:
 
 
 def _tools(toolbox: Toolbox, offered: list[Tool], dialect: Dialect) -> dict[str, object]:
+    """Return the request members that offer tools and say how the model must choose."""
     if not offered:
         return {}
     choice = _choice(toolbox, offered)
-    if dialect.tools_in_namespace and isinstance(forced := toolbox.choice(offered), Tool):
+    forced = toolbox.choice(offered)
+    if dialect.tools_in_namespace and isinstance(forced, Tool):
         offered, choice = [forced], "required"  # `tool_choice` has no way to name a namespace
     tools = [
         _web_search(tool, extras=dialect.openai_extras)
@@ -102,8 +110,11 @@ def _tools(toolbox: Toolbox, offered: list[Tool], dialect: Dialect) -> dict[str,
         else {"type": "function", **toolbox.function(tool), "strict": False}
         for tool in offered
     ]
-    if dialect.tools_in_namespace and (functions := [t for t in tools if t["type"] == "function"]):
-        tools = [{**_NAMESPACE, "tools": functions}, *(t for t in tools if t["type"] != "function")]
+    if dialect.tools_in_namespace:
+        functions = [tool for tool in tools if tool["type"] == "function"]
+        others = [tool for tool in tools if tool["type"] != "function"]
+        if functions:
+            tools = [{**_NAMESPACE, "tools": functions}, *others]
     return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": toolbox.parallel_calls}
 
 
@@ -132,8 +143,10 @@ _Item = dict[str, Any]
 
 
 def input_items(request: Request, backend: Backend, toolbox: Toolbox, ids: CallIds) -> list[_Item]:
+    """Translate the request's conversation into the items of a Responses `input`."""
     items: list[_Item] = []
-    owner, system_role = backend.owner, "developer" if backend.dialect.openai_extras else "user"
+    owner = backend.owner
+    system_role = "developer" if backend.dialect.openai_extras else "user"
     for message in request.messages:
         if message.role == "assistant":
             _add_output(items, message.blocks, owner, toolbox, ids)
@@ -150,7 +163,10 @@ def input_items(request: Request, backend: Backend, toolbox: Toolbox, ids: CallI
 
 
 def _drop_dangling_reasoning(items: list[_Item]) -> None:
-    """The API refuses reasoning without the item that it led to."""
+    """Remove reasoning items from the end of `items`.
+
+    The API refuses reasoning that is not followed by the item that it led to.
+    """
     while items and items[-1]["type"] == "reasoning":
         items.pop()
 
@@ -158,6 +174,7 @@ def _drop_dangling_reasoning(items: list[_Item]) -> None:
 def _add_output(
     items: list[_Item], blocks: list[Block], owner: str, toolbox: Toolbox, ids: CallIds
 ) -> None:
+    """Append the items for an assistant message: its text, calls and `owner`'s reasoning."""
     phase: _Item = {}
     for block in blocks:
         if block.type == "tool_use" and block.id is not None and block.name is not None:
@@ -170,7 +187,8 @@ def _add_output(
                 }
             )
         elif block.type in THINKING:
-            if not (state := Signature.of(block, owner)):
+            state = Signature.of(block, owner)
+            if not state:
                 continue
             if state.phase and not state.is_late:
                 phase = {"phase": state.phase}
@@ -178,9 +196,11 @@ def _add_output(
                 items[-1]["phase"] = state.phase
             if state.enc:
                 items.append(_reasoning_item(block, state))
-        elif isinstance(text := toolbox.part(block), Raw):
-            # A string, because the form with `output_text` parts is typed to need an item id.
-            items.append({"type": "message", "role": "assistant", "content": text, **phase})
+        else:
+            text = toolbox.part(block)
+            if isinstance(text, Raw):
+                # This is a string, because a list of `output_text` parts needs an item id.
+                items.append({"type": "message", "role": "assistant", "content": text, **phase})
 
 
 def _reasoning_item(block: Block, state: Signature) -> _Item:
@@ -191,6 +211,7 @@ def _reasoning_item(block: Block, state: Signature) -> _Item:
 def _add_input(
     items: list[_Item], blocks: list[Block], role: str, toolbox: Toolbox, ids: CallIds
 ) -> None:
+    """Append the items for a user or system message: its tool results and other content."""
     run: list[_Item] = []
     for block in blocks:
         if block.type == "tool_result" and block.tool_use_id is not None:
@@ -198,13 +219,16 @@ def _add_input(
             output = block.content if has_text(block.content) else _output(toolbox.result(block))
             items.append({"type": "function_call_output", "call_id": id, "output": output})
             run = []
-        elif part := toolbox.part(block):
+            continue
+        part = toolbox.part(block)
+        if part:
             if not run:
                 items.append({"type": "message", "role": role, "content": run})
             run.append(_part(part))
 
 
 def _output(parts: list[Part]) -> object:
+    """Return a tool's result as one string if it is all text, or else as a list of parts."""
     texts = [part for part in parts if isinstance(part, Raw)]
     return joined(texts) if len(texts) == len(parts) else [_part(part) for part in parts]
 

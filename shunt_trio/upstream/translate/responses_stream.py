@@ -1,7 +1,8 @@
-"""Responses events, read into an answer.
+"""Translates a stream of Responses events into a Messages answer.
 
-Servers differ in what they stream and what they only state once it is complete, so an item's
-`done` event supplies whatever its deltas did not, and the final `output` whatever had no events.
+Servers differ in what they stream, and what they state only once it is complete. So an item's
+`done` event supplies whatever its deltas left out, and the response's final `output` supplies any
+item that had no events.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from shunt_trio.upstream.translate.answer import Answer, Malformed, ToolCall, Unfinished
+from shunt_trio.upstream.translate.answer import AnswerBuilder, Malformed, ToolCall, Unfinished
 from shunt_trio.upstream.translate.endings import reason_for
 from shunt_trio.upstream.translate.events import StopReason
 from shunt_trio.upstream.translate.translator import Translator, arguments_text, decode, usage_in
@@ -76,7 +77,8 @@ class _Event(_Named, gc=False):
 _EVENT = Decoder(_Event)
 
 
-def _said(parts: list[_Part] | None, separator: str) -> str:
+def _text_of(parts: list[_Part] | None, separator: str) -> str:
+    """Join the text, or the refusal, of each part."""
     return separator.join(part.text or part.refusal or "" for part in parts or ())
 
 
@@ -85,19 +87,21 @@ def _link(url: object, title: object) -> dict[str, object]:
 
 
 def _links(item: _Item) -> list[dict[str, object]]:
-    """What a search found, or the page that it opened."""
+    """Return the pages that a search found or opened, as Anthropic's search results."""
     action = item.action or {}
     sources = action.get("sources")
     found = [*(item.results or ()), *(sources if isinstance(sources, list) else ()), action]
     titles: dict[str, object] = {}
     for each in found:
-        if isinstance(each, dict) and isinstance(url := each.get("url"), str):
-            titles.setdefault(url, each.get("title"))
+        if isinstance(each, dict) and isinstance(each.get("url"), str):
+            titles.setdefault(each["url"], each.get("title"))
     return [_link(*pair) for pair in titles.items()]
 
 
 class ResponsesTranslator(Translator):
-    def __init__(self, answer: Answer, output_limit: int | None) -> None:
+    """Reads a Responses stream, and writes the same answer as Messages events."""
+
+    def __init__(self, answer: AnswerBuilder, output_limit: int | None) -> None:
         super().__init__(answer)
         self._output_limit = output_limit
         self._streams_text = False
@@ -107,12 +111,13 @@ class ResponsesTranslator(Translator):
         self._latest: ToolCall | None = None
         self._by_call_id: dict[str | None, list[ToolCall]] = {}
         self._names: dict[ToolCall, str] = {}
-        self._told = 0  # characters of text
+        self._characters_sent = 0  # characters of text
         self._has_searched = False
         self._phase: str | None = None  # of the message that is being read
         self._cited: dict[str, str | None] | None = {}  # None once a search has given links
 
     def read(self, name: bytes, data: bytes) -> None:
+        """Translate one event. An event of an unknown type is ignored."""
         try:
             event = decode(_EVENT, data)
         except Malformed:
@@ -130,16 +135,17 @@ class ResponsesTranslator(Translator):
             return
         if not self.answer.events.started:
             self.answer.start(response.id if response else None)
-        if handler := _HANDLERS.get(kind):
+        handler = _HANDLERS.get(kind)
+        if handler:
             handler(self, event)
 
     def _text(self, event: _Event) -> None:
         if event.delta:
             self._streams_text = True
-            self._tell(event.delta)
+            self._add_text(event.delta)
 
-    def _tell(self, text: str) -> None:
-        self._told += len(text)
+    def _add_text(self, text: str) -> None:
+        self._characters_sent += len(text)
         self.answer.text(text)
 
     def _text_done(self, event: _Event) -> None:
@@ -152,7 +158,8 @@ class ResponsesTranslator(Translator):
             self.answer.thinking("\n\n" + event.delta if new_paragraph else event.delta)
 
     def _annotation(self, event: _Event) -> None:
-        if (note := event.annotation) and note.type == "url_citation":
+        note = event.annotation
+        if note and note.type == "url_citation":
             citation = {
                 "type": "web_search_result_location",
                 "url": note.url,
@@ -186,6 +193,7 @@ class ResponsesTranslator(Translator):
         return call
 
     def _call_of(self, event: _Event) -> ToolCall:
+        """Return the tool call that an event's arguments belong to."""
         call = self._calls.get(event.item_id) or self._calls.get(event.output_index)
         if not call and event.output_index is None:
             call = self._latest
@@ -202,6 +210,7 @@ class ResponsesTranslator(Translator):
             self._end_call(call, event.arguments)
 
     def _end_call(self, call: ToolCall, arguments: Any) -> None:
+        """Close a call, giving it `arguments` if none were streamed."""
         if not call.has_arguments and not call.block.closed:
             self.answer.arguments(call, arguments_text(arguments))
         self.answer.end_call(call)
@@ -215,7 +224,7 @@ class ResponsesTranslator(Translator):
             case "message":
                 self._message_done(item)
             case "reasoning":
-                stated = _said(item.summary or item.content, "\n\n")
+                stated = _text_of(item.summary or item.content, "\n\n")
                 text = "" if self._streams_thinking else stated
                 if text or item.encrypted_content:
                     answer.thinking(text)
@@ -227,44 +236,54 @@ class ResponsesTranslator(Translator):
                 raise Malformed(f"sent a call that the client cannot run: {item.type}")
 
     def _message_done(self, item: _Item) -> None:
-        answer, untold = self.answer, item.phase if not self._phase else None
+        """Close a message's text, and add its text and phase if no earlier event gave them."""
+        answer = self.answer
+        new_phase = None if self._phase else item.phase
         if not self._streams_text:
-            if untold:
-                answer.phase(untold, is_late=False)
-            self._tell(_said(item.content, ""))
+            if new_phase:
+                answer.phase(new_phase, is_late=False)
+            self._add_text(_text_of(item.content, ""))
         answer.end_text()
-        if self._streams_text and untold:
-            answer.phase(untold, is_late=True)
+        if self._streams_text and new_phase:
+            answer.phase(new_phase, is_late=True)
         self._phase = None
 
     def _search_done(self, item: _Item) -> None:
         action = {key: value for key, value in (item.action or {}).items() if key != "sources"}
         failure = {"type": "web_search_tool_result_error", "error_code": "unavailable"}
         self._has_searched = True
-        if links := _links(item):
+        links = _links(item)
+        if links:
             self._cited = None
         self.answer.web_search(item.id, action, failure if item.status == "failed" else links)
 
     def _read_output(self, items: list[_Item]) -> None:
-        """Pass on what no event has. Items' ids and places need not be those of the events."""
-        answer, told = self.answer, self._told
+        """Add whatever the final `output` holds that no earlier event gave.
+
+        Its items need not have the same ids or positions as they had in the events.
+        """
+        answer, unmatched = self.answer, self._characters_sent
         calls = sum(item.type == "function_call" for item in items)
         is_past = {"reasoning": bool(answer.events.blocks), "web_search_call": self._has_searched}
         ids = {item.call_id for item in items}
         renamed = [c for id, calls in self._by_call_id.items() if id not in ids for c in calls]
         for item in items:
-            size = len(_said(item.content, ""))
+            size = len(_text_of(item.content, ""))
             if item.type == "function_call":
-                if begun := self._by_call_id.get(item.call_id):
+                begun = self._by_call_id.get(item.call_id)
+                if begun:
                     self._end_call(begun.pop(0), item.arguments)
-                elif same := [call for call in renamed if self._names[call] == item.name]:
-                    renamed.remove(same[0])
-                    self._end_call(same[0], item.arguments)
+                    continue
+                namesake = next((call for call in renamed if self._names[call] == item.name), None)
+                if namesake:
+                    renamed.remove(namesake)
+                    self._end_call(namesake, item.arguments)
                 elif len(answer.calls) < calls:
                     self._end_call(self._open_call(item, None), item.arguments)
                     self._by_call_id[item.call_id].clear()  # some servers give all calls one id
-            elif item.type == "message" and (told or not size):  # new only if all before it add up
-                told -= size
+            elif item.type == "message" and (unmatched or not size):
+                # A message is new only once the earlier ones account for all the text sent.
+                unmatched -= size
             elif not is_past.get(item.type):
                 self._streams_text = False
                 self._item_done(_Event(item=item))

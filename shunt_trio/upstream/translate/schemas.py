@@ -1,8 +1,8 @@
-"""Tool schemas that Claude takes and other providers refuse, mended.
+"""Rewrites tool schemas that Claude accepts into forms that other providers accept too.
 
-One bad schema fails every turn, whether or not its tool is called. A mended schema may allow
-more than the original, which the client and the tool still check each call against. The result
-depends only on the schema and the dialect, so it is the same on every turn.
+One refused schema fails every turn, whether or not its tool is called. A rewritten, or *mended*,
+schema may allow more than the original, but the client still checks each call against the original.
+The result depends only on the schema and the dialect, so it is the same on every turn.
 """
 
 import re
@@ -63,18 +63,27 @@ _DECODER = Decoder(Schema, float_hook=Raw)  # so that a number keeps its spellin
 
 
 def mended(schema: Raw, mends: Mend) -> Raw:
-    """`schema` itself if it needs nothing."""
+    """Return `schema` rewritten for a provider that needs `mends`.
+
+    If nothing has to change, the very same object is returned.
+    """
     return _mend(bytes(schema), mends, False) or schema
 
 
 def as_parameters(schema: Raw, mends: Mend) -> Raw:
-    """Mended, and with all that OpenAI's protocols expect of a function's `parameters`."""
+    """Return `schema` as the `parameters` of an OpenAI function, with `mends` applied.
+
+    The result is always of type `object`, and always has `properties`.
+    """
     text = bytes(schema)
     return _mend(text if text.startswith(b"{") else b"{}", mends, True) or schema
 
 
 def _mend(text: bytes, mends: Mend, is_parameters: bool) -> Raw | None:
-    """None to leave it as it is, which is also all that can be done for one that is too deep."""
+    """Return the mended schema, or None if it needs no change or cannot be read.
+
+    Results for small schemas are cached.
+    """
     work = _cached if len(text) <= _MAX_CACHED_BYTES else _cached.__wrapped__
     return work(text, mends, is_parameters)
 
@@ -96,6 +105,7 @@ def _cached(text: bytes, mends: Mend, is_parameters: bool) -> Raw | None:
 
 
 def _is_portable(pattern: object) -> bool:
+    """Return whether the regular expression engines of all providers can compile `pattern`."""
     if not isinstance(pattern, str) or _UNPORTABLE.search(_HARMLESS_ESCAPE.sub("_", pattern)):
         return False
     try:
@@ -111,7 +121,7 @@ def _objects(value: object) -> list[Schema]:
 
 
 def _merged(schema: Schema, parts: list[Schema], *, all_hold: bool) -> Schema:
-    """One schema that allows whatever `schema` does with all of `parts`, or with any of them."""
+    """Fold `parts` into `schema`: as for `allOf` if `all_hold`, and otherwise as for `anyOf`."""
     merged = dict(schema)
     for part in parts:
         if all_hold:
@@ -133,6 +143,8 @@ def _merged(schema: Schema, parts: list[Schema], *, all_hold: bool) -> Schema:
 
 
 class _Mender:
+    """Walks one schema, and applies the mends to every schema inside it."""
+
     def __init__(self, root: Schema, mends: Mend) -> None:
         self._root = root
         self._mends = mends
@@ -140,7 +152,7 @@ class _Mender:
         self._inlined = 0
 
     def whole(self) -> Schema:
-        """The top must be a plain object, with no alternatives."""
+        """Return the mended schema, whose top level is a plain object with no alternatives."""
         top = self._inline(self._root) if "$ref" in self._root else dict(self._root)
         alternatives = {key: _objects(top.pop(key, None)) for key in ("allOf", "anyOf", "oneOf")}
         for key in ("not", "enum", "const"):
@@ -175,7 +187,8 @@ class _Mender:
                 schema[key] = [self._schema(inner) for inner in value]
             elif key in SINGLES and (key == "items" or not isinstance(value, bool)):
                 schema[key] = self._schema(value)
-        if parts := schema.get("allOf"):
+        parts = schema.get("allOf")
+        if parts:
             # A part need not have a type of its own, and must not be given one.
             mends, self._mends = self._mends, self._mends & ~Mend.TYPES
             schema["allOf"] = parts = [self._schema(part) for part in parts]
@@ -186,28 +199,39 @@ class _Mender:
         return schema
 
     def _inline(self, schema: Schema, *, stays_open: bool = False) -> Schema:
-        """What a `$ref` points to. Where that holds itself, only its type is written."""
+        """Replace a schema's `$ref` with what it points to.
+
+        A reference that leads back to itself is replaced only by its type and description. With
+        `stays_open`, the reference is remembered so that such a loop is seen further down.
+        """
         schema = dict(schema)
-        while isinstance(reference := schema.pop("$ref", None), str):
-            target: Any = self._root if reference.startswith("#") else {}
-            for step in unquote(reference).split("/")[1:]:
-                members = dict(enumerate(target)) if isinstance(target, list) else target
-                named = {str(k): v for k, v in members.items()} if type(members) is dict else {}
-                target = named.get(step.replace("~1", "/").replace("~0", "~"))
-            target = target if isinstance(target, dict) else {}
+        reference = schema.pop("$ref", None)
+        while isinstance(reference, str):
+            target = self._look_up(reference)
             self._inlined += 1
             if reference in self._open or self._inlined > _MAX_INLINED:
                 target = {key: target[key] for key in ("type", "description") if key in target}
             if stays_open:
                 self._open.append(reference)
             schema = target | schema
+            reference = schema.pop("$ref", None)
         return schema
+
+    def _look_up(self, reference: str) -> Schema:
+        """Return the schema that a JSON pointer leads to, or an empty one if there is none."""
+        target: Any = self._root if reference.startswith("#") else {}
+        for step in unquote(reference).split("/")[1:]:
+            members = dict(enumerate(target)) if isinstance(target, list) else target
+            named = {str(k): v for k, v in members.items()} if type(members) is dict else {}
+            target = named.get(step.replace("~1", "/").replace("~0", "~"))
+        return target if isinstance(target, dict) else {}
 
 
 def _well_formed(given: Schema) -> Schema:
-    """What every provider but Claude gets."""
+    """Drop or repair the malformed and unportable keywords that only Claude tolerates."""
     schema = {k: v for k, v in given.items() if v is not None or k in ("default", "const")}
-    if isinstance(items := schema.get("items"), list):  # a tuple, as draft 7 wrote it
+    items = schema.get("items")
+    if isinstance(items, list):  # a tuple, as draft 7 wrote it
         schema["items"] = {"anyOf": items} if items else {}
     for keys, shape in ((MAPS, dict), ((*LISTS, "enum", "required"), list)):
         for key in keys:
@@ -231,6 +255,7 @@ def _types_of(schema: Schema) -> list[str]:
 
 
 def _for_a_grammar(schema: Schema) -> Schema:
+    """Drop the constraints that a server cannot compile into a grammar for sampling."""
     bounds = ("minLength", "maxLength", "minItems", "maxItems")
     refused = [key for key in bounds if type(schema.get(key)) is int and schema[key] > _MAX_REPEAT]
     refused += ["pattern", "minContains", "maxContains"]
@@ -240,12 +265,13 @@ def _for_a_grammar(schema: Schema) -> Schema:
 
 
 def _with_enum_in_words(schema: Schema) -> Schema:
+    """Move a schema's `enum` into its description."""
     words = f"{schema.get('description', '')} One of {encode(schema['enum']).decode()}.".strip()
     return {key: value for key, value in schema.items() if key != "enum"} | {"description": words}
 
 
 def _typed(given: Schema, *, is_openapi: bool) -> Schema:
-    """A schema of one type, or nothing but notes and an `anyOf` of such schemas."""
+    """Rewrite a schema to have exactly one type, or to be an `anyOf` of schemas that have."""
     schema = dict(given)
     if "const" in schema:
         schema["enum"] = [schema.pop("const")]
@@ -272,12 +298,13 @@ def _typed(given: Schema, *, is_openapi: bool) -> Schema:
 
 
 def _of_type(schema: Schema, name: str) -> Schema:
-    """The part of `schema` that is about values of one type."""
+    """Return the part of `schema` that applies to values of the type `name`."""
     kind = "number" if name == "integer" else name
     others = {key for each, keys in _TYPE_BY_KEYWORD.items() if each != kind for key in keys}
     shape = {key: value for key, value in schema.items() if key not in others} | {"type": name}
     fitting = ("integer", "number") if name == "number" else (name,)
-    if values := [value for value in shape.pop("enum", ()) if _TYPES[type(value)] in fitting]:
+    values = [value for value in shape.pop("enum", ()) if _TYPES[type(value)] in fitting]
+    if values:
         shape["enum"] = values
     if "required" in shape:
         shape["required"] = [n for n in shape["required"] if n in shape.get("properties", ())]
@@ -287,9 +314,11 @@ def _of_type(schema: Schema, name: str) -> Schema:
 
 
 def _as_openapi(shape: Schema) -> Schema:
+    """Reduce a schema of one type to the subset of OpenAPI that Gemini accepts."""
     shape = dict(shape)
     for bound, exclusive in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
-        if type(limit := shape.get(exclusive, "")) in (int, Raw):
+        limit = shape.get(exclusive, "")
+        if type(limit) in (int, Raw):
             step = 1 if bound == "minimum" else -1
             is_whole = shape["type"] == "integer" and type(limit) is int
             shape.setdefault(bound, limit + step if is_whole else limit)

@@ -1,4 +1,7 @@
-"""An upstream's reasoning state, which the client keeps for us in a thinking block's signature."""
+"""Carries an upstream's reasoning state between turns, inside a thinking block's signature.
+
+The client sends each signature back unchanged, so the gateway has nothing to store.
+"""
 
 from typing import Any, Literal, Self
 
@@ -16,20 +19,25 @@ _FRAGMENTED = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
 class Signature(Struct, omit_defaults=True, gc=False):
-    id: str
-    enc: str
-    up: str
+    """The state that is packed into a signature. Clients keep it, so its field names are fixed."""
+
+    id: str  # the id of the Responses reasoning item
+    enc: str  # that item's encrypted content
+    up: str  # the `Backend.owner` that did the thinking
     field: ReasoningField | None = None
     tag: str = ""
     details: list[Raw] = []
     calls: dict[str, Raw] = {}  # the `extra_content` of calls, by the client's ids for them
-    members: dict[str, Raw] = {}  # of a Chat message, which mean something only to its server
+    members: dict[str, Raw] = {}  # members of a Chat message that only its server understands
     phase: str = ""  # of the Responses message that follows
-    is_late: bool = False  # no, of the one before
+    is_late: bool = False  # if true, `phase` belongs to the message before instead
 
     @classmethod
     def of(cls, block: Block, owner: str) -> Self | None:
-        """None unless `owner` did this thinking: providers refuse reasoning not their own."""
+        """Unpack a thinking block's signature, or return None unless `owner` did the thinking.
+
+        Providers refuse reasoning that is not their own.
+        """
         text = block.signature or block.data
         if not text or not text.startswith(GATEWAY_SIGNATURE):
             return None
@@ -38,7 +46,7 @@ class Signature(Struct, omit_defaults=True, gc=False):
 
 
 class Reasoning:
-    """The state that an answer has gathered for its next signature."""
+    """Gathers the reasoning state of an answer, until it is packed into the next signature."""
 
     def __init__(self, owner: str) -> None:
         self.next = Signature("", "", owner)
@@ -47,17 +55,19 @@ class Reasoning:
 
     @property
     def is_owed(self) -> bool:
-        """Whether something must come back that no signature holds yet."""
+        """Whether state has been gathered that the next turn needs and no signature holds yet."""
         return bool(self.details or self.next.calls or self.next.members or self.next.phase)
 
     def add_call(self, id: str, extra_content: Raw) -> None:
+        """Keep a tool call's `extra_content`, to send it back with the call on later turns."""
         self.next.calls[id] = extra_content.copy()
         self.size += len(extra_content)
 
     def add_detail(self, detail: dict[str, Any]) -> str:
-        """OpenRouter streams `reasoning_details` token by token, and wants each back whole.
+        """Keep one entry of `reasoning_details`, and return the text in it.
 
-        Gives the text in it.
+        OpenRouter streams each detail token by token but wants it back whole, so a fragment is
+        merged into the detail that it continues.
         """
         member = _FRAGMENTED.get(str(detail.get("type")))
         fragments = [detail.pop(member)] if member and isinstance(detail.get(member), str) else []
@@ -73,6 +83,7 @@ class Reasoning:
         return "".join(fragments)
 
     def sign(self, id: str, encrypted: str) -> str:
+        """Pack the gathered state, `id` and `encrypted` into a signature, and start afresh."""
         details = [
             raw(detail | {_FRAGMENTED[detail["type"]]: "".join(fragments)} if fragments else detail)
             for detail, fragments in self.details

@@ -1,4 +1,4 @@
-"""Reasoning that a model writes at the start of its text, between tags."""
+"""Separates reasoning that a model writes between tags, such as `<think>`, from its text."""
 
 TAGS = {
     "<think>": "</think>",
@@ -13,7 +13,10 @@ _MAX_BLANKS = 64
 
 
 def unfinished(text: str, sequence: str) -> int:
-    """Where the longest tail of `text` starts that more text could make into `sequence`."""
+    """Return the index at which the end of `text` may be the beginning of `sequence`.
+
+    If no ending of `text` could grow into `sequence`, return the length of `text`.
+    """
     at = text.find(sequence[0], max(len(text) - len(sequence) + 1, 0))
     while at >= 0 and not sequence.startswith(text[at:]):
         at = text.find(sequence[0], at + 1)
@@ -21,7 +24,10 @@ def unfinished(text: str, sequence: str) -> int:
 
 
 class ThinkTags:
-    """Takes text in pieces that are cut anywhere, and parts the reasoning from the rest."""
+    """Splits an answer's text, which may arrive cut anywhere, into reasoning and the rest.
+
+    Only a tag at the very start of the answer counts.
+    """
 
     def __init__(self) -> None:
         self.tag = ""  # the one that opened the reasoning
@@ -31,11 +37,17 @@ class ThinkTags:
 
     @property
     def is_open(self) -> bool:
+        """Whether the reasoning has begun, and its closing tag has not come yet."""
         return bool(self.tag) and not self._is_closed
 
     def feed(self, piece: str, *, last: bool) -> tuple[str, str]:
-        """The reasoning and the text that are now certain."""
-        text, self._held, thought = self._held + piece, "", ""
+        """Take the next piece of text, and return the reasoning and the ordinary text in it.
+
+        What may be part of a tag is held back for the next call, unless this piece is the `last`.
+        """
+        text = self._held + piece
+        self._held = ""
+        thought = ""
         if not self.tag:
             start = text.lstrip()
             self.tag = next((tag for tag in (*TAGS, _STRAY) if start.startswith(tag)), "")
@@ -46,7 +58,8 @@ class ThinkTags:
                     return "", ""
                 self.is_over = bool(start)
                 return "", text
-            text, self._is_closed = start.removeprefix(self.tag), self.tag == _STRAY
+            text = start.removeprefix(self.tag)
+            self._is_closed = self.tag == _STRAY
         if not self._is_closed:
             thought, end, text = text.partition(TAGS[self.tag])
             self._is_closed = bool(end)

@@ -1,4 +1,4 @@
-"""The tools of a request: which are offered, which is forced, and what their results say."""
+"""Works out which of a request's tools a backend is offered, and which it must call."""
 
 import re
 from typing import Any
@@ -22,6 +22,8 @@ _is_versioned = re.compile(r".*_\d{8}").fullmatch
 
 
 class Tool(Struct, gc=False):
+    """One entry of a Messages request's `tools`."""
+
     name: str = ""
     type: str | None = None
     description: Raw = ABSENT
@@ -32,11 +34,15 @@ class Tool(Struct, gc=False):
 
     @property
     def is_web_search(self) -> bool:
+        """Whether this is Anthropic's web search tool, which the provider runs."""
         return (self.type or "").startswith("web_search_")
 
     @property
     def is_function(self) -> bool:
-        """Anthropic's own tools have a dated type in place of a schema."""
+        """Whether this tool can be offered to another provider as a function.
+
+        Anthropic's own tools cannot, since they have a dated type in place of a schema.
+        """
         if not self.name or self.is_web_search:
             return False
         return bool(self.input_schema) or not _is_versioned(self.type or "")
@@ -49,14 +55,19 @@ class _Choice(Struct):
 
 
 def tools_of(request: Request) -> list[Tool]:
+    """Return the request's tools, skipping any entry that cannot be decoded."""
     tools = request.get("tools", list[Tool])
     if tools is None:
-        return [tool for each in elements(request.raw("tools")) if (tool := view(each, Tool))]
+        decoded = [view(each, Tool) for each in elements(request.raw("tools"))]
+        return [tool for tool in decoded if tool]
     return tools
 
 
 def must_search(request: Request, tools: list[Tool]) -> bool:
-    """Claude Code shows the answer to its WebSearch as results, whether there were any or not."""
+    """Return whether the request is a web search, so that an answer without one is an error.
+
+    Claude Code shows the answer to its WebSearch as search results, even if the model made it up.
+    """
     if len(tools) != 1 or not tools[0].is_web_search:
         return False
     choice = request.get("tool_choice", _Choice) or _Choice()
@@ -64,6 +75,12 @@ def must_search(request: Request, tools: list[Tool]) -> bool:
 
 
 class Toolbox:
+    """The tools of one request, as one backend will be offered them.
+
+    A deferred tool is offered only once the history refers to it. So the history's blocks are
+    converted through `part` and `result`, which note such references.
+    """
+
     def __init__(self, request: Request, backend: Backend) -> None:
         self._lacks = backend.lacks
         self.tools = tools_of(request)
@@ -77,7 +94,7 @@ class Toolbox:
         self._revealed = set(self._by_name if has_search else ())
 
     def part(self, block: Block) -> Part | None:
-        """What a block says. A deferred tool that it refers to is offered from now on."""
+        """Convert a block into text or media, and note any deferred tool that it refers to."""
         if block.type == "tool_reference":
             return self._reveal(block)
         if block.type == "tool_addition":
@@ -85,23 +102,25 @@ class Toolbox:
         return part_of(block, self._lacks)
 
     def result(self, block: Block) -> list[Part]:
-        """What a `tool_result` says, if that is more than a string."""
-        parts = [part for inner in blocks_in(block.content) if (part := self.part(inner))]
+        """Convert the blocks inside a `tool_result`. A failure that has no text is given some."""
+        parts = [part for part in map(self.part, blocks_in(block.content)) if part]
         if block.failed and not any(isinstance(part, Raw) for part in parts):
             return [_FAILED, *parts]
         return parts
 
     def _reveal(self, reference: Block) -> Raw:
+        """Mark a deferred tool as offered, and return a description of it for the model."""
         name = reference.tool_name or ""
         self._revealed.add(name)
         lines = [f"Tool: {self.names[name]}"]
-        if tool := self._by_name.get(name):
+        tool = self._by_name.get(name)
+        if tool:
             schema = str(tool.input_schema, "utf-8", "replace")
             lines += [f"Description: {string(tool.description)}", f"Parameters: {schema}"]
         return raw("\n".join(lines))
 
     def offered(self) -> list[Tool]:
-        """Ask once every result has been read."""
+        """Return the tools to offer. Call this only after the whole history has been converted."""
         return [
             tool
             for tool in self.tools
@@ -110,12 +129,13 @@ class Toolbox:
         ]
 
     def function(self, tool: Tool) -> dict[str, Any]:
+        """Return a tool's name, description and parameters as OpenAI's protocols write them."""
         described = {"description": tool.description} if has_text(tool.description) else {}
         parameters = as_parameters(tool.input_schema, self._mends)
         return {"name": self.names[tool.name], **described, "parameters": parameters}
 
     def choice(self, offered: list[Tool]) -> Tool | str:
-        """The tool that is forced, or else OpenAI's word for the choice."""
+        """Return the tool that the model must call, or else "auto", "required" or "none"."""
         if self._choice.type != "none" and not self._can_force:
             return "auto"
         if self._choice.type == "tool":
@@ -124,4 +144,5 @@ class Toolbox:
 
     @property
     def parallel_calls(self) -> bool | None:
+        """The value for `parallel_tool_calls`: False if the request forbids them, or else None."""
         return False if self._choice.disable_parallel_tool_use else None

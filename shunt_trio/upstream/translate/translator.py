@@ -1,4 +1,4 @@
-"""What reading either protocol's stream has in common: framing, limits and every bad ending."""
+"""The base class of both stream translators, which handles framing, limits and failures."""
 
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
@@ -11,7 +11,7 @@ from msgspec.json import Decoder
 from shunt_trio.upstream.error_body import member_at
 from shunt_trio.upstream.failures import error_message, overflow
 from shunt_trio.upstream.translate.answer import (
-    Answer,
+    AnswerBuilder,
     Malformed,
     Overflowed,
     StopSequenceMet,
@@ -32,7 +32,10 @@ _MAX_PREAMBLE = 8192
 
 
 def decode(decoder: Decoder[T], data: bytes) -> T:
-    """Half a character, where a server cut its text between tokens, becomes U+FFFD."""
+    """Decode an event's JSON, or raise `Malformed`.
+
+    Half a character, left where a server cut its text between tokens, becomes U+FFFD.
+    """
     try:
         return decoder.decode(data)
     except UNREADABLE:
@@ -47,8 +50,12 @@ _PROMPT_DETAILS = ("prompt_tokens_details", "input_tokens_details")
 _OUTPUT_DETAILS = ("completion_tokens_details", "output_tokens_details")
 
 
-def _figure(usage: Any, names: str, details: tuple[str, ...] = ()) -> int:
-    """A token count under one of its names, or 0: an odd one is no reason to lose the answer."""
+def _token_count(usage: Any, names: str, details: tuple[str, ...] = ()) -> int:
+    """Return the first positive token count under any of the space-separated `names`, or 0.
+
+    The objects named in `details` are searched first. A count that makes no sense is skipped, since
+    it is no reason to lose the answer.
+    """
     places = [*((detail,) for detail in details), ()]
     counts = (member_at(usage, (*place, name)) for place in places for name in names.split())
     numbers = (count for count in counts if type(count) in (int, float))
@@ -56,15 +63,20 @@ def _figure(usage: Any, names: str, details: tuple[str, ...] = ()) -> int:
 
 
 def usage_in(report: Any) -> Usage:
-    """OpenAI's prompt figure includes the cached tokens; Anthropic's three add up to it."""
-    prompt = _figure(report, "prompt_tokens input_tokens")
-    output = _figure(report, "completion_tokens output_tokens")
+    """Convert a provider's `usage` object, in either of OpenAI's protocols, into a `Usage`.
+
+    OpenAI's prompt figure includes the cached tokens, while `Usage.input` leaves them out.
+    """
+    prompt = _token_count(report, "prompt_tokens input_tokens")
+    output = _token_count(report, "completion_tokens output_tokens")
     read = "cached_tokens prompt_cache_hit_tokens cache_read_input_tokens num_cached_tokens"
-    cached = _figure(report, read, _PROMPT_DETAILS)
-    written = _figure(report, "cache_write_tokens cache_creation_input_tokens", _PROMPT_DETAILS)
-    reasoning = _figure(report, "reasoning_tokens", _OUTPUT_DETAILS)
+    cached = _token_count(report, read, _PROMPT_DETAILS)
+    written = _token_count(
+        report, "cache_write_tokens cache_creation_input_tokens", _PROMPT_DETAILS
+    )
+    reasoning = _token_count(report, "reasoning_tokens", _OUTPUT_DETAILS)
     # Gemini and xAI leave reasoning out of the output, and some leave the cache out of the prompt.
-    uncounted = _figure(report, "total_tokens") - prompt - output if prompt else 0
+    uncounted = _token_count(report, "total_tokens") - prompt - output if prompt else 0
     if uncounted > 0 and uncounted == cached + written != reasoning:
         prompt += uncounted
     elif uncounted > 0:
@@ -77,7 +89,7 @@ def usage_in(report: Any) -> Usage:
 
 
 def arguments_text(arguments: Any) -> str:
-    """Some servers send a call's arguments as an object, not as JSON text."""
+    """Return a tool call's arguments as JSON text. Some servers send them as an object."""
     if isinstance(arguments, str):
         return arguments
     return encode(arguments).decode() if arguments else ""
@@ -90,7 +102,7 @@ class Translator(ABC):
     its protocol's events mean.
     """
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: AnswerBuilder) -> None:
         self.answer = answer
         self.hung_up = False  # the answer is over, though the upstream goes on: close the call
         self.is_garbled = False  # the stream ended in an error because it made no sense
@@ -100,10 +112,14 @@ class Translator(ABC):
         self._framed = False
 
     @abstractmethod
-    def read(self, name: bytes, data: bytes) -> None: ...
+    def read(self, name: bytes, data: bytes) -> None:
+        """Translate one server-sent event, given its name and its data."""
 
     def read_end(self, *, is_done: bool) -> None:
-        """The answer is not finished, and no more will come. `is_done` if the upstream said so."""
+        """Handle the end of a stream whose answer is not finished. By default that is an error.
+
+        `is_done` is true if the upstream sent `[DONE]`, and false if the body simply ended.
+        """
         if not self.answer.events.started and self._preamble.lstrip().startswith((b"{", b"[")):
             self.report(self._preamble, "the upstream answered without an event stream: ")
         else:
@@ -115,17 +131,19 @@ class Translator(ABC):
         return len(self._framer) + self.answer.pending
 
     def feed(self, chunk: bytes) -> bytes:
+        """Take the next bytes of the upstream's body, and return the frames that are ready."""
         return self._translate(chunk, last=False)
 
     def end(self) -> bytes:
-        """The upstream's body has ended in good order."""
+        """Return the last frames, once the upstream's body has ended normally."""
         # Some servers leave out the last blank line. An event that was cut short will not parse.
         return self._translate(b"\n\n", last=True)
 
     def report(self, error: bytes, preface: str = "") -> None:
-        """End with an error that the upstream has sent."""
+        """End the answer with the upstream's `error`, putting `preface` before its text."""
         self.reported = error
-        if too_long := overflow(error):
+        too_long = overflow(error)
+        if too_long:
             self.answer.events.fail(too_long)
         else:
             self._fail(preface + (error_message(error) or "the upstream failed"))
@@ -176,6 +194,8 @@ class Translator(ABC):
 
 
 class Translation(Struct, frozen=True):
+    """A request in the upstream's protocol, with a factory for translators of its answer."""
+
     path: str  # follows `base_url`
     headers: Headers  # the protocol's own; no content type and no credential
     body: bytearray

@@ -1,4 +1,4 @@
-"""What a router is given, and what it gives back.
+"""Defines what a router is given, and what it gives back.
 
 A router works in two steps, so that admission can come between them. `plan` reads the `Turn` and
 names every model that it may call. Only then does the plan's `settle` ask a judge, write a pin and
@@ -26,15 +26,18 @@ from shunt_trio.wire.response import Response
 
 
 class Tier(StrEnum):
+    """One of a router's two targets: the stronger model, or the cheaper one."""
+
     CAPABLE = auto()
     EFFICIENT = auto()
 
     def of(self, tiers: Tiers) -> ModelId:
+        """Return the model id that this tier stands for among `tiers`."""
         return tiers.capable if self is Tier.CAPABLE else tiers.efficient
 
 
 class Source(StrEnum):
-    """Why a target was chosen."""
+    """The reason why a target was chosen. `report/words.py` puts each one into words."""
 
     OVERRIDE = auto()
     DIMENSIONS = auto()
@@ -86,7 +89,7 @@ class Source(StrEnum):
 
 
 class Release(StrEnum):
-    """What will move a conversation that is staying on its tier."""
+    """What must happen before a conversation that is staying on its tier can move."""
 
     CLEAN_BATCHES = auto()
     NEXT_PROMPT = auto()  # no sooner than that
@@ -96,7 +99,7 @@ class Release(StrEnum):
 
 
 class Outcome(StrEnum):
-    """How a turn's business with its judge ended."""
+    """How a turn's call to its judge ended, or why no call was made."""
 
     DECIDED = auto()
     RETAINED = auto()
@@ -109,12 +112,13 @@ class Outcome(StrEnum):
 
 
 def tools_called_in(messages: Iterable[Message]) -> set[str]:
+    """Return the names of all the tools that are called in `messages`."""
     blocks = (block for message in messages for block in message.blocks)
     return {block.name or "" for block in blocks if block.type == "tool_use"}
 
 
 class Key(NamedTuple):
-    """Whose state this is."""
+    """The key of a row in routing's tables: a model id, a session and, for a sub-agent, its id."""
 
     model: str
     session: bytes  # a digest, as is `agent`: raw ids are never kept
@@ -130,7 +134,10 @@ class Note(Struct, frozen=True):
 
 
 class PlacedNote(Struct):
-    """A note that stays after the first `length` messages of a history with this fingerprint."""
+    """A note with its place in a conversation, so that later requests get it in the same place.
+
+    It follows the first `length` messages, in any history whose start has this `fingerprint`.
+    """
 
     length: int
     fingerprint: int
@@ -139,7 +146,10 @@ class PlacedNote(Struct):
 
 
 class Turn:
-    """One request, as routers see it. It is built whole, and only its `facts` grow."""
+    """One request as routers see it: its body, who sent it, when, and who would pay.
+
+    It is built whole, and afterwards only its `facts` grow.
+    """
 
     def __init__(
         self,
@@ -165,7 +175,9 @@ class Turn:
         self.headers = headers or []
         self.is_probe = is_probe  # It asks only for a count of its tokens.
         # It is no step of the work, but a title, a suggestion or a summary.
-        self.is_side = not is_probe and hints.is_side(request) if is_side is None else is_side
+        if is_side is None:
+            is_side = not is_probe and hints.is_side(request)
+        self.is_side = is_side
         self.facts: Facts = []
         self.is_nameless_child = hints.delegated and not hints.agent
         self.key = Key(model, hints.session, hints.agent) if hints.session else None
@@ -175,7 +187,9 @@ class Turn:
         self.history_key = self.key and Key("", hints.session, agent)  # under any model id
 
     def as_probe(self) -> "Turn":
-        """The same request as a probe, which routers plan for without writing anything."""
+        """Return a copy of the turn that is marked as a probe, so that routing it stores
+        nothing.
+        """
         return Turn(
             self.model,
             self.hints,
@@ -189,37 +203,47 @@ class Turn:
 
     @cached_property
     def history(self) -> History:
+        """The request's messages, with ways to find its latest prompts and tool results."""
         return History(self.request.messages, self.request.found(result_ids))
 
     @cached_property
     def tools_called(self) -> set[str]:
+        """The names of all the tools that have been called in the conversation."""
         return tools_called_in(self.history.messages)
 
     @cached_property
     def cache_life(self) -> int:
+        """The seconds for which the request asks that its prompt be cached."""
         return cache_life(self.request)
 
     @cached_property
     def prompt(self) -> Prompt:
+        """The request as the model of the prompt cache sees it."""
         return Prompt(self.history.messages, self.now, self.cache_life, self.hints.compacted)
 
     @cached_property
     def size(self) -> int:
-        """A rough count of its tokens."""
+        """A rough count of the request's tokens, at four bytes each."""
         return self.request.size // 4
 
     @cached_property
     def account(self) -> bytes:
+        """A digest of the account that the request's metadata names, or empty if it names none."""
         return account_of(self.request)
 
     @property
     def session_key(self) -> Key | None:
-        """Shared by a parent and its children."""
+        """The key that a session's main agent and its sub-agents share, or None without a
+        session.
+        """
         return self.key and self.key._replace(agent=b"")
 
 
 def whole_session(session: bytes) -> Key | None:
-    """The key of what holds under every model id, and for every agent."""
+    """Return the key for state that covers a session under every model id and every agent.
+
+    Return None if `session` is empty.
+    """
     return Key("", session) if session else None
 
 
@@ -236,16 +260,18 @@ class Decision(Struct, frozen=True):
     backend: Backend | None = None  # If given, it alone serves the turn, whatever `target` is.
 
     def chain(self, config: Config) -> Chain:
-        """The backends that may serve it, in failover order."""
+        """Return the backends that may serve the turn, in failover order."""
         return (self.backend,) if self.backend else config.chain(self.target)
 
     def moved_to(self, other: ModelId, reason: Source) -> "Decision":
-        """The decision for the other tier to take the turn over, with the router's note."""
+        """Return a decision that hands the turn to the `other` target, keeping the router's
+        note.
+        """
         return Decision(other, reason, self.note, on_answer=self.on_answer)
 
 
 class Bounds(Struct, frozen=True):
-    """On a judge call or a held turn."""
+    """The limits on time and on the answer's size, for a judge call or a held turn."""
 
     seconds: float
     max_bytes: int
@@ -253,7 +279,7 @@ class Bounds(Struct, frozen=True):
 
 
 class Held(Struct, frozen=True):
-    """A whole answer, or an error status, that the client has not seen."""
+    """A complete answer, or an error, that is kept back from the client until it is judged."""
 
     response: Response
     message: Message | None = None  # None for an error
@@ -265,21 +291,31 @@ class Models(Protocol):
     """The way in which a router calls models while it settles a plan."""
 
     def is_unusable(self, target: ModelId, tiers: Tiers) -> bool:
-        """Whether it is known beforehand that the other of `tiers` must stand in for `target`."""
+        """Return whether `target` is already known to fail, so that the other tier must serve."""
 
     async def ask(self, judge: ModelId, request: Request, bounds: Bounds) -> str | Outcome:
-        """The text of the judge's reply, or how the call failed."""
+        """Send `request` to the `judge`, and return its reply's text or the way the call failed."""
 
     async def hold(self, target: ModelId, bounds: Bounds) -> Held | None:
-        """Send the client's request and keep the answer. None if it was cut."""
+        """Send the client's request to `target`, and return the answer without relaying it.
+
+        Return None if the answer broke off or exceeded `bounds`.
+        """
 
 
 class Predictor(Protocol):
+    """A local model that rates how well each target would do on a prompt."""
+
     async def predict(self, prompt: str) -> list[float] | str:
-        """Each target's chance of success by a local model, or how that model failed."""
+        """Return each target's chance of success, or a phrase that says why the model failed."""
 
 
 class Plan(Struct, frozen=True):
+    """A router's first step: the models that a turn may call, and how to reach a decision.
+
+    Making a plan changes nothing. `settle` is called only once the caller has been admitted.
+    """
+
     target: ModelId  # the answer if nobody is asked; a probe stops here
     reaches: tuple[ModelId, ...]  # every id that settling may call; admission checks these
     settle: Callable[[Models], Awaitable[Decision]]  # asks the judge if need be
@@ -289,7 +325,7 @@ class Plan(Struct, frozen=True):
 
     @classmethod
     def fixed(cls, decision: Decision, on_settle: Callable[[], object] = lambda: None) -> Self:
-        """The plan for a decision that is already made. `on_settle` runs after admission."""
+        """Return a plan for a decision that is already made. `on_settle` runs after admission."""
 
         async def settle(models: Models) -> Decision:
             on_settle()
@@ -301,9 +337,11 @@ class Plan(Struct, frozen=True):
 
 
 class Router(Protocol):
+    """Chooses a target for each turn that is addressed to one model id."""
+
     @property
     def default(self) -> Decision:
-        """The answer where there is no request, as in `/routes`."""
+        """The decision that is shown when there is no request to judge, as in `/routes`."""
 
     def plan(self, turn: Turn) -> Plan:
-        """Read the turn and the session's state. No call, no write."""
+        """Return a plan for the turn, without calling any model or changing any state."""

@@ -21,11 +21,17 @@ from shunt_trio.wire.usage import Usage
 
 
 class Bookmark(Struct, frozen=True):
+    """The place in a conversation up to which `backend` still has the prompt cached."""
+
     backend: Backend
     prefix: Prefix
 
     @classmethod
     def find(cls, cache: PromptCache, chain: Chain, prompt: Prompt) -> Self | None:
+        """Return a bookmark for the first Claude backend in `chain` whose cache is out of reach.
+
+        Return None if no backend needs one.
+        """
         for backend in chain:
             prefix = cache.left_behind(backend, prompt) if backend.is_claude else None
             if prefix and 0 < prefix.length < len(prompt.messages):
@@ -33,11 +39,17 @@ class Bookmark(Struct, frozen=True):
         return None
 
     def placed_in(self, request: Request) -> Request:
-        """Unchanged if there is no room for it, or no messages, as in replay."""
+        """Return the request with a cache marker added at the bookmark.
+
+        It is unchanged if it has all the markers that the API allows, or no messages, as in replay.
+        """
         return with_bookmark(request, self.prefix.length - 1) if request.messages else request
 
     def check(self, conversation: Conversation, prompt: Prompt, usage: Usage) -> bool:
-        """Whether the answer read the prefix. A hit that needed no bookmark proves nothing."""
+        """Return whether the answer read the prefix from the cache, and update the count of misses.
+
+        A hit resets the count only if the bookmark was needed for it.
+        """
         is_hit = usage.cache_read * 2 >= self.prefix.tokens
         if not is_hit:
             conversation.misses += 1

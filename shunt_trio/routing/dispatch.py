@@ -1,4 +1,4 @@
-"""The steps of routing that are the same under every router, for the server and for replay alike.
+"""Runs the steps of routing that all routers share, for the server and for replay alike.
 
 | Step | What it does |
 |---|---|
@@ -72,7 +72,10 @@ ROUTERS: dict[type, Callable[[Any, Context], Router]] = {
 
 
 def _thread_refused(model: ModelId) -> ApiError:
-    """The SDKs know this code, and go on without a thread."""
+    """Return the error for a request that uses a server-side thread with a routed model id.
+
+    The SDKs know this error's code, and go on without a thread.
+    """
     why = f"{model} picks a model for each turn, and a thread fixes one; send the whole history"
     return ApiError(400, why, code="thread_unsupported_request")
 
@@ -86,7 +89,7 @@ class Routed(Struct, frozen=True):
 
 
 class Dispatcher:
-    """The routers of one config, and the state that they work on."""
+    """Builds the routers of one config, and takes each turn through the right one."""
 
     def __init__(
         self,
@@ -110,28 +113,32 @@ class Dispatcher:
                     built[model.id] = ROUTERS[type(table)](table, context)
 
     def algorithm(self, turn: Turn) -> str:
+        """Return the `type` of the turn's router, or "subagents" if no router applies to it."""
         entry = self.config.models.get(turn.model)
-        table = entry.router if entry and not self._is_diverted(turn) else None
+        table = entry.router if entry and not self._uses_overlay(turn) else None
         return table.type if table else "subagents"
 
     def tiers(self, model: ModelId) -> Tiers | None:
+        """Return the capable and efficient targets of a model id's router, or None if it has
+        none.
+        """
         entry = self.config.models.get(model)
         return entry.router.tiers if entry and entry.router else None
 
     @property
     def note_texts(self) -> list[str]:
-        """The notes that these routers add from their config alone."""
+        """The texts of all the notes that the routers can add without reading a conversation."""
         return [text for r in self.routers.values() for text in getattr(r, "note_texts", ())]
 
     def current_targets(self, session: bytes) -> Iterator[ModelId]:
-        """The target that last served the session's main conversation, under each router."""
+        """Yield, for each router, the target that last served the session's main conversation."""
         for model in self.routers:
             conversation = self.state.conversations.get(Key(model, session))
             if conversation and conversation.last_target:
                 yield conversation.last_target
 
     def next_targets(self, key: Key, now: float) -> Sequence[ModelId]:
-        """All that could serve a conversation's next turn."""
+        """Return every target that could serve the next turn of the conversation `key`."""
         entry = self.config.models.get(key.model)
         if entry and entry.subagents and key.agent:
             return entry.subagents.answerers
@@ -141,8 +148,12 @@ class Dispatcher:
         return entry.router.answerers if entry and entry.router else [key.model]
 
     def plan(self, turn: Turn) -> Plan:
-        """Where the turn would go, and all that it may call. Nothing is written yet."""
-        router = (self._overlays if self._is_diverted(turn) else self.routers).get(turn.model)
+        """Return the plan for a turn: its likely target, and every model that it may call.
+
+        This changes no state. A side request, or a session that the user has pinned, bypasses the
+        router's own choice.
+        """
+        router = (self._overlays if self._uses_overlay(turn) else self.routers).get(turn.model)
         if router and turn.request.get("thread", dict[str, Raw]) is not None:
             raise _thread_refused(turn.model)
         is_routed = turn.model in self.routers or turn.model in self._overlays
@@ -151,45 +162,49 @@ class Dispatcher:
         if router is None:
             return Plan.fixed(Decision(turn.model, None))
         tiers, pin = self.tiers(turn.model), self.state.hand_pin(turn.hints.session, turn.now)
-        if tiers and pin and not self._is_diverted(turn):
+        if tiers and pin and not self._uses_overlay(turn):
             plan = Plan.fixed(Decision(pin.tier.of(tiers), Source.PINNED))
         else:
             plan = router.plan(turn)
         return _for_probe(plan) if turn.is_probe else plan
 
     async def settle(self, turn: Turn, plan: Plan, models: Models) -> Decision:
-        """The decision for a turn that has been admitted. The router may call `models` for it."""
+        """Return the final decision for an admitted turn. The router may call `models` for it."""
         self._notes.remember(turn)
         pin = self.state.hand_pin(turn.hints.session, turn.now)
         if pin and not turn.is_probe:
             pin.last_turn = turn.now
-        return postponed_if_refused(turn, await plan.settle(models))
+        decision = await plan.settle(models)
+        return postponed_if_refused(turn, decision)
 
     def alternatives(self, turn: Turn, decision: Decision) -> Tiers | None:
-        """The router's tiers, if the decision is for one of them and the other could stand in."""
-        tiers = self.tiers(turn.model) if decision.source and not self._is_diverted(turn) else None
+        """Return the router's two tiers if the other one may take over from `decision`, or None.
+
+        It may not if the user has pinned the session, or a good answer is already in hand.
+        """
+        tiers = self.tiers(turn.model) if decision.source and not self._uses_overlay(turn) else None
         is_choice = tiers and tiers.capable != tiers.efficient and decision.target in tiers
         is_open = not decision.answer or decision.has_failed
         is_pinned = self.state.hand_pin(turn.hints.session, turn.now)
         return tiers if is_choice and is_open and not is_pinned else None
 
     def prepare(self, turn: Turn, decision: Decision) -> Routed:
-        """The request that the decision's target is to get."""
+        """Return the request for the decision's target, with any bookmark and notes added."""
         bookmark = self.bookmark(turn, decision)
         request = bookmark.placed_in(turn.request) if bookmark else turn.request
         return Routed(decision, self._notes.added(request, turn, decision), bookmark)
 
     def with_earlier_notes(self, turn: Turn) -> Request:
-        """The turn's request with the notes that earlier turns have left in its history."""
+        """Return the turn's request with the notes of earlier turns back in their places."""
         return self._notes.with_earlier(turn.request, turn)
 
     def prompt(self, turn: Turn, decision: Decision) -> Prompt:
-        """The turn's prompt as its target gets it."""
+        """Return the turn's prompt as its target will cache it, including any system note."""
         note = self._notes.system_note(turn, decision)
         return replace(turn.prompt, system_note=note) if note else turn.prompt
 
     def bookmark(self, turn: Turn, decision: Decision) -> Bookmark | None:
-        """Where the target left off, if a marker there would let it find its prompt cache."""
+        """Return the extra cache marker that the target needs to find its prompt cache, if any."""
         is_work = decision.source and not turn.is_side and not decision.answer
         if not is_work or not self.config.server.cache_bookmarks:
             return None
@@ -199,9 +214,10 @@ class Dispatcher:
     def commit(
         self, turn: Turn, routed: Routed, backend: Backend, usage: Usage, *, is_whole: bool
     ) -> None:
-        """Learn what `backend`'s answer teaches.
+        """Update routing's state now that `backend` has answered the turn.
 
-        An answer that did not come whole teaches only where the prompt is now cached.
+        This records the cached prefix, the last target and the baseline. Only an answer that
+        `is_whole` also checks the bookmark, clears old refusals and calls the router's `on_answer`.
         """
         decision, bookmark = routed.decision, routed.bookmark
         prompt = self.prompt(turn, decision)
@@ -235,11 +251,15 @@ class Dispatcher:
             baseline = self.state.conversation(turn).cache.baseline(capable, backend, prompt, usage)
         turn.facts.append(Baseline(capable, baseline))
 
-    def _is_diverted(self, turn: Turn) -> bool:
+    def _uses_overlay(self, turn: Turn) -> bool:
+        """Return whether the turn is a sub-agent's, and `[models.subagents]` routes it."""
         return turn.model in self._overlays and turn.hints.delegated
 
     def _plan_side_request(self, turn: Turn, router: Router | None) -> Plan:
-        """It goes where the last turn went, since the prompt cache is there."""
+        """Plan a side request, such as a summary, for the target that served the last turn.
+
+        That is where the conversation's prompt cache is.
+        """
         entry = self.config.models[turn.model]
         offered = [t for table in (entry.router, entry.subagents) if table for t in table.answerers]
         last = self.state.conversation(turn).last_target
@@ -251,7 +271,10 @@ class Dispatcher:
 
 
 def _for_probe(plan: Plan) -> Plan:
-    """A probe's decision has no source, so it gets no route headers and teaches nothing."""
+    """Convert a plan into one for a request that only counts tokens.
+
+    Its decision has no source, so it gets no route headers and changes no state.
+    """
     if not plan.settles_probes:
         return Plan.fixed(Decision(plan.target, None, answer=plan.answer))
 

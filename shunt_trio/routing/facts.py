@@ -1,4 +1,4 @@
-"""The facts that routing appends to a turn."""
+"""Defines the facts that routing appends to a turn, for the ledger, the log and the metrics."""
 
 from enum import StrEnum, auto
 
@@ -11,7 +11,7 @@ from shunt_trio.wire.usage import Usage
 
 
 class Detail(StrEnum):
-    """Which of several things was behind a turn's source."""
+    """A finer reason for a decision, where its `Source` could have several causes."""
 
     ULTRATHINK = auto()
     PLAN_MODE = auto()
@@ -22,7 +22,7 @@ class Detail(StrEnum):
 
 
 class Scored(Fact):
-    """What tool signals made of the turn."""
+    """Records the tier that a router chose from the tool signals, and why."""
 
     tier: Tier
     source: Source
@@ -32,7 +32,9 @@ class Scored(Fact):
 
 
 class Stayed(Fact):
-    """The pin kept its tier."""
+    """Records that the conversation stayed on its tier, why it came there, and what would move
+    it.
+    """
 
     moved_by: Source
     moved_at: float
@@ -41,11 +43,15 @@ class Stayed(Fact):
 
 
 class Flipped(Fact):
+    """Records that the conversation changed from one tier to the other."""
+
     before: Tier
     after: Tier
 
 
 class Judged(Fact):
+    """Records how the turn's call to a judge ended, or why none was made."""
+
     outcome: Outcome
     is_first_refusal: bool = False
     has_failed_before: bool = False  # what was retained is no verdict, but the default
@@ -58,6 +64,8 @@ class PredictionFailed(Fact):
 
 
 class Bookmarked(Fact):
+    """Records whether a turn that was given a bookmark did read its prefix from the cache."""
+
     hit: bool
 
 

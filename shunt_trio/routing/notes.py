@@ -1,4 +1,4 @@
-"""What the gateway adds to a request: handoff notes, `plan_execute`'s prompts and a REDO.
+"""Adds the routers' notes to requests: handoff notes, `plan_execute`'s prompts and a REDO.
 
 Newer models *bind* their thinking to the conversation. A thinking block's signature covers all that
 came before it, and the API refuses a request in which any of that has changed. So for such a model
@@ -38,6 +38,8 @@ FORKS_LOOKED_FOR = 32  # a fork inherits from one of this many latest conversati
 
 
 class Notes:
+    """Adds notes to requests, and remembers where they went for models that bind their thinking."""
+
     def __init__(self, config: Config, state: State) -> None:
         self._config = config
         self._table = state.notes
@@ -46,7 +48,9 @@ class Notes:
         }
 
     def in_history(self, turn: Turn) -> KeptNotes:
-        """The notes that earlier turns have left in this turn's history. Nothing is written."""
+        """Return the notes that earlier turns placed in this turn's history. This stores
+        nothing.
+        """
         kept = self._kept(turn)
         if kept is None:
             return KeptNotes()
@@ -54,7 +58,10 @@ class Notes:
         return KeptNotes(placed, kept.is_incomplete)
 
     def remember(self, turn: Turn) -> None:
-        """Begin to keep a conversation's notes. From its first turn on, none can be missing."""
+        """Store the conversation's list of notes, and record which answer followed each note.
+
+        A conversation that is tracked from its first turn is known to have no note missing.
+        """
         kept = None if turn.is_side or turn.is_probe else self._kept(turn)
         if kept is None:
             return
@@ -64,20 +71,26 @@ class Notes:
             placed.answer = _answer_to(placed, turn.history.messages) or placed.answer
 
     def with_earlier(self, request: Request, turn: Turn) -> Request:
-        """`request` with the notes of earlier turns back in their places."""
+        """Return `request` with the notes of earlier turns back in their places."""
         return _with_notes(request, self.in_history(turn))
 
     def system_note(self, turn: Turn, decision: Decision) -> str:
-        """The text that goes in `system`, if any."""
+        """Return the text that the decision adds to the system prompt, or "" if it adds none."""
         note = decision.note
         return note.text if note and note.is_for_system and not self._keeps(turn, decision) else ""
 
     def _keeps(self, turn: Turn, decision: Decision) -> bool:
-        """Nothing can be kept for a request without a session."""
+        """Return whether a note must stay in the history, as the target binds its thinking.
+
+        Nothing can be kept for a request without a session.
+        """
         return bool(turn.key) and self._config.binds_thinking(decision.target)
 
     def added(self, request: Request, turn: Turn, decision: Decision) -> Request:
-        """`request` with the notes of earlier turns, and that of `decision`."""
+        """Return `request` with the notes of earlier turns and the note of `decision` added.
+
+        If the target binds its thinking, the new note's place is remembered for later turns.
+        """
         note = decision.note
         if note and self._keeps(turn, decision):
             self._place(turn, note)
@@ -94,7 +107,11 @@ class Notes:
         return request.replace(messages=[*request.raw_messages(), *_as_messages(note)])
 
     def _place(self, turn: Turn, note: Note) -> None:
-        """Done before the call: the client may keep the thinking of an answer that breaks off."""
+        """Remember that `note` belongs at the present end of the conversation.
+
+        This is done before the call, as the client may keep the thinking of an answer that breaks
+        off.
+        """
         messages = turn.history.messages
         spoken = [at for at, message in enumerate(messages, 1) if message.role != "system"]
         joins_user = note.discarded is None and spoken and messages[spoken[-1] - 1].role == "user"
@@ -112,6 +129,10 @@ class Notes:
             kept.is_incomplete = True
 
     def _kept(self, turn: Turn) -> KeptNotes | None:
+        """Return the conversation's notes: those stored, or those it inherits as a fork.
+
+        Return None if there are none anywhere, and no router adds any.
+        """
         kept = self._table.get(turn.history_key)
         if kept or not (self._models_that_add or len(self._table)):
             return kept
@@ -119,14 +140,16 @@ class Notes:
         if not any(message.role == "assistant" for message in messages):
             return KeptNotes()
         # A history that we did not see begin is a fork of another one, or is older than we are.
-        inherited = {
-            (placed.length, placed.note.discarded is None): replace(placed)
-            for key, other in self._table.latest(FORKS_LOOKED_FOR)
-            if other.placed and (key.session == turn.hints.session or other.owner == _owner(turn))
-            for placed in other.placed
-            if _is_in(placed, messages) and (answer := _answer_to(placed, messages))
-            if placed.answer in (None, answer)
-        }
+        inherited = {}
+        for key, other in self._table.latest(FORKS_LOOKED_FOR):
+            if not other.placed:
+                continue
+            if key.session != turn.hints.session and other.owner != _owner(turn):
+                continue
+            for placed in other.placed:
+                answer = _answer_to(placed, messages) if _is_in(placed, messages) else None
+                if answer and placed.answer in (None, answer):
+                    inherited[placed.length, placed.note.discarded is None] = replace(placed)
         return KeptNotes(list(inherited.values()), turn.model in self._models_that_add)
 
 
@@ -141,6 +164,7 @@ def postponed_if_refused(turn: Turn, decision: Decision) -> Decision:
 
 
 def _with_notes(request: Request, notes: KeptNotes) -> Request:
+    """Insert `notes` into the request. If some may be lost, let the API drop unfitting thinking."""
     if notes.is_incomplete:
         thinking = request.get("thinking", dict[str, object])
         if thinking is None and any(b.type in THINKING for m in request.messages for b in m.blocks):
@@ -166,12 +190,16 @@ def _as_messages(note: Note) -> list[Raw]:
 
 
 def _is_in(placed: PlacedNote, messages: list[Message]) -> bool:
+    """Return whether `messages` begin with the history in which the note was placed."""
     is_long_enough = placed.length <= len(messages)
     return is_long_enough and placed.fingerprint == fingerprint(messages, placed.length)
 
 
 def _answer_to(placed: PlacedNote, messages: list[Message]) -> int | None:
-    """The fingerprint up to the answer after a note. It tells apart histories that begin alike."""
+    """Return the history's fingerprint up to the answer that followed a note, if one did.
+
+    It tells apart histories that begin alike.
+    """
     later = enumerate(messages[placed.length : placed.length + 3], placed.length + 1)
     length = next((at for at, message in later if message.role == "assistant"), None)
     return length and fingerprint(messages, length)

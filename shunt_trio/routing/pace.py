@@ -32,7 +32,7 @@ class Room(StrEnum):
 
     @property
     def is_used(self) -> bool:
-        """Whether the turn gets the capable tier for it."""
+        """Whether the turn gets the capable tier because there is quota to spare."""
         return self in (Room.ON_PACE, Room.NO_LIMIT_KNOWN, Room.UNTIL_PROMPT)
 
     @property
@@ -42,7 +42,7 @@ class Room(StrEnum):
 
 
 class Pace(Struct, frozen=True, gc=False, omit_defaults=True):
-    """How a turn stood with its allowances."""
+    """Whether a turn had quota to spare and, if not, which allowance was short and until when."""
 
     room: Room
     limit: str = ""  # the name of the allowance that has no room, if there is one
@@ -52,7 +52,7 @@ class Pace(Struct, frozen=True, gc=False, omit_defaults=True):
 
 
 def pace_of(turn: Turn, pin: Pin | None, capable: Backend, rules: Adaptive, state: State) -> Pace:
-    """Return how `turn` stands with the allowances that bind `capable`."""
+    """Return whether `turn` may spend spare quota on the `capable` backend, and if not, why not."""
     payer = turn.wallet.payer(capable)
     windows = turn.wallet.allowances(capable)
     if rules.pace == "never":

@@ -31,7 +31,7 @@ _DESCENTS = (
 
 
 class Choice(Struct, frozen=True):
-    """A tier, and what the next `Pin` is to hold."""
+    """The tier that a router has chosen for one turn, with the values for the next `Pin`."""
 
     tier: Tier
     source: Source
@@ -50,6 +50,11 @@ class Choice(Struct, frozen=True):
 
 
 class PinnedRouter(ABC):
+    """The base of routers that keep a conversation on one tier until there is reason to move.
+
+    A subclass supplies the rules, in `choose`.
+    """
+
     default_tier = Tier.EFFICIENT
     counts_batches = False  # whether calls that fail together are one failure
 
@@ -65,16 +70,24 @@ class PinnedRouter(ABC):
         self._judge = Judge(table, context.state.pin_judge_calls, table.session_ttl_seconds)
 
     @abstractmethod
-    def choose(self, turn: Turn, signals: Signals | None, pin: Pin | None) -> Choice: ...
+    def choose(self, turn: Turn, signals: Signals | None, pin: Pin | None) -> Choice:
+        """Return the turn's tier, given its tool signals and the conversation's pin, if it has
+        one.
+        """
 
     def settling(self, turn: Turn) -> None:  # noqa: B027
-        """The turn has been admitted, so the router may now write what it has seen."""
+        """Let a subclass store what it has seen in a turn, once the turn has been admitted."""
 
     @property
     def default(self) -> Decision:
+        """The decision for the default tier, which a conversation without signals gets."""
         return Decision(self.default_tier.of(self._tiers), Source.NO_SIGNAL)
 
     def plan(self, turn: Turn) -> Plan:
+        """Choose a tier from the signals and the pin, and return the plan for it.
+
+        Settling the plan asks the judge if the choice was left open, and stores the new pin.
+        """
         table = self._table
         vocabulary = self._vocabularies[turn.hints.client.name]
         signals = extract(
@@ -90,7 +103,8 @@ class PinnedRouter(ABC):
             self.settling(turn)
             if table.classifier:
                 self._judge.calls(turn)  # renews the count, which lives as long as the pin
-            if question and (tier := await question.put(self._judge, turn, models)):
+            tier = await question.ask(self._judge, turn, models) if question else None
+            if tier:
                 dwell = choice.dwell if tier is choice.tier else 1
                 final = Choice(
                     tier, Source.JUDGE, dwell, by_judge=True, was_guessed=choice.was_guessed
@@ -102,6 +116,7 @@ class PinnedRouter(ABC):
         return Plan(target, self._judge.reaches if question else (target,), settle)
 
     def _question(self, turn: Turn) -> CapabilityQuestion | None:
+        """Return the question for the judge, or None if none is to be asked on this turn."""
         fallback = self._table.classifier
         if fallback and (fallback.classify_trigger != "user_turn" or turn.history.is_human_turn):
             window = self._table.recent_turn_window
@@ -109,6 +124,9 @@ class PinnedRouter(ABC):
         return None
 
     def _pin(self, turn: Turn, choice: Choice, sequence: int) -> Decision:
+        """Store `choice` as the conversation's pin, and return the decision with any note it
+        owes.
+        """
         pin = Pin(
             choice.tier,
             choice.dwell,
@@ -138,8 +156,9 @@ class PinnedRouter(ABC):
                 turn.facts.append(stayed)
 
         def delivered() -> None:
-            """A turn that ran meanwhile may have taken the note over."""
-            if (live := self._pins.get(turn.key)) and live.tier is pin.tier:
+            """Mark the note as sent, unless another turn has changed the tier meanwhile."""
+            live = self._pins.get(turn.key)
+            if live and live.tier is pin.tier:
                 live.owed_note = None
 
         return Decision(
@@ -150,6 +169,7 @@ class PinnedRouter(ABC):
         )
 
     def _note_for(self, flip: Choice) -> str | None:
+        """Return the configured handoff note for this change of tier, or None if it gets none."""
         notes = self._table.handoff_notes
         if notes is None:
             return None

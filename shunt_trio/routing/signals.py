@@ -1,4 +1,4 @@
-"""What recent tool calls show, and the tier that this calls for.
+"""Reads a conversation's recent tool calls, and works out which tier they call for.
 
 Calls are judged by names, ids and `is_error`, never by their output. `extract` reduces them to four
 signals. Failures and stalls push the score up and edits push it down, and `estimate` turns the
@@ -20,22 +20,31 @@ STALL_DEPTH = 8
 
 
 class Signals(Struct, frozen=True):
-    depth: int
-    severity: float
-    spinning: bool
-    exploring: bool
-    production: float
+    """What the recent tool calls show about how the work is going."""
+
+    depth: int  # how far the conversation has got, as `History.depth` counts it
+    severity: float  # 0 with no recent failure, `HARD` with one, `CRITICAL` with two in a row
+    spinning: bool  # a long conversation has lately neither edited nor read anything
+    exploring: bool  # a long conversation has lately read, but not edited
+    production: float  # the share of edits among recent edits and reads
 
     @property
     def score(self) -> float:
-        """Positive for capable. One full signal gives 0.46, and two that agree 0.76."""
+        """The signals as one number from -1 to 1, where positive favours the capable tier.
+
+        One full signal gives 0.46, and two that agree give 0.76.
+        """
         return math.tanh(
             0.5 * (self.severity / HARD + self.spinning + self.exploring - self.production)
         )
 
 
 def batch_failed(batch: Message) -> bool:
-    """A denial or an Esc makes errors of the call and its siblings, and none is a failure."""
+    """Return whether a message's tool results include a real failure.
+
+    When the user denies a call or presses Esc, that call and its siblings are reported as errors,
+    but none of them counts.
+    """
     errors = [result for result in batch.results if result.failed]
     return bool(errors) and not batch.is_human and not any(e.was_denied for e in errors)
 
@@ -43,7 +52,11 @@ def batch_failed(batch: Message) -> bool:
 def extract(
     history: History, window: int, vocabulary: Vocabulary, *, by_batch: bool = False
 ) -> Signals | None:
-    """With `by_batch`, a refusal is no failure, and calls that fail together fail once."""
+    """Return the signals of the last `window` answers' tool calls, or None if there are no results.
+
+    With `by_batch`, calls that fail together count as one failure, and a call that the user denied
+    counts as none.
+    """
     if not history.result_counts:
         return None
     answers = reversed(list(islice(history.latest("assistant"), min(window, history.depth))))
@@ -84,12 +97,15 @@ def extract(
 
 
 class Estimate(Struct, frozen=True):
+    """The tier that a turn's signals point to, with the reason and a confidence from 0 to 1."""
+
     tier: Tier
     source: Source
     confidence: float = 0.0
 
     @property
     def demands_capable(self) -> bool:
+        """Whether the signals chose the capable tier on evidence, and not merely by default."""
         return self.tier is Tier.CAPABLE and self.source.is_evidence
 
 
@@ -100,13 +116,16 @@ def estimate(
     *,
     compacted: bool = False,
 ) -> Estimate:
+    """Return the tier that `signals` call for, or `default` if their score is within `threshold`.
+
+    A critical failure, or a conversation that has been `compacted`, always gets the capable tier.
+    """
     if compacted or (signals and signals.severity >= CRITICAL):
         return Estimate(Tier.CAPABLE, Source.OVERRIDE, 1.0)
     if signals is None:
         return Estimate(default, Source.NO_SIGNAL)
     score = signals.score
     if abs(score) > threshold:
-        return Estimate(
-            Tier.CAPABLE if score > 0 else Tier.EFFICIENT, Source.DIMENSIONS, abs(score)
-        )
+        tier = Tier.CAPABLE if score > 0 else Tier.EFFICIENT
+        return Estimate(tier, Source.DIMENSIONS, abs(score))
     return Estimate(default, Source.FALL_OPEN, abs(score))

@@ -9,6 +9,7 @@ from shunt_trio.routing.base import Models, Tier, Turn
 from shunt_trio.routing.judging import judge_input
 from shunt_trio.routing.judging.judge import Judge, packaged_prompt
 from shunt_trio.routing.judging.verdicts import last_object, object_schema
+from shunt_trio.wire.request import Request
 
 # rule -> its boundary
 _RULES = {
@@ -36,27 +37,33 @@ class _Verdict(Struct, forbid_unknown_fields=True):
 
 
 class CapabilityQuestion(Struct, frozen=True):
+    """Asks a judge how likely the cheaper model is to finish the task, and picks a tier by that.
+
+    The efficient tier is picked if the chance reaches `base_threshold`. The threshold rises by
+    `threshold_step` for a task that the judge is unsure of, and by twice that for an unsupported
+    one.
+    """
+
     base_threshold: float
     threshold_step: float = 0.0
     window: int | None = None
     prompt: str | None = None
     max_tokens: int = 4096
 
-    async def put(self, judge: Judge, turn: Turn, models: Models) -> Tier | None:
+    async def ask(self, judge: Judge, turn: Turn, models: Models) -> Tier | None:
+        """Ask the judge about this turn, and return the tier, or None if no valid verdict came."""
         prompt = self.prompt or packaged_prompt("capability")
-        return await judge.ask(
-            turn,
-            models,
-            lambda: judge_input.question(
-                prompt,
-                judge_input.task_messages(turn.history, self.window),
-                self.max_tokens,
-                _SCHEMA,
-            ),
-            self._read,
-        )
+
+        def question() -> Request:
+            messages = judge_input.task_messages(turn.history, self.window)
+            return judge_input.question(prompt, messages, self.max_tokens, _SCHEMA)
+
+        return await judge.ask(turn, models, question, self._read)
 
     def _read(self, reply: str) -> Tier | None:
+        """Return the tier that a reply calls for, or None if it is invalid or contradicts
+        itself.
+        """
         try:
             verdict = msgspec.convert(last_object(reply), _Verdict)
         except (msgspec.ValidationError, UnicodeError):

@@ -1,4 +1,4 @@
-"""The one way in which any router calls a judge: within its bounds, with the outcome noted."""
+"""Calls a judge for any router, within the router's limits, and records the outcome."""
 
 from collections.abc import Callable
 from functools import cache
@@ -17,10 +17,17 @@ V = TypeVar("V")
 
 @cache
 def packaged_prompt(name: str) -> str:
+    """Return the text of the built-in prompt `prompts/NAME.txt`."""
     return (Path(__file__).with_name("prompts") / f"{name}.txt").read_text("utf-8").strip()
 
 
 class Judge:
+    """Makes one router's calls to its judge model, and enforces `max_judge_calls`.
+
+    A conversation's count of calls starts again after `forget_after` idle seconds, if that is
+    given.
+    """
+
     def __init__(
         self,
         table: Bounded,
@@ -34,7 +41,10 @@ class Judge:
         self.reaches: tuple[ModelId, ...] = (*table.answerers, *table.judges)
 
     def calls(self, turn: Turn) -> JudgeCalls:
-        """The conversation's count, renewed. Without a session, each request has its own."""
+        """Return the conversation's count of judge calls, and mark it as used now.
+
+        A request without a session gets a fresh count of its own.
+        """
         calls = self._calls.get(turn.conversation_key)
         if calls is None or calls.router != self._table or self._has_lapsed(calls, turn):
             calls = JudgeCalls(self._table, turn.now)
@@ -45,7 +55,7 @@ class Judge:
         return self._forget_after is not None and turn.now - calls.last_turn > self._forget_after
 
     def refuses(self, turn: Turn) -> bool:
-        """Whether `max_judge_calls` is spent. If so, that is this turn's outcome."""
+        """Return whether the conversation has used up `max_judge_calls`, and if so record that."""
         calls = self.calls(turn)
         if calls.made < self._table.max_judge_calls:
             return False
@@ -60,7 +70,11 @@ class Judge:
         question: Callable[[], Request],
         read_verdict: Callable[[str], V | None],
     ) -> V | None:
-        """None for any failure. The question is built only if it is to be sent."""
+        """Send `question()` to the judge, and return what `read_verdict` makes of its reply.
+
+        Return None if no calls are left, the call fails or the reply is invalid. The question is
+        built only if it will be sent.
+        """
         if self.refuses(turn):
             return None
         self.calls(turn).made += 1  # no `await` since the check, so racing turns cannot overspend
@@ -75,7 +89,10 @@ class Judge:
         return verdict
 
     async def hold(self, models: Models, target: ModelId) -> Held | None:
-        """Get the answer that is to be judged."""
+        """Get `target`'s whole answer for the judge to read, without relaying it to the client.
+
+        Return None if the answer broke off or exceeded one of the router's `gated_*` limits.
+        """
         table = self._table
         seconds, idle = table.gated_max_duration_ms / 1000, table.gated_idle_ms / 1000
         return await models.hold(target, Bounds(seconds, table.gated_max_bytes, idle))

@@ -1,4 +1,4 @@
-"""What a judge is shown of a conversation: little, as plain text, valid for any backend."""
+"""Builds a judge's request from a short excerpt of the conversation, as plain text."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -19,18 +19,24 @@ _VALUES = {"const", "enum", "default", "examples"}
 
 
 def ends(text: str, head: int, tail: int) -> str:
-    """The start and the end, around a marker if that leaves anything out."""
+    """Shorten `text` to its first `head` and last `tail` characters, with a marker between them.
+
+    Text that is no longer than that is returned whole.
+    """
     return text if len(text) <= head + tail else text[:head] + _MARKER + text[-tail:]
 
 
 def cut(text: str, length: int) -> str:
-    """At most `length` characters, the marker included."""
+    """Shorten `text` to at most `length` characters, by replacing its middle with a marker."""
     room = length - len(_MARKER)
     return text if len(text) <= length else ends(text, room - room // 3, room // 3)
 
 
 def words(blocks: list[Block], *, labelled: bool = True) -> Iterator[str]:
-    """A piece of text for each block that a judge may see. Results are `labelled` as such."""
+    """Yield the text of each block that a judge may see, leaving out thinking and reminders.
+
+    If `labelled`, a tool's result starts with `tool_result:` or `tool_error:`.
+    """
     return filter(None, (_words(block, labelled) for block in blocks))
 
 
@@ -51,7 +57,11 @@ def _words(block: Block, labelled: bool) -> str:
 
 
 def task_messages(history: History, window: int | None) -> list[dict[str, str]]:
-    """The first prompt, then the latest one or the last `window` messages."""
+    """Return the messages that show a judge the task, as plain text.
+
+    They are the first prompt and the last `window` messages. If `window` is None, they are the
+    first prompt and the latest one.
+    """
     first = history.first("user")
     later = _after(first, history)
     if window is None:
@@ -79,6 +89,9 @@ def _after(first: Message, history: History) -> list[Message]:
 def question(
     prompt: str, messages: list[dict[str, str]], max_tokens: int, schema: dict[str, Any]
 ) -> Request:
+    """Build a judge's request, with `prompt` as its system prompt, for a reply that fits
+    `schema`.
+    """
     output = {"format": {"type": "json_schema", "schema": _without_bounds(schema)}}
     return Request.of(
         model="", system=prompt, max_tokens=max_tokens, messages=messages, output_config=output
@@ -86,6 +99,7 @@ def question(
 
 
 def _without_bounds(schema: Any) -> Any:
+    """Return `schema` without the limits on numbers and lengths, which Anthropic refuses."""
     if isinstance(schema, list):
         return [_without_bounds(each) for each in schema]
     if not isinstance(schema, dict):

@@ -17,7 +17,7 @@ _decode = json.JSONDecoder(parse_constant=_refuse_constant).raw_decode
 
 
 def last_object(text: str) -> dict[str, Any] | None:
-    """The last whole JSON object that is not inside another."""
+    """Return the last complete top-level JSON object in `text`, or None if there is none."""
     found, at, false_starts = None, 0, 0
     while start := _OBJECT_START.search(text, at):
         try:
@@ -32,7 +32,7 @@ def last_object(text: str) -> dict[str, Any] | None:
 
 
 def object_schema(**properties: dict[str, Any]) -> dict[str, Any]:
-    """The schema of an object with exactly these members, to be written in this order."""
+    """Return the JSON schema of an object with exactly these members, in this order."""
     return {
         "type": "object",
         "properties": properties,
@@ -42,7 +42,7 @@ def object_schema(**properties: dict[str, Any]) -> dict[str, Any]:
 
 
 def follow(pointer: str, value: object) -> object:
-    """What a JSON Pointer reaches, or None."""
+    """Return the part of `value` that a JSON Pointer refers to, or None if there is none."""
     for token in pointer.split("/")[1:]:
         if isinstance(value, list):
             value = {str(index): each for index, each in enumerate(value)}

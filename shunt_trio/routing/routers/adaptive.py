@@ -104,7 +104,8 @@ class AdaptiveRouter(PinnedRouter):
 
     def settling(self, turn: Turn) -> None:
         """Remember whether the session is in plan mode, which a tool may just have changed."""
-        if (is_planning := self._is_planning(turn)) is not None:
+        is_planning = self._is_planning(turn)
+        if is_planning is not None:
             self._state.plan_mode.put(whole_session(turn.hints.session), is_planning)
 
     def _prompt_asks(self, turn: Turn, pin: Pin | None, *, is_prompt: bool) -> bool:
@@ -128,7 +129,10 @@ class AdaptiveRouter(PinnedRouter):
         return Detail.HIGH_EFFORT if turn.request.effort in _HIGH_EFFORTS else None
 
     def _is_planning(self, turn: Turn) -> bool | None:
-        """Hooks tell the mode at each prompt, and tools change it between. None without hooks."""
+        """Return whether the session is in plan mode, or None without hooks or for a sub-agent.
+
+        Hooks report the mode at each prompt, and tool calls can change it between prompts.
+        """
         is_planning = self._state.plan_mode.get(whole_session(turn.hints.session))
         if is_planning is None or turn.hints.delegated:
             return None
@@ -140,7 +144,10 @@ class AdaptiveRouter(PinnedRouter):
         return is_planning
 
     def _is_cheap(self, turn: Turn) -> bool:
-        """Whether this turn's input costs little more on the capable tier. Unpriced, it does."""
+        """Return whether this turn's input costs at most `cheap_move_dollars` more if it moves up.
+
+        A move counts as cheap if either tier has no price.
+        """
         conversation = self._state.conversation(turn)
         cache, tokens = conversation.cache, turn.size
         if cache.size:  # a reported size is better than a guess
@@ -174,6 +181,7 @@ class AdaptiveRouter(PinnedRouter):
         return not is_held or cache.is_cold(turn.prompt)
 
     def _can_bookmark(self, turn: Turn) -> bool:
+        """Return whether bookmarks are on, work in this conversation, and fit in this request."""
         is_trusted = self._has_bookmarks and self._state.conversation(turn).bookmarks_work
         return is_trusted and not is_full(turn.request)
 

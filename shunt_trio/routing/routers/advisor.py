@@ -32,6 +32,10 @@ class _Review(Struct):
 
 
 class AdvisorRouter:
+    """Holds back the executor's answers, and has an advisor review those that would end the
+    work.
+    """
+
     def __init__(self, table: Advisor, context: Context) -> None:
         self.default = Decision(table.executor_target, Source.CLASSIFIER_DEFAULT)
         self._table = table
@@ -41,13 +45,15 @@ class AdvisorRouter:
         self._redos = context.own.redos
 
     def plan(self, turn: Turn) -> Plan:
+        """Return a plan that gets the executor's answer, and has it reviewed if that is due."""
         executor = self._table.executor_target
         return Plan(executor, self._judge.reaches, lambda models: self._settle(turn, models))
 
     async def _settle(self, turn: Turn, models: Models) -> Decision:
         executor = self._table.executor_target
         reviews = self._reviews.touch(turn.session_key, Reviews)
-        if redo := self._redos.get(turn.conversation_key):
+        redo = self._redos.get(turn.conversation_key)
+        if redo:
             if redo.history == _history(turn):  # the client is trying again
                 return self._redo(turn, redo)
             self._redos.drop(turn.conversation_key)
@@ -61,9 +67,12 @@ class AdvisorRouter:
         held = await self._judge.hold(models, executor)
         if held is None:
             return self._failure("the executor's answer was cut short or passed a `gated_*` bound")
-        if (answer := held.message) is None:
+        answer = held.message
+        if answer is None:
             return Decision(executor, Source.GATED_ERROR, answer=held.response)
-        if self._is_exhausted(reviews) or not (self._fires(turn, held) or self._is_stalled(turn)):
+        if self._is_exhausted(reviews) or not (
+            self._needs_review(turn, held) or self._is_stalled(turn)
+        ):
             return Decision(executor, Source.ADVISOR_PASS, answer=held.response)
 
         reviews.taken += 1
@@ -73,7 +82,8 @@ class AdvisorRouter:
                 turn, models, lambda: self._question(turn, answer), _read
             )
         finally:
-            reviews.taken -= review is None
+            if review is None:
+                reviews.taken -= 1
         if review is None:
             reviews.failed += 1
             if not self._table.fail_open:
@@ -82,9 +92,11 @@ class AdvisorRouter:
         if review.plan is None:
             return Decision(executor, Source.ADVISOR_APPROVE, answer=held.response)
         prefix = self._table.redo_feedback_prefix
-        feedback = (packaged_prompt("redo") + "\n\n" if prefix is None else prefix) + review.plan
-        redo = Redo(_history(turn), Note(feedback, discarded=_said(answer)))
-        return self._redo(turn, self._redos.put(turn.conversation_key, redo))
+        if prefix is None:
+            prefix = packaged_prompt("redo") + "\n\n"
+        redo = Redo(_history(turn), Note(prefix + review.plan, discarded=_said(answer)))
+        self._redos.put(turn.conversation_key, redo)
+        return self._redo(turn, redo)
 
     def _failure(self, why: str) -> Decision:
         error = Response.error(ApiError(502, why))
@@ -93,22 +105,31 @@ class AdvisorRouter:
     def _is_exhausted(self, reviews: Reviews) -> bool:
         return reviews.taken >= self._table.max_reviews or reviews.failed >= MAX_FAILED_REVIEWS
 
-    def _fires(self, turn: Turn, held: Held) -> bool:
+    def _needs_review(self, turn: Turn, held: Held) -> bool:
+        """Return whether an answer calls for a review.
+
+        It does if it matches `gate_trigger_pattern`, or without a pattern, if it calls no more
+        tools.
+        """
         blocks = held.message.blocks if held.message else []
-        if pattern := self._table.gate_trigger_pattern:
+        pattern = self._table.gate_trigger_pattern
+        if pattern:
             return bool(re.search(pattern, text_of(blocks)))
         goes_on = held.stop_reason == "tool_use" or any(b.type == "tool_use" for b in blocks)
         results = turn.history.result_counts.total()
         return not goes_on and results >= self._table.gate_min_tool_results
 
     def _is_stalled(self, turn: Turn) -> bool:
-        """True once for each conversation that has grown long."""
+        """Return True the first time that a conversation has reached `gate_stall_turns` answers."""
         answers = sum(message.role == "assistant" for message in turn.history.messages)
         if not 0 < self._table.gate_stall_turns <= answers:
             return False
         conversation = digest(text_of(turn.history.first("user").blocks).encode())
         key = Key(turn.model, turn.hints.session, conversation)
-        return not self._checkpoints.get(key) and self._checkpoints.put(key, True)
+        if self._checkpoints.get(key):
+            return False
+        self._checkpoints.put(key, True)
+        return True
 
     def _question(self, turn: Turn, answer: Message) -> Request:
         table, fields = self._table, turn.request.fields
@@ -129,6 +150,7 @@ class AdvisorRouter:
         )
 
     def _redo(self, turn: Turn, redo: Redo) -> Decision:
+        """Return the decision that sends the executor back to work with the advisor's feedback."""
         return Decision(
             self._table.executor_target,
             Source.ADVISOR_REDO,
@@ -143,6 +165,7 @@ def _history(turn: Turn) -> tuple[int, int]:
 
 
 def _said(answer: Message, thinking_label: str = "") -> str:
+    """Return an answer's text, or if it has none, its thinking after `thinking_label`."""
     text = text_of(answer.blocks)
     if text.strip():
         return text
@@ -151,6 +174,7 @@ def _said(answer: Message, thinking_label: str = "") -> str:
 
 
 def _read(reply: str) -> _Review | None:
+    """Parse the advisor's reply, which must start with APPROVE or REDO. Return None otherwise."""
     verdict = _VERDICT.match(reply)
     if verdict is None:
         return None

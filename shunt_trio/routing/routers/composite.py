@@ -15,6 +15,10 @@ from shunt_trio.routing.state import Context
 
 
 class CompositeRouter:
+    """Picks the tier from the tool signals if they are strong, and otherwise by a judge's
+    verdict.
+    """
+
     def __init__(self, table: Composite, context: Context) -> None:
         self.default = Decision(table.tiers.efficient, Source.CLASSIFIER_DEFAULT)
         self._table = table
@@ -29,6 +33,9 @@ class CompositeRouter:
         self._turns_left = context.own.capable_turns_left
 
     def plan(self, turn: Turn) -> Plan:
+        """Return a plan that asks the judge if a verdict is due, and lets the signals overrule
+        it.
+        """
         tiers, stage = self._table.tiers, self._table.stage
 
         async def settle(models: Models) -> Decision:
@@ -46,11 +53,12 @@ class CompositeRouter:
         return Plan(retained.of(tiers), self._judge.reaches, settle)
 
     async def _consult(self, turn: Turn, models: Models) -> tuple[Tier, Source]:
+        """Return the tier by the judge's verdict, kept or new, and the reason for it."""
         tier = self._verdicts.get(turn)
         source = Source.CLASSIFIER_RETAINED if tier else Source.FALL_OPEN
         is_new = tier is None and self._table.classifier.classify_trigger == "new_session"
         if is_new or self._verdicts.is_due(turn):
-            verdict = await self._question.put(self._judge, turn, models)
+            verdict = await self._question.ask(self._judge, turn, models)
             tier = verdict or self._verdicts.get(turn)
             source = Source.JUDGE if verdict else Source.CLASSIFIER_FAIL_OPEN
         if tier:
@@ -58,8 +66,10 @@ class CompositeRouter:
         return tier or Tier.EFFICIENT, source
 
     def _by_signals(self, turn: Turn, signals: Signals | None) -> tuple[Tier, Source] | None:
+        """Return the tier and reason that the signals or a hold demand, or None if neither does."""
         stage = self._table.stage
-        if left := self._turns_left.get(turn.key):
+        left = self._turns_left.get(turn.key)
+        if left:
             self._turns_left.put(turn.key, left - 1)
             return Tier.CAPABLE, Source.CAPABLE_HOLD
         new = estimate(signals, stage.confidence_threshold, compacted=turn.hints.compacted)

@@ -13,6 +13,8 @@ from shunt_trio.wire.headers import Headers, find
 
 
 class ConditionalRouter:
+    """Picks the target of the first rule, by priority, whose conditions all hold."""
+
     def __init__(self, table: Conditional, context: Context) -> None:
         self._table = table
         self._model = context.model
@@ -20,9 +22,11 @@ class ConditionalRouter:
 
     @property
     def default(self) -> Decision:
+        """The decision that a request without headers would get at this moment."""
         return self._decide(time.time(), [])
 
     def plan(self, turn: Turn) -> Plan:
+        """Plan the turn for the target that the rules give for its time and headers."""
         return Plan.fixed(self._decide(turn.unix_time, turn.headers))
 
     def _decide(self, unix_time: float, headers: Headers) -> Decision:
@@ -33,7 +37,9 @@ class ConditionalRouter:
         return Decision(self._table.default_target, Source.CONDITIONAL_DEFAULT)
 
     def _outcomes(self, when: When, now: time.struct_time, headers: Headers) -> Iterator[bool]:
-        if window := when.time_between:
+        """Yield, for each condition that a rule sets, whether it holds."""
+        window = when.time_between
+        if window:
             # Times of the form HH:MM sort as text does.
             start, at, end = window.start, time.strftime("%H:%M", now), window.end
             yield start <= at < end if start < end else at >= start or at < end
@@ -46,7 +52,7 @@ class ConditionalRouter:
 
 
 def _matches(wanted: HeaderMatch, headers: Headers) -> bool:
-    """As bytes, since `bytes.lower` changes ASCII letters only."""
+    """Return whether a header matches `wanted`, ignoring the case of ASCII letters only."""
     value, text = find(headers, wanted.name.encode().lower()).lower(), wanted.value.encode().lower()
     if wanted.mode == "contains":
         return text in value

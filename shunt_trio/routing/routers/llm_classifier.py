@@ -26,6 +26,8 @@ from shunt_trio.wire.request import Request
 
 
 class Classifier(ABC):
+    """The base of the modes in which a judge picks the target before the turn runs."""
+
     def __init__(self, table: Classifying, context: Context, fail_open: ModelId) -> None:
         self.default = Decision(fail_open, Source.CLASSIFIER_DEFAULT)
         self._judge = Judge(table, context.own.judge_calls)
@@ -36,9 +38,11 @@ class Classifier(ABC):
         )
 
     @abstractmethod
-    async def classify(self, turn: Turn, models: Models) -> ModelId | None: ...
+    async def classify(self, turn: Turn, models: Models) -> ModelId | None:
+        """Ask the judge which target should serve the turn. Return None if it gives no verdict."""
 
     def plan(self, turn: Turn) -> Plan:
+        """Return a plan that reuses the last verdict, or asks the judge if a new one is due."""
         retained = self._verdicts.get(turn)
 
         async def settle(models: Models) -> Decision:
@@ -47,7 +51,8 @@ class Classifier(ABC):
                 turn.facts.append(Judged(Outcome.RETAINED, has_failed_before=has_failed))
                 self._verdicts.keep(turn, retained)
                 return Decision(retained.target, Source.CLASSIFIER_RETAINED)
-            if target := await self.classify(turn, models):
+            target = await self.classify(turn, models)
+            if target:
                 decision = Decision(target, Source.JUDGE)
             else:
                 decision = Decision(self.default.target, Source.CLASSIFIER_FAIL_OPEN)
@@ -58,6 +63,8 @@ class Classifier(ABC):
 
 
 class CapabilityClassifier(Classifier):
+    """Picks the weak or the strong target, by the judge's estimate of the weak one's chances."""
+
     def __init__(self, table: Capability, context: Context) -> None:
         super().__init__(table, context, table.strong_target)
         self._tiers = table.tiers
@@ -70,11 +77,14 @@ class CapabilityClassifier(Classifier):
         )
 
     async def classify(self, turn: Turn, models: Models) -> ModelId | None:
-        tier = await self._question.put(self._judge, turn, models)
+        """Return the target of the tier that the judge picks, or None if it gives no verdict."""
+        tier = await self._question.ask(self._judge, turn, models)
         return tier and tier.of(self._tiers)
 
 
 class CustomClassifier(Classifier):
+    """Picks a group of targets by asking the judge with the user's own prompt and schema."""
+
     def __init__(self, table: Custom, context: Context) -> None:
         super().__init__(table, context, table.groups[table.default_target][0])
         self._table = table
@@ -82,6 +92,7 @@ class CustomClassifier(Classifier):
         self._is_valid = compile_schema(table.response_schema)
 
     async def classify(self, turn: Turn, models: Models) -> ModelId | None:
+        """Return the first target of the group that the judge names, or None if it names none."""
         table = self._table
 
         def question() -> Request:
@@ -107,7 +118,11 @@ _SCHEMA = object_schema(reason={"type": "string"}, escalate={"type": "boolean"})
 
 
 class EscalationRouter:
-    """The session is *latched*, and stays up, once its streak has `confirmations` verdicts."""
+    """Lets the weak model answer, and moves to the strong one when a judge finds the work stuck.
+
+    After `confirmations` such verdicts in a row the session is *latched*, and stays on the strong
+    model.
+    """
 
     def __init__(self, table: Escalation, context: Context) -> None:
         self.default = Decision(table.weak_target, Source.CLASSIFIER_DEFAULT)
@@ -117,6 +132,9 @@ class EscalationRouter:
         self._state = context.state
 
     def plan(self, turn: Turn) -> Plan:
+        """Return a plan that gets the weak model's answer and has it judged, unless it is
+        latched.
+        """
         streak = self._streaks.get(turn.session_key)
         if streak is None or turn.now - streak.last_turn > IDLE_SECONDS:
             streak = Streak(turn.now)
@@ -143,7 +161,8 @@ class EscalationRouter:
         held = await self._hold_weak(turn, models)
         if held is None:
             return Decision(strong, Source.ESCALATION_FALLBACK)
-        if (answer := held.message) is None:
+        answer = held.message
+        if answer is None:
             return Decision(weak, Source.GATED_ERROR, answer=held.response, has_failed=True)
         escalate = await self._judge.ask(turn, models, lambda: self._question(turn, answer), _read)
         if escalate is None:
@@ -155,7 +174,9 @@ class EscalationRouter:
         return Decision(weak, Source.ESCALATION_WEAK, answer=held.response)
 
     async def _hold_weak(self, turn: Turn, models: Models) -> Held | None:
-        """None if the answer was cut, or if the prompt is too long for one."""
+        """Return the weak model's answer, or None if it broke off or the prompt is too long
+        for it.
+        """
         weak = self._table.weak_target
         if self._state.too_small_for(turn) == weak:
             return None
@@ -166,6 +187,7 @@ class EscalationRouter:
         return held
 
     def _question(self, turn: Turn, answer: Message) -> Request:
+        """Build the judge's request from the task, the latest messages and the new `answer`."""
         table, rules = self._table, self._table.escalation
         task = turn.history.first("user")
         spoken = [m for m in (*turn.history.messages, answer) if m.role in ("user", "assistant")]

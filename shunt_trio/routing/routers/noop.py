@@ -12,14 +12,20 @@ from shunt_trio.wire.response import Response
 
 
 class NoopRouter:
+    """Answers every turn with an empty message, without calling any upstream."""
+
     def __init__(self, table: Noop, context: Context) -> None:
         self.default = Decision(context.model, Source.NOOP)
 
     def plan(self, turn: Turn) -> Plan:
+        """Return a plan that already holds the empty answer."""
         return Plan.fixed(Decision(turn.model, Source.NOOP, answer=empty_answer(turn)))
 
 
 def empty_answer(turn: Turn) -> Response:
+    """Build a successful response with no content: a stream, a message or a count of zero
+    tokens.
+    """
     if turn.is_probe:
         return Response.json({"input_tokens": 0})
     ending = {"stop_reason": "end_turn", "stop_sequence": None}

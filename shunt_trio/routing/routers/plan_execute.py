@@ -16,6 +16,8 @@ from shunt_trio.wire.message import string
 
 
 class PlanExecuteRouter:
+    """Uses the capable model until the first edit, and the efficient model from then on."""
+
     def __init__(self, table: PlanExecute, context: Context) -> None:
         self.default = Decision(table.capable_target, Source.PLANNING)
         self._table = table
@@ -28,6 +30,9 @@ class PlanExecuteRouter:
         self._executor_binds = context.config.binds_thinking(table.efficient_target)
 
     def plan(self, turn: Turn) -> Plan:
+        """Plan the turn as planning, as the handoff or as execution, with the note that it
+        needs.
+        """
         table, was_answered = self._table, self._handoffs.get(turn.key)
         if was_answered is None and not self._has_edited(turn):
             note = Note(self._planning_prompt, is_for_system=True)
@@ -51,11 +56,14 @@ class PlanExecuteRouter:
         return bool(notes) and notes[-1].note.is_for_system
 
     def _handoff(self, turn: Turn, texts: list[str]) -> Decision:
+        """Return the decision for the executor's first turn, whose note includes `texts`."""
         table = self._table
         # An executor that binds its thinking needs the history unchanged, so it gets a copy.
         if table.planner_reasoning_as_text and self._executor_binds:
             blocks = (block for message in turn.history.messages for block in message.blocks)
-            if thinking := "\n\n".join(filter(None, (string(b.thinking) for b in blocks))):
+            thoughts = (string(block.thinking) for block in blocks)
+            thinking = "\n\n".join(filter(None, thoughts))
+            if thinking:
                 texts = [f"<planner_reasoning>\n{thinking}\n</planner_reasoning>", *texts]
         if table.handoff_prompt:
             texts = [*texts, table.handoff_prompt]

@@ -13,6 +13,8 @@ from shunt_trio.wire.message import History, text_of
 
 
 class PrefillRouter:
+    """Sends each prompt to the target that a local model rates as most likely to succeed."""
+
     def __init__(self, table: Prefill, context: Context) -> None:
         self.default = Decision(table.targets[0], Source.PREFILL_DEFAULT)
         self._targets = table.targets
@@ -22,6 +24,9 @@ class PrefillRouter:
         )
 
     def plan(self, turn: Turn) -> Plan:
+        """Return a plan that keeps the last choice, or runs the local model if the prompt is
+        new.
+        """
         retained = self._choices.get(turn)
 
         async def settle(models: Models) -> Decision:
@@ -49,6 +54,9 @@ class PrefillRouter:
 
 
 def _latest_prompt(history: History) -> str:
-    """Less the client's reminders, which come first and can fill `max_length` by themselves."""
+    """Return the text of the user's latest prompt, without the client's reminders.
+
+    Reminders come first, and could fill `max_length` by themselves.
+    """
     said = ([b for b in m.blocks if not b.is_reminder] for m in history.latest("user"))
     return next((text for text in map(text_of, said) if text.strip()), "")

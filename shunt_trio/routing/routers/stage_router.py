@@ -12,6 +12,8 @@ from shunt_trio.routing.state.pins import Pin
 
 
 class StageRouter(PinnedRouter):
+    """Chooses a tier from the tool signals, moving up readily and down only on strong evidence."""
+
     def __init__(self, table: Stage | Auto, context: Context) -> None:
         self._rules = table.stage if isinstance(table, Auto) else table
         super().__init__(self._rules, context)
@@ -19,7 +21,12 @@ class StageRouter(PinnedRouter):
             self.default_tier = Tier.CAPABLE
 
     def choose(self, turn: Turn, signals: Signals | None, pin: Pin | None) -> Choice:
-        """The hysteresis table: the first row that applies."""
+        """Return the turn's tier, by the first of the rules below that applies.
+
+        Evidence moves a conversation up at once, and holds it there for `capable_hold_turns`.
+        Moving down also takes `min_dwell_turns` on the tier, and a confidence of
+        `deescalate_threshold`.
+        """
         rules = self._rules
         compacted = turn.hints.compacted or bool(pin and pin.compacted)
         new = estimate(signals, rules.confidence_threshold, self.default_tier, compacted=compacted)

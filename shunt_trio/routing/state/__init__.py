@@ -1,4 +1,4 @@
-"""All that routing remembers of sessions. No router keeps a table of its own.
+"""Holds all that routing remembers about sessions. No router keeps a table of its own.
 
 A *conversation* is one agent's history under one model id: a session has its main one, and one for
 each sub-agent. A `SessionTable` is bounded. Times are those of `clock.now`.
@@ -65,6 +65,8 @@ HAND_PIN_IDLE_SECONDS = 86_400
 
 
 class Conversation(Struct):
+    """What is remembered about one agent's history: its prompt cache and its last target."""
+
     cache: PromptCache = field(default_factory=PromptCache)
     last_target: ModelId | None = None
     size: int = 0  # `Turn.size` of its last answered turn
@@ -72,6 +74,7 @@ class Conversation(Struct):
 
     @property
     def bookmarks_work(self) -> bool:
+        """Whether bookmarks can be relied on here, which ends after two misses in a row."""
         return self.misses <= TOLERATED_MISSES
 
 
@@ -83,18 +86,19 @@ class HandPin(Struct):
     until: float | None = None
 
     def is_live(self, now: float) -> bool:
+        """Return whether the pin still holds: its time is not up, and it was used within a day."""
         return now - self.last_turn <= HAND_PIN_IDLE_SECONDS and now < (self.until or math.inf)
 
 
 class Overflow(Struct, frozen=True):
-    """`target` has refused a request of this `Turn.size` as too long."""
+    """Records that `target` has refused a request of this `Turn.size` as too long."""
 
     target: ModelId
     size: int
 
 
 class Failures(Struct, frozen=True):
-    """Errors in a row from `target`, of the kind that may pass."""
+    """Counts the temporary errors in a row that `target` has given one conversation."""
 
     target: ModelId
     count: int
@@ -102,12 +106,14 @@ class Failures(Struct, frozen=True):
 
 
 class RefusedMedia(Struct, frozen=True):
+    """Records that `target` has refused a conversation's images or documents."""
+
     target: ModelId
     types: frozenset[str]  # of blocks
 
 
 class KeptNotes(Struct):
-    """Of one conversation."""
+    """The notes that have been placed in one conversation, and whether any may have been lost."""
 
     placed: list[PlacedNote] = []
     is_incomplete: bool = False
@@ -115,7 +121,7 @@ class KeptNotes(Struct):
 
 
 class JudgeCalls(Struct):
-    """What a conversation has used of `max_judge_calls`."""
+    """Counts a conversation's calls to a judge, toward `max_judge_calls`."""
 
     router: Bounded  # an edit to it starts the count again
     last_turn: float
@@ -124,13 +130,15 @@ class JudgeCalls(Struct):
 
 
 class Streak(Struct):
-    """Verdicts in a row that the work is stuck."""
+    """Counts a judge's verdicts in a row that a session's work is stuck."""
 
     last_turn: float
     length: int = 0
 
 
 class Reviews(Struct):
+    """Counts the advisor's reviews in a session: those that were made, and those that failed."""
+
     taken: int = 0
     failed: int = 0
 
@@ -143,13 +151,17 @@ class Redo(Struct, frozen=True):
 
 
 class Draws:
-    """Of a `random` router. The next is made ahead, so that `plan` can read it without a write."""
+    """The random numbers of one `random` router.
+
+    The next one is drawn ahead, so that `plan` can read it without changing anything.
+    """
 
     def __init__(self, seed: int | None) -> None:
         self._generator = random.Random(seed)
         self.advance()
 
     def advance(self) -> None:
+        """Draw the next random 64-bit number into `upcoming`."""
         self.upcoming = self._generator.getrandbits(64)
 
 
@@ -171,6 +183,8 @@ class RouterState:
 
 
 class State:
+    """All of routing's tables. The module's docstring says how long each one lasts."""
+
     def __init__(self) -> None:
         self.pins = Pins()
         self.pin_judge_calls: SessionTable[JudgeCalls] = SessionTable()
@@ -189,7 +203,10 @@ class State:
         self.routers: defaultdict[ModelId, RouterState] = defaultdict(RouterState)
 
     def reloaded(self, old: Config, new: Config) -> Self:
-        """The state for `new`. This one is not changed, since the reload may yet be refused."""
+        """Return the state for the `new` config, which shares the tables that a reload keeps.
+
+        This state is left unchanged, since the reload may yet be refused.
+        """
         state = type(self)()
         state.pins, state.pin_judge_calls = self.pins, self.pin_judge_calls
         state.conversations, state.notes = self.conversations, self.notes
@@ -200,7 +217,10 @@ class State:
         return state
 
     def forget_edited(self, config: Config) -> None:
-        """Call once `config` is in force, or undoing an edit would bring old pins back."""
+        """Drop the pins and counts of judge calls whose router has been changed in `config`.
+
+        Call this once `config` is in force. Otherwise undoing an edit would bring old pins back.
+        """
         tables = {model.id: model.router for model in config.models.values()}
 
         def is_current(key: Key, value: Pin | JudgeCalls) -> bool:
@@ -210,7 +230,9 @@ class State:
         self.pin_judge_calls.keep_only(is_current)
 
     def conversation(self, turn: Turn) -> Conversation:
-        """To read. One that is not known yet is blank, and is not stored."""
+        """Return the turn's conversation, for reading. An unknown one is blank, and is not
+        stored.
+        """
         return self.conversations.get(turn.conversation_key) or Conversation()
 
     def hand_pin(self, session: bytes, now: float) -> HandPin | None:
@@ -254,7 +276,9 @@ class State:
             self.failures.drop(key)
 
     def too_small_for(self, turn: Turn) -> ModelId | None:
-        """The target that has refused a request of this conversation no larger than this one."""
+        """Return the target, if any, that refused this conversation as too long at this size or
+        less.
+        """
         overflow = self.overflows.get(turn.conversation_key)
         return overflow.target if overflow and turn.size >= overflow.size else None
 
@@ -270,12 +294,13 @@ def wallet_keys(wallet: Wallet) -> list[Key]:
 
 
 def _odds(config: Config, model: ModelId) -> object:
+    """Return the settings of a `random` router that its draws depend on, or None for another."""
     table = config.models[model].router if model in config.models else None
     return (table.targets, table.shares, table.seed) if isinstance(table, Random) else None
 
 
 class Context(Struct, frozen=True):
-    """What a router is built with, beside its table."""
+    """What a router is built with besides its config table: its id, the config and the state."""
 
     model: ModelId
     config: Config
@@ -284,4 +309,5 @@ class Context(Struct, frozen=True):
 
     @property
     def own(self) -> RouterState:
+        """The tables that belong to this router alone, and that a reload forgets."""
         return self.state.routers[self.model]

@@ -1,4 +1,4 @@
-"""The tier that each conversation is on, under `stage_router`, `auto` and `adaptive`.
+"""Keeps the tier that each conversation is on, under `stage_router`, `auto` and `adaptive`.
 
 Turns of one conversation can overlap, and one that waits for a judge writes its pin late. So each
 takes a sequence number when it is decided, and the highest number wins.
@@ -17,6 +17,10 @@ from shunt_trio.routing.state.table import CAPACITY, SessionTable
 
 
 class Pin(Struct):
+    """The tier that a router has put a conversation on, with what it needs to decide the next
+    turn.
+    """
+
     tier: Tier
     dwell: int  # turns served on this tier
     capable_turns_left: int  # of `capable_hold_turns`
@@ -36,17 +40,20 @@ class Pin(Struct):
 
 
 class Pins(SessionTable[Pin]):
+    """The table of every conversation's pin. When it is full, expired pins are dropped first."""
+
     def __init__(self) -> None:
         super().__init__()
         self.next_sequence = itertools.count().__next__
         self._none_expires_before = math.inf  # spares a full store a sweep at each insert
 
     def live(self, key: Key | None, router: Routing, now: float) -> Pin | None:
+        """Return the conversation's pin, or None if it has expired or its router was edited."""
         pin = self.get(key)
         return pin if pin and now <= pin.expires and pin.router == router else None
 
     def write(self, key: Key | None, pin: Pin) -> Pin | None:
-        """Store `pin`, and give the live pin that it replaced.
+        """Store `pin`, and return the live pin that it replaced, if any.
 
         If a turn that was decided later has written already, `pin` is dropped. Either way, a
         compaction that one of the two has seen is remembered.

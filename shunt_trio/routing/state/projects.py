@@ -29,7 +29,7 @@ def lineage(folder: str) -> list[bytes]:
 
 
 class ProjectPins:
-    """All such pins. Of those that cover a folder, the nearest one counts."""
+    """The pins that the user has set for folders. The nearest one above a folder applies to it."""
 
     def __init__(self) -> None:
         self._pins: Mapping[bytes, ProjectPin] = {}

@@ -1,4 +1,4 @@
-"""The tables that outlive a restart, as rows for the ledger's store.
+"""Converts the tables that outlive a restart to and from rows of the ledger's store.
 
 A row holds digests, counts and times, and no text of a conversation. Where a value refers to the
 config, as a pin does to its router's table and a note to its text, the row has a checksum, and it
@@ -28,6 +28,8 @@ from shunt_trio.wire.rawjson import encode, view
 
 
 class Saved(NamedTuple):
+    """One entry of one of routing's tables, in the form in which it is stored."""
+
     table: str
     key: Key
     value: bytes | None  # JSON; None takes the row out
@@ -70,20 +72,15 @@ _TIMES: dict[type, tuple[str, ...]] = {
 
 
 def dump(state: State, keys: Iterable[Key]) -> Iterator[Saved]:
+    """Yield the rows to save for each of `keys`, from every table that outlives a restart."""
     ahead = clock.ahead()
     for key in keys:
         for table in _SHAPES:
-            value = _moved(getattr(state, table).get(key), -ahead)
+            value = _shifted(getattr(state, table).get(key), -ahead)
             if isinstance(value, Pin):
-                is_kept, checksum = isinstance(value.router, Adaptive), _sum(value.router)
-                value = replace(value, router=checksum, owed_note=None) if is_kept else None
+                value = _saved_pin(value)
             elif isinstance(value, KeptNotes):
-                placed = [
-                    _SavedNote(
-                        p.length, p.fingerprint, _sum(p.note.text), p.note.is_for_system, p.answer
-                    )
-                    for p in value.placed
-                ]
+                placed = [_saved_note(each) for each in value.placed]
                 value = _SavedNotes(placed, value.is_incomplete)
             if value is not None:
                 yield Saved(table, key, encode(value))
@@ -91,15 +88,32 @@ def dump(state: State, keys: Iterable[Key]) -> Iterator[Saved]:
                 yield Saved(table, key, None)
 
 
+def _saved_pin(pin: Pin) -> Pin | None:
+    """Return the pin as it is stored, or None unless it is `adaptive`'s."""
+    if not isinstance(pin.router, Adaptive):
+        return None
+    return replace(pin, router=_checksum(pin.router), owed_note=None)
+
+
+def _saved_note(placed: PlacedNote) -> _SavedNote:
+    """Return the note as it is stored, with a checksum in place of its text."""
+    note = placed.note
+    text = _checksum(note.text)
+    return _SavedNote(placed.length, placed.fingerprint, text, note.is_for_system, placed.answer)
+
+
 def restore(state: State, config: Config, note_texts: Iterable[str], rows: list[Saved]) -> None:
-    """What `state` has learnt meanwhile is newer, and stays."""
-    texts = {_sum(text): text for text in note_texts}
+    """Load saved `rows` into `state`, skipping those that no longer match the config.
+
+    An entry that `state` already has is newer than the saved one, and is kept.
+    """
+    texts = {_checksum(text): text for text in note_texts}
     for table, key, data, clock_was_ahead in rows:
         shift = clock.ahead() - clock_was_ahead
-        value = _moved(view(data or b"", _SHAPES[table]), shift) if table in _SHAPES else None
+        value = _shifted(view(data or b"", _SHAPES[table]), shift) if table in _SHAPES else None
         if isinstance(value, Pin):
             router = config.models[key.model].router if key.model in config.models else None
-            is_same = value.router == _sum(router)
+            is_same = value.router == _checksum(router)
             if is_same and not state.pins.get(key):
                 state.pins.write(key, replace(value, router=router, sequence=-1))
         elif value is not None and getattr(state, table).get(key) is None:
@@ -107,22 +121,23 @@ def restore(state: State, config: Config, note_texts: Iterable[str], rows: list[
             getattr(state, table).put(key, _notes(value, texts) if is_notes else value)
 
 
-def _moved(value: Any, seconds: float) -> Any:
-    """With each time in it later by `seconds`."""
+def _shifted(value: Any, seconds: float) -> Any:
+    """Return a copy of `value` with every time in it later by `seconds`."""
     if not seconds or isinstance(value, Table):
         return value
     if isinstance(value, list):
-        return [_moved(each, seconds) for each in value]
+        return [_shifted(each, seconds) for each in value]
     if isinstance(value, dict):
-        return {key: _moved(each, seconds) for key, each in value.items()}
+        return {key: _shifted(each, seconds) for key, each in value.items()}
     if not isinstance(value, Struct):
         return value
-    fields = _moved(asdict(value), seconds)
+    fields = _shifted(asdict(value), seconds)
     times = {name: fields[name] and fields[name] + seconds for name in _TIMES.get(type(value), ())}
     return replace(value, **fields | times)
 
 
 def _notes(saved: _SavedNotes, texts: Mapping[int, str]) -> KeptNotes:
+    """Rebuild saved notes from their checksums. A note whose text is not in `texts` is lost."""
     placed = [
         PlacedNote(
             each.length, each.fingerprint, Note(texts[each.text], each.is_for_system), each.answer
@@ -133,9 +148,13 @@ def _notes(saved: _SavedNotes, texts: Mapping[int, str]) -> KeptNotes:
     return KeptNotes(placed, saved.is_incomplete or len(placed) < len(saved.placed))
 
 
-def _sum(value: object) -> int:
-    """Of a table, only what differs from its defaults counts: a later version may add keys."""
+def _checksum(value: object) -> int:
+    """Return a checksum of a note's text or a router's table.
+
+    Only the keys of a table that differ from their defaults count, as a later version may add keys.
+    """
     if isinstance(value, Table):
         keys = keys_of(type(value)).items()
-        value = {key: v for key, field in keys if (v := getattr(value, key)) != field.default}
+        changed = [key for key, field in keys if getattr(value, key) != field.default]
+        value = {key: getattr(value, key) for key in changed}
     return zlib.crc32(encode(value))

@@ -17,7 +17,10 @@ CAPACITY = 4096  # for parents, and again for children
 
 
 class SessionTable(Generic[V]):
-    """Forgets what was written least recently. Under the key None, it keeps nothing."""
+    """A bounded mapping from `Key` to a value, which drops the least recently written entry.
+
+    The key None stands for a request without a session. Nothing is stored or found under it.
+    """
 
     def __init__(self) -> None:
         self._parents: OrderedDict[Key, V] = OrderedDict()
@@ -27,19 +30,28 @@ class SessionTable(Generic[V]):
         return len(self._parents) + len(self._children)
 
     def latest(self, count: int) -> list[tuple[Key, V]]:
-        """At most `count` main conversations and as many sub-agents, each oldest first."""
-        classes = (self._parents, self._children)
-        return [item for each in classes for item in [*islice(reversed(each.items()), count)][::-1]]
+        """Return the `count` newest entries of main conversations, then those of sub-agents.
+
+        Each of the two groups is listed oldest first.
+        """
+        found: list[tuple[Key, V]] = []
+        for entries in (self._parents, self._children):
+            newest_first = list(islice(reversed(entries.items()), count))
+            found += reversed(newest_first)
+        return found
 
     def values(self) -> list[V]:
+        """Return all the values, those of main conversations first."""
         return [*self._parents.values(), *self._children.values()]
 
     def get(self, key: Key | None) -> V | None:
-        return self._class_of(key).get(key) if key else None
+        """Return the value under `key`, or None. Reading does not make an entry more recent."""
+        return self._entries_for(key).get(key) if key else None
 
     def put(self, key: Key | None, value: V) -> V:
+        """Store `value` as the most recent entry, dropping the oldest if need be, and return it."""
         if key:
-            entries = self._class_of(key)
+            entries = self._entries_for(key)
             entries[key] = value
             self._promote(entries, key)
             if len(entries) > CAPACITY:
@@ -47,20 +59,22 @@ class SessionTable(Generic[V]):
         return value
 
     def touch(self, key: Key | None, make: Callable[[], V]) -> V:
-        """The value, made if there is none, and now the most recent."""
+        """Return the value under `key`, calling `make` if there is none, and make it the newest."""
         value = self.get(key)
         return self.put(key, make() if value is None else value)
 
     def drop(self, key: Key | None) -> None:
+        """Remove the entry under `key`, if there is one."""
         if key:
-            self._class_of(key).pop(key, None)
+            self._entries_for(key).pop(key, None)
 
     def keep_only(self, is_wanted: Callable[[Key, V], bool]) -> None:
+        """Remove every entry for which `is_wanted(key, value)` is false."""
         for entries in (self._parents, self._children):
             for key in [key for key, value in entries.items() if not is_wanted(key, value)]:
                 del entries[key]
 
-    def _class_of(self, key: Key) -> OrderedDict[Key, V]:
+    def _entries_for(self, key: Key) -> OrderedDict[Key, V]:
         return self._children if key.agent else self._parents
 
     def _promote(self, entries: OrderedDict[Key, V], key: Key) -> None:

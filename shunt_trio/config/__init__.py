@@ -1,4 +1,4 @@
-"""From a file to one frozen `Config`, or to an error that says what is wrong and where.
+"""Turns the config file into one frozen `Config`, or an error that says what is wrong and where.
 
 `load` finds the file and runs the steps: `secrets` expands `${...}`, `tables` reads the TOML into
 the structs of `schema` and `routers`, `upstreams` applies presets and reads keys, and `checks`

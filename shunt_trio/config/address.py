@@ -14,6 +14,7 @@ DETACHED_SOCKET = "SHUNT_DETACHED_SOCKET"
 
 @lru_cache(maxsize=64)
 def is_loopback(host: str) -> bool:
+    """Return whether `host` is `localhost` or a loopback IP address. No name is looked up."""
     try:
         return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -21,11 +22,16 @@ def is_loopback(host: str) -> bool:
 
 
 class Address(NamedTuple):
+    """An IP address and a port for the gateway to listen on."""
+
     host: str
     port: int
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Parse `HOST:PORT`, where the host is an IP address or `localhost`, or raise
+        `ValueError`.
+        """
         host, _, port = text.rpartition(":")
         try:
             if host.startswith("[") and host.endswith("]"):
@@ -58,7 +64,7 @@ class Address(NamedTuple):
 
 
 def split_url(text: str) -> SplitResult | None:
-    """None unless it is a plain http or https URL."""
+    """Parse `text` as an http or https URL in plain ASCII, or return None if it is not one."""
     try:
         url = urlsplit(text)
         host = url.hostname or ""

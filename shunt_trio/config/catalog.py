@@ -1,4 +1,4 @@
-"""What each backend model takes and costs: the packaged facts, under the config's own."""
+"""Builds the catalog of what each model accepts and costs, from `catalog.csv` and the config."""
 
 import csv
 import re
@@ -15,6 +15,7 @@ _DATE_SUFFIX = re.compile(r"[-@](?:\d{8}|\d{4}-\d\d-\d\d)\Z")
 
 
 def undated(model: str) -> str:
+    """Return a model's id without a trailing date, such as `-20250929`."""
     return _DATE_SUFFIX.sub("", model)
 
 
@@ -62,7 +63,10 @@ def _costs_no_more(new: CatalogEntry, old: CatalogEntry) -> bool:
 def build_catalog(
     entries: dict[str, CatalogEntry], written: dict[str, dict[str, Any]]
 ) -> dict[str, CatalogEntry]:
-    """Only the keys that were `written` in the file override."""
+    """Return the packaged catalog with the config's `entries` laid over it.
+
+    `written` is the same entries as raw TOML. Only the keys that appear there override anything.
+    """
     catalog = dict(_packaged())
     for model in sorted(entries, key=len):  # an undated id before its dated forms
         base = catalog.get(undated(model), CatalogEntry())

@@ -1,7 +1,7 @@
-"""Rules that span entries.
+"""Checks the rules that span several entries of a config.
 
-A breach of `check` refuses the config. `warnings` are for what is allowed but probably not meant,
-and `notes` for consequences that could surprise.
+`check` refuses a config that breaks one. `warnings` reports what is allowed but probably not meant,
+and `notes` reports consequences that could surprise.
 """
 
 import itertools
@@ -21,6 +21,7 @@ from shunt_trio.config.upstreams import REFUSED_PRESETS, Upstream
 
 
 def check(config: Config) -> None:
+    """Raise `ConfigError` if the config's entries conflict, or refer to something unusable."""
     for where, name in upstream_references(config.file):
         _check_upstream(config, where, name)
     for where, name in _codex_upstreams(config.file):
@@ -39,12 +40,14 @@ def check(config: Config) -> None:
 
 
 def check_exposure(config: Config, address: Address) -> None:
+    """Raise `ConfigError` if other machines could reach `address` and no tokens are set."""
     if not config.tokens and not is_loopback(address.host):
         problem = f"missing; on {address} other machines could spend the gateway's keys"
         raise ConfigError("server.auth", problem)
 
 
 def upstream_references(file: File) -> Iterator[tuple[str, str]]:
+    """Yield the path of each key that names an upstream, with the name that it gives."""
     yield "server.default_provider", file.server.default_provider
     for model in file.models:
         for name in model.upstream_model or ():
@@ -57,13 +60,15 @@ def upstream_references(file: File) -> Iterator[tuple[str, str]]:
 
 
 def _codex_upstreams(file: File) -> Iterator[tuple[str, str]]:
-    if table := file.server.codex_endpoint:
+    table = file.server.codex_endpoint
+    if table:
         yield "server.codex_endpoint.provider", table.provider
         for route in table.routes:
             yield f"{entry('server.codex_endpoint.routes', route.model)}.provider", route.provider
 
 
 def routing_tables(file: File) -> Iterator[tuple[str, Routing]]:
+    """Yield the path and the table of every `[models.router]` and `[models.subagents]`."""
     for model in file.models:
         for key, table in (("router", model.router), ("subagents", model.subagents)):
             if table:
@@ -108,6 +113,7 @@ def _check_targets(config: Config, where: str, table: Routing) -> None:
 
 
 def _judge_remedy(config: Config, judge: str, model: str) -> str:
+    """Return the error for a judge behind a passthrough upstream, with the TOML that mends it."""
     taken = {*config.upstreams, *config.models, *config.routes}
     names = (f"judge-{number}" if number > 1 else "judge" for number in itertools.count(1))
     name = next(name for name in names if name not in taken)
@@ -139,7 +145,7 @@ _STRONGEST_DESCENT = math.tanh(0.5)
 
 
 def warnings(config: Config) -> list[str]:
-    """Logged at each load."""
+    """Return the warnings about settings that are probably not meant. Each load logs them."""
     return list(dict.fromkeys([*_of_upstreams(config), *_of_models(config), *_of_routers(config)]))
 
 
@@ -187,7 +193,7 @@ def _of_routers(config: Config) -> Iterator[str]:
 
 
 def notes(config: Config) -> Iterator[str]:
-    """Consequences of the config that could surprise. `shunt check` prints them."""
+    """Yield the consequences of the config that could surprise. `shunt check` prints them."""
     if config.file.budget != Budget():
         yield from _budgeted_without_a_price(config)
     for where, table in routing_tables(config.file):
@@ -202,8 +208,11 @@ def notes(config: Config) -> Iterator[str]:
                 f"{where}: with these thresholds a session that goes up stays up;"
                 ' type = "adaptive" comes down again'
             )
-        if isinstance(table, routers.Bounded) and (fate := _past_the_budget(table)):
-            yield f"{where}: after {table.max_judge_calls} judge calls (`max_judge_calls`), {fate}"
+        if isinstance(table, routers.Bounded):
+            fate = _past_the_budget(table)
+            if fate:
+                calls = table.max_judge_calls
+                yield f"{where}: after {calls} judge calls (`max_judge_calls`), {fate}"
         if isinstance(table, routers.Conditional) and any(
             rule.when.days or rule.when.time_between for rule in table.rules
         ):
@@ -224,19 +233,22 @@ def successors(config: Config) -> Iterator[str]:
 
 
 def _no_price(config: Config, where: str, backend: Backend) -> Iterator[str]:
+    """Yield a note if the catalog has no price for `backend`."""
     name = backend.priced_as
-    if not ((known := config.catalog_entry(name)) and known.is_priced):
-        is_budgeted = config.file.budget != Budget() and _is_paid(backend.upstream)
-        yield (
-            f"{where}: {name!r} has no price, so its cost is unknown; set"
-            f" input_price and output_price under [catalog.{json.dumps(name)}]"
-            + f". Until then a budget counts it as {BUDGETED_AS}"
-            * is_budgeted
-        )
+    known = config.catalog_entry(name)
+    if known and known.is_priced:
+        return
+    note = (
+        f"{where}: {name!r} has no price, so its cost is unknown; set"
+        f" input_price and output_price under [catalog.{json.dumps(name)}]"
+    )
+    if config.file.budget != Budget() and _is_paid(backend.upstream):
+        note += f". Until then a budget counts it as {BUDGETED_AS}"
+    yield note
 
 
 def _budgeted_without_a_price(config: Config) -> Iterator[str]:
-    """Of what is reached without a router."""
+    """Yield a note for each paid model without a price that is reached without a router."""
     file, codex = config.file, config.server.codex_endpoint
     ids = {model.id: "models" for model in file.models if not model.router}
     ids |= dict.fromkeys(config.routes, "routes")
@@ -269,10 +281,12 @@ def _is_paid(upstream: Upstream) -> bool:
 
 
 def _can_descend(table: Stage) -> bool:
+    """Return whether any signals could bring a session down again, with these thresholds."""
     return max(table.confidence_threshold, table.deescalate_threshold) <= _STRONGEST_DESCENT
 
 
 def _past_the_budget(table: routers.Bounded) -> str | None:
+    """Return a phrase for what happens once `max_judge_calls` is used up, if that matters."""
     match table:
         case routers.Classifying(classify_trigger="new_session"):
             return None

@@ -18,6 +18,8 @@ from shunt_trio.config.schema import AuthMode, KeyHeader, Kind
 
 
 class Preset(NamedTuple):
+    """The defaults that an upstream gets by naming a `provider`: protocol, address and key."""
+
     kind: Kind
     base_url: str
     env: str | None = None
@@ -27,7 +29,7 @@ class Preset(NamedTuple):
 
 
 class Mend(Flag):
-    """What a provider needs done to tool schemas, beyond what every one but Claude gets."""
+    """The rewrites of tool schemas that a provider needs, beyond those that all but Claude get."""
 
     NONE = 0
     REFS = auto()  # no `$ref`
@@ -42,6 +44,8 @@ _EVERY_KIND: tuple[Kind, ...] = ("anthropic", "responses", "openai_chat")
 
 
 class Dialect(Struct, frozen=True):
+    """How one provider differs from others with the same protocol, in what it accepts."""
+
     name: str
     hosts: tuple[str, ...] = ()  # a domain, with its subdomains, or ":port"
     presets: dict[str, Preset] = {}
@@ -345,11 +349,14 @@ PRESETS = {name: preset for row in _ROWS for name, preset in row.presets.items()
 
 
 def is_among(model: str, models: str) -> bool:
+    """Return whether the regular expression `models` is found in a model's id, ignoring case."""
     return re.search(models, model[:MAX_ID], re.IGNORECASE) is not None
 
 
 def suggested(host: str, port: int, preset: str | None) -> Dialect:
-    """By the host, and failing that by the preset."""
+    """Return the dialect for an upstream that names none: by its host, else its preset, else
+    plain.
+    """
     ends = {row.name: tuple(f".{each}" for each in row.hosts) for row in _ROWS}
     by_host = (r for r in _ROWS if f".{host}".endswith(ends[r.name]) or f":{port}" in r.hosts)
     return next(by_host, None) or next((row for row in _ROWS if preset in row.presets), PLAIN)
@@ -357,7 +364,10 @@ def suggested(host: str, port: int, preset: str | None) -> Dialect:
 
 @lru_cache(maxsize=256)
 def spoken_by(name: str, model: str) -> Dialect:
-    """A provider's dialect, with what a model that it has from another maker brings along."""
+    """Return the dialect called `name`, with the extra rules that `model`'s own maker needs.
+
+    For example, a Gemini model needs Gemini's schema rewrites whichever provider serves it.
+    """
     dialect = DIALECTS[name]
     maker = next((row for row in _ROWS if is_among(model, row.models)), dialect)
     return replace(

@@ -1,11 +1,14 @@
-"""What a load refuses, and how it says so."""
+"""Defines the error for a bad config, and helpers that word its key paths and its advice."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class ConfigError(Exception):
-    """Names a key and what it should be. It never quotes a value, which may be a secret."""
+    """Raised for a config that cannot be used. It names the key, and what the key should be.
+
+    It never quotes a value, which may be a secret.
+    """
 
     def __init__(self, where: str, problem: str, line: int | None = None) -> None:
         super().__init__(f"{where}: {problem}" if where else problem)
@@ -15,15 +18,17 @@ class ConfigError(Exception):
 
 
 def child(path: str, key: str) -> str:
+    """Return the dotted path of `key` inside the table at `path`, such as `server.bind`."""
     return f"{path}.{key}" if path and key else path or key
 
 
 def entry(path: str, label: object) -> str:
+    """Return the path of one entry of the array at `path`, such as `models['auto']`."""
     return f"{path}[{label!r}]"
 
 
 def item(path: str, index: int, value: object) -> str:
-    """An array's item goes by its id or name if it has one, else by its place from 1."""
+    """Return the path of an array's item, labelled by its id or name, or else its place from 1."""
     names = (
         (value.get(key) for key in ("id", "name", "model", "prefix"))
         if isinstance(value, dict)
@@ -33,6 +38,9 @@ def item(path: str, index: int, value: object) -> str:
 
 
 def nearest(word: object, known: Iterable[str]) -> str:
+    """Return "; did you mean ...?" with the `known` word closest to `word`, or "" if none is
+    close.
+    """
     close = difflib.get_close_matches(word, list(known), n=1) if isinstance(word, str) else []
     return f"; did you mean `{close[0]}`?" if close else ""
 
@@ -53,9 +61,13 @@ _NOT_BUILT = {
 
 
 def why_not_built(what: str) -> str | None:
+    """Return why a preset or auth mode is left out on purpose and what to use, or else None."""
     return next((why for names, why in _NOT_BUILT.items() if what in names.split()), None)
 
 
 def unsupported(what: str) -> str:
+    """Return the message that the feature `what` is unsupported, with the reason if there is
+    one.
+    """
     why = why_not_built(what)
     return f"`{what}` is unsupported in shunt-trio" + (f". {why}" if why else "")

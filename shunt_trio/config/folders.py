@@ -1,4 +1,4 @@
-"""The user's folders, by the XDG rules."""
+"""Finds the user's folders for config, state and cache, by the XDG rules."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,19 +7,23 @@ from shunt_trio.config.errors import ConfigError
 
 
 def config_home(environ: Mapping[str, str]) -> Path:
+    """Return the folder that holds all programs' configs: `$XDG_CONFIG_HOME` or `~/.config`."""
     return _home(environ, "XDG_CONFIG_HOME", ".config")
 
 
 def state_folder(environ: Mapping[str, str]) -> Path:
+    """Return the folder for the ledger and logins, by default `~/.local/state/shunt`."""
     return _home(environ, "XDG_STATE_HOME", ".local/state") / "shunt"
 
 
 def cache_folder(environ: Mapping[str, str]) -> Path:
+    """Return the folder for files that can be made again, by default `~/.cache/shunt`."""
     return _home(environ, "XDG_CACHE_HOME", ".cache") / "shunt"
 
 
 def _home(environ: Mapping[str, str], variable: str, usual: str) -> Path:
-    if (given := Path(environ.get(variable, ""))).is_absolute():
+    given = Path(environ.get(variable, ""))
+    if given.is_absolute():
         return given
     try:
         return Path(environ.get("HOME") or Path.home()) / usual

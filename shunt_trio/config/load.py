@@ -1,4 +1,4 @@
-"""Finding the file, and reading it into a `Config`."""
+"""Finds the config file, and reads it into a `Config`."""
 
 import os
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ BUILT_IN = Path(__file__).with_name("builtin.toml")
 
 
 class Location(Struct, frozen=True, dict=True):
-    """Where a config comes from."""
+    """The path of a config file, with the environment and options that it is loaded under."""
 
     path: Path
     environ: Mapping[str, str]
@@ -40,8 +40,12 @@ class Location(Struct, frozen=True, dict=True):
     def find(
         cls, given: str | None, environ: Mapping[str, str], bind: Address | None = None
     ) -> Self:
-        """Never in the working directory: a cloned repository could send secrets anywhere."""
-        if named := given or environ.get("SHUNT_CONFIG"):
+        """Return the location that is `given`, or else `$SHUNT_CONFIG`, or else the user's default.
+
+        The working directory is never searched, as a cloned repository could send secrets anywhere.
+        """
+        named = given or environ.get("SHUNT_CONFIG")
+        if named:
             return cls(Path(named).absolute(), environ, bind=bind)
         return cls(
             config_home(environ) / "shunt" / "shunt.toml", environ, required=False, bind=bind
@@ -49,6 +53,7 @@ class Location(Struct, frozen=True, dict=True):
 
     @property
     def env_path(self) -> Path:
+        """The path of `shunt.env`, the file of variables that lies beside the config."""
         return self.path.parent / "shunt.env"
 
     @property
@@ -63,18 +68,21 @@ class Location(Struct, frozen=True, dict=True):
         return [bytes(self.path), bytes(self.env_path)]
 
     def revision(self) -> object:
-        """It changes whenever one of the two files does."""
+        """Return a value that changes whenever the config file or `shunt.env` does."""
         return list(map(_revision, self._names))
 
     @property
     def is_yaml(self) -> bool:
+        """Whether the file's name ends in `.yaml` or `.yml`, a format that is refused."""
         return self.path.suffix.lower() in (".yaml", ".yml")
 
     @property
     def is_built_in(self) -> bool:
+        """Whether the built-in config is used, because no file was named and none exists."""
         return not self.required and not self.path.is_symlink() and not self.path.exists()
 
     def variables(self) -> dict[str, str]:
+        """Return the variables of `shunt.env` and of the environment, which wins a conflict."""
         return read_variables(self.env_path) | dict(self.environ)
 
     def load(self, *, may_be_empty: bool = True) -> Config:
@@ -103,6 +111,10 @@ def _revision(name: bytes) -> object:
 def parse(
     text: str, environ: Mapping[str, str], bind: Address | None = None, *, may_be_empty: bool = True
 ) -> Config:
+    """Build a checked `Config` from TOML `text`, or raise a `ConfigError` that holds no secret.
+
+    `environ` supplies keys and `${...}` values, and `bind` overrides `server.bind`.
+    """
     try:
         document = tomli.loads(f"{text}\n")  # so that a fault on the last line gets its number
     except (ValueError, RecursionError) as error:
@@ -121,7 +133,10 @@ def parse(
 
 
 def _refuse_overrides(environ: Mapping[str, str]) -> None:
-    """In the Rust shunt, SHUNT_SERVER__BIND overrides `server.bind`, and so for every key."""
+    """Raise `ConfigError` for a variable such as SHUNT_SERVER__BIND.
+
+    In the Rust shunt such a variable overrides a key. Here it would be silently ignored.
+    """
     for variable in environ:
         path = variable.removeprefix("SHUNT_").lower().split("__")
         is_key = path[0] in (*tables.keys_of(File), *File.refused)
@@ -171,6 +186,7 @@ def _build(
 
 
 def _read_tokens(auth: InboundAuth, environ: Mapping[str, str]) -> dict[str, Secret]:
+    """Return each client's token, by name, from the variable that `tokens_env` names."""
     pairs = [e.partition(":") for e in environ.get(auth.tokens_env, "").split(",") if e.strip()]
     tokens = {name.strip(): Secret(token.strip()) for name, _, token in pairs}
     if 0 < len(tokens) == len(pairs) and all(tokens) and all(map(is_value, tokens.values())):

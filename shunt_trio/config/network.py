@@ -1,4 +1,4 @@
-"""The proxy and the certificates that the environment names, in the variables of Claude Code."""
+"""Reads the proxy and extra certificates from the environment, as Claude Code does."""
 
 import ssl
 from collections.abc import Iterator, Mapping
@@ -13,15 +13,21 @@ _EXTRA_CA = "NODE_EXTRA_CA_CERTS"
 
 
 def network_for(url: SplitResult, environ: Mapping[str, str]) -> Network:
+    """Return the proxy, if any, and the certificate files to use for requests to `url`."""
     files = (environ.get(name) or None for name in ("SSL_CERT_FILE", _EXTRA_CA))
     return Network(_proxy_for(url, environ), *files)
 
 
 def unused_variables(environ: Mapping[str, str]) -> Iterator[str]:
-    """These two are often set for other programs, so a value that will not do is no error."""
-    if (proxy := _proxy(environ, "all")) and not split_url(proxy):
+    """Yield a warning if `ALL_PROXY` or `NODE_EXTRA_CA_CERTS` is set but cannot be used.
+
+    These two are often set for other programs, so a bad value is no error.
+    """
+    proxy = _proxy(environ, "all")
+    if proxy and not split_url(proxy):
         yield "ALL_PROXY is not used: it is not an http or https URL"
-    if path := environ.get(_EXTRA_CA):
+    path = environ.get(_EXTRA_CA)
+    if path:
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
         except (OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Keys that the file may hold, but that do nothing where they stand. Each gets a warning."""
+"""Warns about keys that the file may hold, but that do nothing where they stand."""
 
 from collections.abc import Iterator
 
@@ -14,18 +14,19 @@ _FOR_HELD_TURNS = ("gated_max_bytes", "gated_idle_ms", "gated_max_duration_ms")
 _FOR_JUDGES = ("judge_timeout_ms", "judge_max_response_bytes", "max_judge_calls")
 
 
-def _idle(where: str, table: Table, keys: tuple[str, ...], why: str) -> Iterator[str]:
-    """Of `keys`, those that the file has changed."""
+def _warn_if_set(where: str, table: Table, keys: tuple[str, ...], why: str) -> Iterator[str]:
+    """Yield a warning for each of `keys` that `table` sets to other than its default."""
     for key in keys:
         if getattr(table, key) != keys_of(type(table))[key].default:
             yield f"{where}: `{key}` has no effect{why}"
 
 
 def in_upstreams(config: Config) -> Iterator[str]:
+    """Yield a warning for each key of an upstream that has no effect."""
     tables: dict[str, UpstreamKeys] = {table.name: table for table in config.file.upstreams}
     for name, table in (tables or config.file.providers).items():
         where, upstream = f"upstream {name!r}", config.upstreams[name]
-        yield from _idle(where, table, UpstreamKeys.tuning, "")
+        yield from _warn_if_set(where, table, UpstreamKeys.tuning, "")
         for key in ("request_compression", "websocket"):
             if isinstance(getattr(table, key), str):
                 yield f"{where}: `{key}` has no effect as a string; use true or false"
@@ -40,10 +41,13 @@ def in_upstreams(config: Config) -> Iterator[str]:
 
 def _for_translated_kinds(where: str, table: Table, upstream: Upstream) -> Iterator[str]:
     if upstream.kind == "anthropic":
-        yield from _idle(where, table, ("effort", "service_tier"), ' with kind = "anthropic"')
+        yield from _warn_if_set(
+            where, table, ("effort", "service_tier"), ' with kind = "anthropic"'
+        )
 
 
 def in_routes(config: Config) -> Iterator[str]:
+    """Yield a warning for each route, model or prefix that is shadowed or has an idle key."""
     for route in config.file.routes:
         where, model = entry("routes", route.model), config.models.get(public_id(route.model))
         if config.routes[public_id(route.model)] is not route:
@@ -61,12 +65,13 @@ def in_routes(config: Config) -> Iterator[str]:
 
 
 def in_router(where: str, table: Routing) -> Iterator[str]:
+    """Yield a warning for each key that has no effect in the router's table at `where`."""
     if isinstance(table, routers.Bounded):
         if not isinstance(table, routers.Escalation | routers.Advisor):
-            yield from _idle(where, table, _FOR_HELD_TURNS, ", as this router holds no turn")
+            yield from _warn_if_set(where, table, _FOR_HELD_TURNS, ", as this router holds no turn")
         if not table.judges:
-            yield from _idle(where, table, _FOR_JUDGES, " without a `classifier`")
+            yield from _warn_if_set(where, table, _FOR_JUDGES, " without a `classifier`")
     if isinstance(table, routers.Advisor) and table.gate_trigger == "pattern":
-        yield from _idle(where, table, ("gate_min_tool_results",), " with a pattern")
+        yield from _warn_if_set(where, table, ("gate_min_tool_results",), " with a pattern")
     if isinstance(table, routers.Prefill):
-        yield from _idle(where, table, ("batch_size",), ", as prompts are read one by one")
+        yield from _warn_if_set(where, table, ("batch_size",), ", as prompts are read one by one")

@@ -21,6 +21,11 @@ RESUMED = "; resumed"  # ends its value if the launcher could not know the sessi
 
 
 class OfferedRouter(Struct):
+    """A router as Claude Code's list of models shows it.
+
+    `behaves_as` is the Claude model whose abilities the client should assume for it.
+    """
+
     model: str
     label: str
     targets: list[str]
@@ -28,6 +33,8 @@ class OfferedRouter(Struct):
 
 
 class Offer(Struct):
+    """What a launcher needs to set up Claude Code for a config: routers, windows and models."""
+
     routers: list[OfferedRouter] = []
     background_model: str | None = None
     model: str = ""  # the session's
@@ -35,7 +42,7 @@ class Offer(Struct):
 
     @classmethod
     def of(cls, config: Config, model: str | None) -> Self:
-        """For a session on `model`, or else on the first router."""
+        """Build the offer for a session on `model`, or on the first router if `model` is None."""
         routers = [
             OfferedRouter(
                 each.id,
@@ -48,12 +55,16 @@ class Offer(Struct):
         ]
         model = public_id(model or (routers[0].model if routers else "default"))
         ids = (*config.models, *config.routes)
-        windows = {id: size for id in ids if (size := config.window(id))}
+        sizes = {id: config.window(id) for id in ids}
+        windows = {id: size for id, size in sizes.items() if size}
         return cls(routers, background_model(config, model), model, windows)
 
 
 def _capable_claude_model(config: Config, table: RouterTable) -> str | None:
-    """Claude Code has no description of any other maker's models."""
+    """Return the router's first target's model if that is Claude, or else None.
+
+    Claude Code has no description of any other maker's models.
+    """
     capable = config.chain(table.answerers[0])[0].model if table.answerers else ""
     return undated(capable) if "claude" in capable else None
 

@@ -15,7 +15,10 @@ API = "https://api.openai.com/v1"  # and this takes them
 
 
 def may_stand_for(url: str, real: str) -> bool:
-    """Whether a token that is meant for `real` may go to `url`: the same origin, or loopback."""
+    """Return whether a token that is meant for `real` may be sent to `url`.
+
+    It may if `url` has the same HTTPS origin, or is on loopback.
+    """
     given = split_url(url)
     if given is None or given.username is not None:
         return False

@@ -53,45 +53,56 @@ OwnPrompt = Annotated[Text | None, doc("Your own prompt, to use in place of the 
 
 
 def public_id(model: str) -> ModelId:
-    """Less the suffix that only tells Claude Code to assume a million-token window."""
+    """Return a model id without `[1m]`, the suffix that tells Claude Code to assume a big
+    window.
+    """
     return model[:-4] if model.endswith(("[1m]", "[1M]")) else model
 
 
 class Tiers(NamedTuple):
+    """The model ids of a router's two targets: the stronger one and the cheaper one."""
+
     capable: ModelId
     efficient: ModelId
 
     def other(self, target: ModelId) -> ModelId:
+        """Return the id of the tier that `target` is not."""
         return self.efficient if target == self.capable else self.capable
 
 
 class Routing(Table):
-    """What the rest of the gateway may ask of any router's table."""
+    """The base of every router's table. It says which models the router may call."""
 
     @property
     def tiers(self) -> Tiers | None:
+        """The capable and efficient targets, or None for a router that has no such pair."""
         return None
 
     @property
     def answerers(self) -> tuple[ModelId, ...]:
+        """The ids of all the models that may answer a turn under this router."""
         return self.tiers or ()
 
     @property
     def judges(self) -> tuple[ModelId, ...]:
+        """The ids of the models that this router may ask for a verdict."""
         return ()
 
     @property
     def adds_notes(self) -> bool:
-        """Whether it may add text to a request."""
+        """Whether this router may add text of its own to a request."""
         return False
 
 
 class TwoTiers(Routing, kw_only=True):
+    """The keys of a router that chooses between a capable and an efficient model."""
+
     capable_target: CapableTarget
     efficient_target: EfficientTarget
 
     @property
     def tiers(self) -> Tiers:
+        """The ids in `capable_target` and `efficient_target`."""
         return Tiers(self.capable_target, self.efficient_target)
 
 
@@ -172,6 +183,8 @@ class JudgeFallback(Table, kw_only=True):
 
 
 class Pinned(Bounded, kw_only=True):
+    """The keys that `adaptive` and `stage_router` share. Both keep a conversation on a tier."""
+
     capable_target: CapableTarget
     efficient_target: EfficientTarget
     confidence_threshold: _Confidence = 0.5
@@ -185,14 +198,17 @@ class Pinned(Bounded, kw_only=True):
 
     @property
     def tiers(self) -> Tiers:
+        """The ids in `capable_target` and `efficient_target`."""
         return Tiers(self.capable_target, self.efficient_target)
 
     @property
     def judges(self) -> tuple[ModelId, ...]:
+        """The id of the `classifier`'s judge, if there is one."""
         return (self.classifier.target,) if self.classifier else ()
 
     @property
     def adds_notes(self) -> bool:
+        """Whether `handoff_notes` are set, to be added when the tier changes."""
         return self.handoff_notes is not None
 
 
@@ -255,6 +271,7 @@ class Auto(TwoTiers, kw_only=True):
 
     @property
     def stage(self) -> Stage:
+        """The `stage_router` table that this one is short for."""
         return Stage(capable_target=self.capable_target, efficient_target=self.efficient_target)
 
 
@@ -285,10 +302,12 @@ class Composite(Bounded, kw_only=True):
 
     @property
     def tiers(self) -> Tiers:
+        """The capable and efficient targets, which are set in the `stage` table."""
         return self.stage.tiers
 
     @property
     def judges(self) -> tuple[ModelId, ...]:
+        """The id of the `classifier`'s judge."""
         return (self.classifier.target,)
 
 
@@ -300,6 +319,8 @@ _OutputTokens = Annotated[
 
 
 class Classifying(Bounded, kw_only=True):
+    """The keys that the `capability` and `custom` modes of `llm_classifier` share."""
+
     type: Literal["llm_classifier"]
     classify_trigger: Annotated[Trigger, WHEN] = "every_request"
     message_hash_fallback: HashFallback = False
@@ -344,10 +365,12 @@ class Capability(Classifying, kw_only=True):
 
     @property
     def tiers(self) -> Tiers:
+        """The strong target as the capable tier, and the weak target as the efficient one."""
         return Tiers(self.strong_target, self.weak_target)
 
     @property
     def judges(self) -> tuple[ModelId, ...]:
+        """The id of the judge, `classifier_target`."""
         return (self.classifier_target,)
 
 
@@ -394,15 +417,17 @@ class Custom(Classifying, kw_only=True):
 
     @property
     def groups(self) -> dict[str, tuple[ModelId, ...]]:
-        """Those that a verdict may name."""
+        """The model ids of each group that a verdict may name: all but `judge` and empty ones."""
         return {name: ids for name, ids in sorted(self.models.items()) if ids and name != "judge"}
 
     @property
     def answerers(self) -> tuple[ModelId, ...]:
+        """The ids in every group that a verdict may name."""
         return tuple(model for group in self.groups.values() for model in group)
 
     @property
     def judges(self) -> tuple[ModelId, ...]:
+        """The ids in the group called `judge`."""
         return self.models["judge"]
 
 
@@ -449,10 +474,12 @@ class Escalation(Bounded, kw_only=True):
 
     @property
     def tiers(self) -> Tiers:
+        """The strong target as the capable tier, and the weak target as the efficient one."""
         return Tiers(self.strong_target, self.weak_target)
 
     @property
     def judges(self) -> tuple[ModelId, ...]:
+        """The id of the judge, `classifier_target`."""
         return (self.classifier_target,)
 
 
@@ -520,14 +547,17 @@ class Advisor(Bounded, kw_only=True):
 
     @property
     def answerers(self) -> tuple[ModelId, ...]:
+        """The id of the executor, which writes every answer."""
         return (self.executor_target,)
 
     @property
     def judges(self) -> tuple[ModelId, ...]:
+        """The id of the advisor, which reviews the answers."""
         return (self.advisor_target,)
 
     @property
     def adds_notes(self) -> bool:
+        """Always true, since the advisor's feedback is added to the conversation."""
         return True
 
 
@@ -550,6 +580,7 @@ class PlanExecute(TwoTiers, kw_only=True):
 
     @property
     def adds_notes(self) -> bool:
+        """Always true, since the planning prompt is added to requests."""
         return True
 
 
@@ -578,10 +609,12 @@ class Random(Routing, kw_only=True):
 
     @property
     def shares(self) -> tuple[float, ...]:
+        """The weight of each target, in order. They are all equal if `weights` is not set."""
         return (1.0,) * len(self.targets) if self.weights is None else self.weights
 
     @property
     def answerers(self) -> tuple[ModelId, ...]:
+        """The ids of all the targets, including any with a weight of 0."""
         return self.targets
 
 
@@ -666,6 +699,7 @@ class Conditional(Routing, kw_only=True):
 
     @property
     def answerers(self) -> tuple[ModelId, ...]:
+        """The id of the default target, followed by each rule's target."""
         return (self.default_target, *(rule.target for rule in self.rules))
 
 
@@ -716,6 +750,7 @@ class Prefill(Routing, kw_only=True):
 
     @property
     def answerers(self) -> tuple[ModelId, ...]:
+        """The ids of the targets, in the order of the checkpoint's heads."""
         return self.targets
 
 
@@ -740,6 +775,7 @@ class FixedOverlay(Routing, kw_only=True):
 
     @property
     def answerers(self) -> tuple[ModelId, ...]:
+        """The id of the default target, followed by those in `by_type`."""
         return (self.target, *self.by_type.values())
 
 

@@ -437,6 +437,7 @@ class Model(Table, kw_only=True):
 
     @property
     def is_routed(self) -> bool:
+        """Whether this id has a router, or an overlay for its sub-agents."""
         return self.router is not None or self.subagents is not None
 
 
@@ -564,6 +565,7 @@ class CatalogEntry(Table):
 
     @property
     def is_priced(self) -> bool:
+        """Whether the entry has both an input price and an output price."""
         return self.input_price is not None and self.output_price is not None
 
 

@@ -1,4 +1,4 @@
-"""`${...}` references in the file's strings, and the variables of `shunt.env`."""
+"""Expands `${...}` references in the config's strings, and reads the variables of `shunt.env`."""
 
 import re
 from collections.abc import Mapping
@@ -28,6 +28,10 @@ class Secret(str):
 
 
 def read_text(path: Path, where: str = "") -> str:
+    """Return the text of a UTF-8 file, without any BOM.
+
+    Raises a `ConfigError` about `where` if the file is unreadable, not UTF-8 or too large.
+    """
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_FILE_BYTES + 1)
@@ -41,11 +45,15 @@ def read_text(path: Path, where: str = "") -> str:
 
 
 def read_variables(path: Path, *, skip_bad_lines: bool = False) -> dict[str, str]:
-    """The `NAME=value` lines of a file that need not exist."""
+    """Return the variables that a file of `NAME=value` lines sets, or none if it is missing.
+
+    Any other line but a blank or a comment raises `ConfigError`, unless `skip_bad_lines` is set.
+    """
     found = {}
     lines = read_text(path, path.name).split("\n") if path.exists() else []
     for number, line in enumerate(map(str.strip, lines), 1):
-        if match := _ASSIGNMENT.fullmatch(line):
+        match = _ASSIGNMENT.fullmatch(line)
+        if match:
             quoted = _QUOTED.fullmatch(match[2])
             found[match[1]] = quoted[2] if quoted else _COMMENT.split(match[2])[0].strip()
         elif line and not line.startswith("#") and not skip_bad_lines:
@@ -54,18 +62,25 @@ def read_variables(path: Path, *, skip_bad_lines: bool = False) -> dict[str, str
 
 
 def shown(variable: str) -> str:
-    """A variable's name for a message, unless it looks like a key put there by mistake."""
+    """Return a variable's name for use in a message, or "the variable" if it looks like a key.
+
+    Users sometimes write the key itself where its variable's name belongs.
+    """
     return variable if variable.isupper() or variable.replace("_", "").isalpha() else "the variable"
 
 
 class References:
-    """Expands a document, and can then take what it put there out of a message."""
+    """Expands `${NAME}` and `${file:/path}`, and can keep the values out of error messages."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self._written_as: dict[str, str] = {}
 
     def expand(self, value: Any, path: str = "") -> Any:
+        """Return a copy of a TOML value with the references in all of its strings replaced.
+
+        `path` names the value, for a `ConfigError`.
+        """
         if isinstance(value, dict):
             return {key: self.expand(v, child(path, key)) for key, v in value.items()}
         if isinstance(value, list):
@@ -75,6 +90,7 @@ class References:
         return value
 
     def hide(self, message: str) -> str:
+        """Return `message` with each expanded value replaced by the reference that gave it."""
         for value in sorted(self._written_as, key=len, reverse=True):
             for spelling in (value, repr(value)[1:-1]):
                 message = message.replace(spelling, self._written_as[value])

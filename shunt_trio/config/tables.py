@@ -1,4 +1,4 @@
-"""TOML tables into frozen structs, one key at a time so that each error has its path."""
+"""Reads TOML tables into frozen structs, one key at a time so that each error names its key."""
 
 import math
 from contextlib import suppress
@@ -26,14 +26,18 @@ from shunt_trio.config.errors import ConfigError, child, item, nearest, unsuppor
 
 
 class Extra(NamedTuple):
-    """An optional install."""
+    """An optional extra of the package, and the modules that it installs."""
 
     name: str
     modules: tuple[str, ...]
 
     def check(self, path: str) -> None:
-        """It imports nothing, as that can take seconds."""
-        if missing := [module for module in self.modules if not find_spec(module)]:
+        """Raise a `ConfigError` about `path` unless the extra is installed.
+
+        This imports nothing, as that can take seconds.
+        """
+        missing = [module for module in self.modules if not find_spec(module)]
+        if missing:
             problem = (
                 f"needs the extra `shunt-trio[{self.name}]`, for {' and '.join(missing)}; run"
                 f" `pip install '.[{self.name}]'` in a clone. The single binary has no extras"
@@ -43,7 +47,10 @@ class Extra(NamedTuple):
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Table(Struct, frozen=True, kw_only=True):
-    """A rule that spans keys goes in `__post_init__`, as a `ConfigError` with the key's name."""
+    """The base class of every table in the config file. Its fields are the table's keys.
+
+    A rule that spans keys goes in `__post_init__`, and raises a `ConfigError` with the key's name.
+    """
 
     # Keys that other gateways know and this one refuses by name.
     refused: ClassVar[frozenset[str]] = frozenset()
@@ -57,11 +64,12 @@ T = TypeVar("T", bound=Table)
 
 
 def doc(description: str, **limits: Any) -> Meta:
-    """A key's line in the manual, and its limits."""
+    """Return the annotation that gives a key its description in the manual, and any `limits`."""
     return Meta(description=description, **limits)
 
 
 def shaped(pattern: str, title: str) -> Meta:
+    """Return the annotation that requires a string to match `pattern`. Errors call it `title`."""
     return Meta(pattern=rf"\A(?:{pattern})\Z", title=title)
 
 
@@ -77,12 +85,13 @@ _LIMITS = {"gt": "above", "ge": "at least", "le": "at most"}
 
 @cache
 def keys_of(table: type[Table]) -> dict[str, FieldInfo]:
+    """Return the fields of a table's class, by the names of their keys."""
     return {field.name: field for field in msgspec.structs.fields(table)}
 
 
 @cache
 def unwrap(shape: Any) -> tuple[list[Any], list[Meta]]:
-    """The types that `shape` allows, less None, and all that annotates them."""
+    """Split a type annotation into the types that it allows, except None, and its `Meta`s."""
     if get_origin(shape) is Annotated:
         options, metas = unwrap(get_args(shape)[0])
         return options, [*metas, *get_args(shape)[1:]]
@@ -93,9 +102,10 @@ def unwrap(shape: Any) -> tuple[list[Any], list[Meta]]:
 
 
 def describe(shape: Any) -> str:
-    """What a value of this shape looks like, for errors and for the manual."""
+    """Return a phrase for what a value of this type must be, such as "an integer, at least 1"."""
     options, metas = unwrap(shape)
-    if titles := [meta.title for meta in metas if meta.title]:
+    titles = [meta.title for meta in metas if meta.title]
+    if titles:
         return titles[-1]
     limits = [
         f"{words} {getattr(meta, name)}"
@@ -114,6 +124,10 @@ def _describe_type(option: Any) -> str:
 
 
 def read(value: object, table: type[T], path: str = "") -> T:
+    """Convert a parsed TOML value into an instance of `table`, checking every key.
+
+    Raises a `ConfigError` that names the offending key, starting from `path`.
+    """
     if isinstance(value, str) and table.shorthand:
         value = {table.shorthand: value}
     if not isinstance(value, dict):
@@ -138,6 +152,7 @@ def read(value: object, table: type[T], path: str = "") -> T:
 
 
 def _convert(value: object, shape: Any, path: str) -> object:
+    """Convert one TOML value to the type `shape`, or raise a `ConfigError` about `path`."""
     options, _ = unwrap(shape)
     first = options[0]
     if isinstance(first, type) and issubclass(first, Table):
@@ -162,12 +177,16 @@ def _convert(value: object, shape: Any, path: str) -> object:
 
 
 def tag(table: type[Table], key: str) -> str | None:
-    """The one value that `type` or `mode` has in this table."""
+    """Return the only value that `table` allows for `key`, or None if it has no such key.
+
+    The keys `type` and `mode` tell the routers' tables apart in this way.
+    """
     field = keys_of(table).get(key)
     return get_args(unwrap(field.type)[0][0])[0] if field else None
 
 
 def _choose(value: object, tables: list[type[Table]], path: str) -> type[Table]:
+    """Return the one of `tables` that the value's `type` and `mode` select."""
     for key in ("type", "mode"):
         if len(tables) == 1 or not isinstance(value, dict):
             break

@@ -1,4 +1,4 @@
-"""Upstreams as the gateway uses them: presets applied and keys read.
+"""Builds the upstreams that the gateway uses, by applying presets and reading keys.
 
 `[[upstreams]]` and `[providers.*]` are two spellings of the same thing, and become one here. A
 config of the Rust shunt may name upstreams that cannot be served, which are set aside.
@@ -48,7 +48,7 @@ _REFUSED_AUTH = [
 
 
 def _why_unsupported(table: dict[str, Any], preset: object, kind: object) -> str | None:
-    """Why an upstream, as written, cannot be served."""
+    """Return why an upstream, as it is written, cannot be served, or None if it can."""
     auth = table.get("auth")
     suspects = [
         (preset, REFUSED_PRESETS),
@@ -60,6 +60,8 @@ def _why_unsupported(table: dict[str, Any], preset: object, kind: object) -> str
 
 
 class Account(Struct, frozen=True):
+    """One API key or ChatGPT login of an upstream."""
+
     name: str  # empty for an upstream's only key
     key: Secret = Secret()  # empty if its variable is not set, and for a login until it is used
     variable: str = ""
@@ -68,11 +70,15 @@ class Account(Struct, frozen=True):
 
     @property
     def missing(self) -> str:
+        """The message which says that this account's key variable is not set."""
         return f"{shown(self.variable)} is not set"
 
 
 class Logins(Struct, frozen=True):
-    """Of a ChatGPT plan. Their files change while a config is in force, so are no part of it."""
+    """Where the logins of a ChatGPT plan are kept, and which of them an upstream uses.
+
+    The logins themselves change while a config is in force, so they are no part of it.
+    """
 
     folder: Path
     network: Network  # how their issuer is reached
@@ -80,10 +86,13 @@ class Logins(Struct, frozen=True):
 
     @classmethod
     def find(cls, environ: Mapping[str, str], listed: tuple[Account, ...] = ()) -> Self:
+        """Return the logins' folder and the network settings for their issuer, from `environ`."""
         return cls(state_folder(environ) / PLAN, network_for(urlsplit(ISSUER), environ), listed)
 
 
 class Upstream(Struct, frozen=True):
+    """A server that requests are sent to: its address, protocol, credentials and settings."""
+
     name: str
     kind: Kind
     base_url: str
@@ -105,11 +114,15 @@ class Upstream(Struct, frozen=True):
 
     @property
     def is_pool(self) -> bool:
+        """Whether the upstream has named accounts or ChatGPT logins to choose among."""
         return bool(self.logins or (self.accounts and self.accounts[0].name))
 
 
 def set_aside_unsupported(document: dict[str, Any]) -> dict[str, str]:
-    """Take out the upstreams that cannot be served, and say why. Unused, they are harmless."""
+    """Remove the upstreams that cannot be served from `document`, and return why, by name.
+
+    They are an error only if something refers to them, or if no other upstream is left.
+    """
     refused = {}
     providers, upstreams = document.get("providers"), document.get("upstreams")
     if providers and upstreams:
@@ -117,15 +130,16 @@ def set_aside_unsupported(document: dict[str, Any]) -> dict[str, str]:
     for name, table in list(providers.items()) if isinstance(providers, dict) else ():
         if not isinstance(table, dict):
             continue
-        if why := _why_unsupported(
-            table, None if "kind" in table else name, table.get("kind", name)
-        ):
+        preset = None if "kind" in table else name
+        why = _why_unsupported(table, preset, table.get("kind", name))
+        if why:
             refused[name] = why
             del document["providers"][name]
     for table in list(upstreams) if isinstance(upstreams, list) else ():
         if not isinstance(table, dict):
             continue
-        if why := _why_unsupported(table, table.get("provider"), table.get("kind")):
+        why = _why_unsupported(table, table.get("provider"), table.get("kind"))
+        if why:
             refused[str(table.get("name"))] = why
             document["upstreams"].remove(table)
             if not upstreams:  # or the built-in providers would come back
@@ -134,6 +148,10 @@ def set_aside_unsupported(document: dict[str, Any]) -> dict[str, str]:
 
 
 def resolve_upstreams(file: File, environ: Mapping[str, str]) -> dict[str, Upstream]:
+    """Return the file's upstreams by name, in failover order, with keys read from `environ`.
+
+    A file without `[[upstreams]]` gets the built-in providers too.
+    """
     upstreams = {}
     if file.upstreams:
         tables = [(entry("upstreams", table.name), table) for table in file.upstreams]
@@ -154,6 +172,7 @@ def resolve_upstreams(file: File, environ: Mapping[str, str]) -> dict[str, Upstr
 
 
 def _as_upstream(name: str, provider: ProviderTable) -> UpstreamTable:
+    """Convert a `[providers.NAME]` table into the `[[upstreams]]` entry that means the same."""
     preset = name if name in (*_BUILT_IN_PROVIDERS, PLAN) else None
     env, header, accounts = provider.api_key_env, provider.api_key_header, provider.accounts
     mode = provider.auth
@@ -239,9 +258,8 @@ def _preset(table: UpstreamTable) -> Preset:
 def _dialect(table: UpstreamTable, host: str, port: int) -> str:
     if table.dialect is None:
         # People point the built-in ones at any server that speaks the same protocol.
-        return suggested(
-            host, port, None if table.provider in _BUILT_IN_PROVIDERS else table.provider
-        ).name
+        preset = None if table.provider in _BUILT_IN_PROVIDERS else table.provider
+        return suggested(host, port, preset).name
     if table.dialect not in DIALECTS:
         problem = f"expected one of {', '.join(DIALECTS)}{nearest(table.dialect, DIALECTS)}"
         raise ConfigError("dialect", problem)

@@ -1,4 +1,4 @@
-"""A user's JSON Schema for verdicts, compiled without ever fetching a `$ref`."""
+"""Compiles a user's JSON Schema for verdicts, without ever fetching a `$ref`."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -24,6 +24,10 @@ class _NoFetching(dict[str, Any]):
 
 @lru_cache(maxsize=64)
 def compile_schema(text: str) -> Callable[[object], bool]:
+    """Return a function that says whether a value fits the JSON Schema in `text`.
+
+    Raises `ConfigError` if the schema is invalid, or refers to anything outside itself.
+    """
     import fastjsonschema  # few configs need it
 
     schema = view(text.encode(), dict[str, Any])

@@ -9,6 +9,8 @@ from shunt_trio.wire.clients import CLIENTS, OTHER, Client
 
 
 class Category(StrEnum):
+    """The kind of work that a tool does: reading, editing, planning or other progress."""
+
     OBSERVE = auto()
     MUTATE = auto()
     PLAN = auto()
@@ -16,7 +18,7 @@ class Category(StrEnum):
 
 
 def folded(name: str) -> bytes:
-    """Names match whole, ignoring ASCII case only."""
+    """Return a tool's name in the form in which names are compared, with ASCII in lower case."""
     return name.encode().lower()
 
 
@@ -48,6 +50,10 @@ class ToolSemantics(Table):
         self.listed()
 
     def listed(self) -> dict[bytes, Category]:
+        """Return the category of each tool that is listed, by its `folded` name.
+
+        Raises `ConfigError` for a tool that is in two lists, or has a built-in category.
+        """
         found: dict[bytes, Category] = {}
         for category in Category:
             for name in getattr(self, category):

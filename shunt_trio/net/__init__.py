@@ -1,11 +1,14 @@
 """Getting bytes to a host and back. Nothing here knows of models, configs or turns.
 
-`client` makes one HTTP call, through a transport that keeps connections open. `transport` is ours,
-on h11, and `sockets` is the TCP stream under it and under the server's connections. `websocket`
-opens a WebSocket through the same transports. `compression` gzips request bodies, and `peer` says
-which user is at the other end of a connection. `heads` writes the head of a message, for the
-transport and for the server. `compression` gzips request bodies, and `peer` says which user is at
-the other end of a connection.
+| File | Job |
+|---|---|
+| `client` | Make one HTTP call, with limits on each wait |
+| `transport` | Speak HTTP/1.1 on h11, and keep connections open between calls |
+| `websocket` | Open a WebSocket through the same transports |
+| `heads` | Write the head of a message, for the transport and for the server |
+| `sockets` | Read and write TCP and TLS, under the transport and the server |
+| `compression` | Gzip request bodies |
+| `peer` | Say which user is at the other end of a connection |
 """
 
 from msgspec import Struct

@@ -19,7 +19,7 @@ from shunt_trio.prefill import THREAD_NAME
 from shunt_trio.text import printable
 
 
-class Failure(Exception):
+class CommandError(Exception):
     """An error that ends a command. Its message is shown to the user, and the status is 1."""
 
 
@@ -70,7 +70,7 @@ def _run(arguments: Namespace) -> int:
     try:
         _import_verb(arguments.verb).main(arguments)
         print(end="", flush=True)
-    except (Failure, ConfigError) as error:
+    except (CommandError, ConfigError) as error:
         complain(str(error))
         return 1
     except KeyboardInterrupt:

@@ -16,7 +16,7 @@ import tomli
 from msgspec import Struct
 
 from shunt_trio import __version__
-from shunt_trio.cli import Failure, complain
+from shunt_trio.cli import CommandError, complain
 from shunt_trio.cli.files import this_program
 from shunt_trio.config.address import Address, is_loopback
 from shunt_trio.config.errors import ConfigError
@@ -42,7 +42,7 @@ _SALVAGED_KEYS = (
 _TABLE_NAME = re.compile(r"\s*\[+([^]#]*)")
 
 
-class Unreachable(Failure):
+class Unreachable(CommandError):
     """No answer came from the gateway's address."""
 
 
@@ -50,19 +50,19 @@ class NoGateway(Unreachable):
     """Nothing listens at the gateway's address, or what did has gone without an answer."""
 
 
-class StrangersListener(Failure):
+class StrangersListener(CommandError):
     """Another user of this machine listens at the gateway's address."""
 
 
-class NoSuchEndpoint(Failure):
+class NoSuchEndpoint(CommandError):
     """The gateway answered 404, as an older version does for a newer endpoint."""
 
 
-class Ambiguous(Failure):
+class Ambiguous(CommandError):
     """The gateway answered 409: the request could mean several things, which the message lists."""
 
 
-_KINDS_OF_FAILURE: dict[int, type[Failure]] = {
+_ERRORS_BY_STATUS: dict[int, type[CommandError]] = {
     HTTPStatus.NOT_FOUND: NoSuchEndpoint,
     HTTPStatus.CONFLICT: Ambiguous,
 }
@@ -168,7 +168,7 @@ class Access:
         return self.request(path, shape, posting=posting)
 
     def request(self, path: str, shape: type[T], *, posting: bytes | None = None) -> T:
-        """Return the JSON at `path` as a `shape`, or raise a `Failure` that says what to do.
+        """Return the JSON at `path` as a `shape`, or raise a `CommandError` that says what to do.
 
         The request is a POST if there is a body in `posting`, and otherwise a GET.
         """
@@ -186,14 +186,14 @@ class Access:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        """Turn whatever goes wrong with a request into a `Failure` that says what to do."""
-        kind = Failure
+        """Turn whatever goes wrong with a request into a `CommandError` that says what to do."""
+        kind = CommandError
         try:
             yield
             return
         except _Refused as refused:
             why = self._explain(refused.status, refused.body)
-            kind = _KINDS_OF_FAILURE.get(refused.status, Failure)
+            kind = _ERRORS_BY_STATUS.get(refused.status, CommandError)
         except TimeoutError:
             kind, why = Unreachable, f"{self.url} gave no answer in {TIMEOUT_SECONDS} s"
         except OSError as error:

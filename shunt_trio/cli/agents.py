@@ -5,7 +5,7 @@ from argparse import Namespace
 from itertools import takewhile
 from typing import NamedTuple
 
-from shunt_trio.cli import Failure, no_router
+from shunt_trio.cli import CommandError, no_router
 from shunt_trio.cli.programs import users_environment
 from shunt_trio.cli.settings import ask_for_offer, past_the_proxy
 from shunt_trio.cli.starting import ensure_gateway
@@ -23,10 +23,10 @@ class Launch(NamedTuple):
 
 
 def prepare(name: str, arguments: Namespace) -> Launch:
-    """Find the program `name`, and make sure that a gateway runs. Raises `Failure`."""
+    """Find the program `name`, and make sure that a gateway runs. Raises `CommandError`."""
     program = shutil.which(name)
     if program is None:
-        raise Failure(f"`{name}` is not on PATH; install it first")
+        raise CommandError(f"`{name}` is not on PATH; install it first")
     access = ensure_gateway(arguments)
     environ = users_environment()
     headers = dict(access.headers)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.cli.access import Access
 from shunt_trio.report.capture import MAX_TURNS, CapturedTurn, HttpMessage
 from shunt_trio.text import counted, printable
@@ -19,7 +19,7 @@ def main(arguments: Namespace) -> None:
     """Wait for the turns that were asked for, and write a folder for each."""
     folder, wanted = Path(arguments.folder), arguments.turns
     if not 1 <= wanted <= MAX_TURNS:
-        raise Failure(f"--turns must be from 1 to {MAX_TURNS:,}")
+        raise CommandError(f"--turns must be from 1 to {MAX_TURNS:,}")
     _require_empty(folder)
     wish = msgspec.json.encode({"session": printable(arguments.session, 200), "turns": wanted})
     with Access.find(arguments).open("/capture", posting=wish) as lines:
@@ -38,7 +38,7 @@ def main(arguments: Namespace) -> None:
                     turns += 1
                     _save(turn, folder / f"turn-{turns}")
     if turns < wanted:
-        raise Failure(
+        raise CommandError(
             f"the capture ended after {turns} of {wanted} turns, because the gateway stopped or"
             " this command fell too far behind"
         )
@@ -48,9 +48,9 @@ def _require_empty(folder: Path) -> None:
     try:
         is_taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
     except OSError as error:
-        raise Failure(f"cannot use {folder}: {error.strerror}") from None
+        raise CommandError(f"cannot use {folder}: {error.strerror}") from None
     if is_taken:
-        raise Failure(f"{folder} exists already; name a folder that is new or empty")
+        raise CommandError(f"{folder} exists already; name a folder that is new or empty")
 
 
 def _save(turn: CapturedTurn, folder: Path) -> None:
@@ -82,7 +82,7 @@ def _make_folder(folder: Path) -> None:
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise Failure(f"cannot create {folder}: {error.strerror}") from None
+        raise CommandError(f"cannot create {folder}: {error.strerror}") from None
 
 
 def _write_file(path: Path, content: bytes) -> None:
@@ -90,4 +90,4 @@ def _write_file(path: Path, content: bytes) -> None:
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(content)
     except OSError as error:
-        raise Failure(f"cannot write {path}: {error.strerror}") from None
+        raise CommandError(f"cannot write {path}: {error.strerror}") from None

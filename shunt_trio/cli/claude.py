@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from shunt_trio.cli import Failure, complain, detached, no_router, settings_file
+from shunt_trio.cli import CommandError, complain, detached, no_router, settings_file
 from shunt_trio.cli.access import Access, StrangersListener
 from shunt_trio.cli.files import claude_home
 from shunt_trio.cli.programs import become, users_environment
@@ -44,7 +44,7 @@ def main(arguments: Namespace) -> None:
     """Replace this process with Claude Code, pointed at a gateway that is running."""
     program = shutil.which("claude")
     if program is None:
-        raise Failure("`claude` is not on PATH; install Claude Code first")
+        raise CommandError("`claude` is not on PATH; install Claude Code first")
     access = Access.find(arguments)
     args: list[str] = arguments.args
     directly = without_gateway(access, users_environment())
@@ -68,7 +68,7 @@ def main(arguments: Namespace) -> None:
         become(program, args, directly)
     if source:
         # The user may keep a key for that address there too, so it is not simply overridden.
-        raise Failure(
+        raise CommandError(
             f"{source} points Claude Code at another address than the gateway's. Remove {BASE_URL}"
             f" from its `env`. To keep using that address, name it as an upstream in"
             f" {access.location.path}"
@@ -84,7 +84,7 @@ def _refuse_stranger(access: Access) -> None:
         access.greet()
     except StrangersListener:
         raise
-    except Failure:
+    except CommandError:
         return
 
 
@@ -126,14 +126,14 @@ def _ask(access: Access, model: str | None, *, is_plain: bool) -> Offer:
         offer = ask_for_offer(access, model)
     except StrangersListener:
         raise
-    except Failure as failure:
+    except CommandError as failure:
         is_exported = os.environ.get(BASE_URL) == access.url
         first = "unset ANTHROPIC_BASE_URL and " if is_exported else ""
         stop = "" if str(failure).endswith("?") else "."
         why = f"{failure}{stop} To go on with your last session without it, {first}run"
         why += f" `{WITHOUT_GATEWAY}`"
         if not is_plain:
-            raise Failure(why) from None
+            raise CommandError(why) from None
         complain(f"warning: {why}")
         return Offer.of(access.config, model)
     if access.problem:

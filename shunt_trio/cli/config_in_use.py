@@ -37,5 +37,5 @@ class _Status(Struct):
 
 
 def ask_for_config(access: Access) -> ConfigInUse:
-    """Ask the gateway which config it uses. Raises `Failure` if it does not say."""
+    """Ask the gateway which config it uses. Raises `CommandError` if it does not say."""
     return access.request("/status?sessions=0", _Status).config

@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.cli.files import claude_home, this_program
 from shunt_trio.cli.settings import read_own
 from shunt_trio.config.address import DETACHED_SOCKET, Address
@@ -89,10 +89,10 @@ def take_port(address: Address) -> socket.socket | None:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             return None
-        raise Failure(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from None
+        raise CommandError(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from None
 
 
-class Launch:
+class StartedGateway:
     """A gateway process that has been started, and may not be ready yet."""
 
     def __init__(self, location: Location, listener: socket.socket) -> None:
@@ -120,7 +120,9 @@ class Launch:
                     start_new_session=True,
                 )
         except OSError as error:
-            raise Failure(f"cannot start a gateway: {error.filename}: {error.strerror}") from None
+            raise CommandError(
+                f"cannot start a gateway: {error.filename}: {error.strerror}"
+            ) from None
 
     def last_words(self) -> str:
         """Return the end of what the gateway has logged, which says why it did not start."""

@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 
-from shunt_trio.cli import Failure, complain
+from shunt_trio.cli import CommandError, complain
 from shunt_trio.cli.access import Access, claude_command
 from shunt_trio.cli.files import claude_home
 from shunt_trio.cli.settings import Object, added_settings, ask_for_offer, read_own, variables
@@ -36,7 +36,7 @@ def _settings(access: Access) -> Object:
     """Return what to add to the user's own `settings.json`. No project's settings count."""
     offer = Offer.of(access.config, None)
     if access.problem:  # only a running gateway still knows the routers
-        with suppress(Failure):
+        with suppress(CommandError):
             offer = ask_for_offer(access, None)
     return added_settings(access, offer, [read_own(claude_home() / "settings.json")])
 

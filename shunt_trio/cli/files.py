@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 
 
 def claude_home() -> Path:
@@ -31,14 +31,14 @@ def this_program() -> list[str]:
 
 
 def refuse_existing(paths: Iterable[Path]) -> None:
-    """Raise `Failure` if any of `paths` exists, even as a broken link."""
+    """Raise `CommandError` if any of `paths` exists, even as a broken link."""
     for path in paths:
         if os.path.lexists(path):
-            raise Failure(f"{path} exists, so nothing was written; --force goes ahead")
+            raise CommandError(f"{path} exists, so nothing was written; --force goes ahead")
 
 
 def write_all(texts: dict[Path, str]) -> None:
-    """Write each text to its path, with mode 0600. Raises `Failure` if one cannot be written.
+    """Write each text to its path, with mode 0600. Raises `CommandError` if one cannot be written.
 
     No file is replaced until all have been drafted. Links are followed, so that a file that is kept
     among the user's dotfiles stays there.
@@ -48,7 +48,7 @@ def write_all(texts: dict[Path, str]) -> None:
         for path, text in texts.items():
             target = Path(os.path.realpath(path))
             if target.exists() and not target.is_file():
-                raise Failure(f"cannot write {path}: it is not a regular file")
+                raise CommandError(f"cannot write {path}: it is not a regular file")
             target.parent.mkdir(parents=True, exist_ok=True)
             descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=".shunt-")
             drafts[target] = Path(name)
@@ -57,7 +57,7 @@ def write_all(texts: dict[Path, str]) -> None:
         for path, draft in drafts.items():
             draft.replace(path)
     except OSError as error:
-        raise Failure(f"cannot write {path}: {error.strerror}") from None
+        raise CommandError(f"cannot write {path}: {error.strerror}") from None
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)

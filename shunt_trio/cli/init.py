@@ -6,7 +6,7 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.cli.files import refuse_existing, write_all
 from shunt_trio.config.dialects import PRESETS
 from shunt_trio.config.errors import nearest
@@ -61,7 +61,9 @@ def main(arguments: Namespace) -> None:
     """Write the config, and `shunt.env` if a preset needs a key. Then print the next steps."""
     location = Location.find(arguments.config, os.environ)
     if location.is_yaml or location.path.name in ("", "shunt.env"):
-        raise Failure(f"{location.path} cannot be the config; give it a name such as shunt.toml")
+        raise CommandError(
+            f"{location.path} cannot be the config; give it a name such as shunt.toml"
+        )
     names = _presets(arguments.upstream)
     variables = [PRESETS[name].env for name in names]
     keys = [variable for variable in variables if variable]
@@ -89,7 +91,9 @@ def _presets(given: list[str]) -> list[str]:
     """
     for name in given:
         if name not in PRESETS:
-            raise Failure(f"--upstream takes one of {', '.join(PRESETS)}{nearest(name, PRESETS)}")
+            raise CommandError(
+                f"--upstream takes one of {', '.join(PRESETS)}{nearest(name, PRESETS)}"
+            )
     return [name for name in dict.fromkeys(given) if name != "anthropic"]
 
 

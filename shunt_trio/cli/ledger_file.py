@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import TypeVar
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.config.errors import ConfigError
 from shunt_trio.config.load import Location, parse
 from shunt_trio.config.resolved import Config
@@ -43,4 +43,4 @@ def read_ledger(arguments: Namespace, work: Callable[[Store, Config], T]) -> T:
                 store.price_all(config)
         return Store.read(path, LOCK_SECONDS, lambda store: work(store, config))
     except TROUBLE as error:
-        raise Failure(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        raise CommandError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None

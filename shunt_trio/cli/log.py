@@ -3,7 +3,7 @@
 import os
 from argparse import Namespace
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.cli.access import Access
 from shunt_trio.cli.programs import become, users_environment
 from shunt_trio.cli.systemctl import SERVICE, has_units_for
@@ -21,6 +21,6 @@ def main(arguments: Namespace) -> None:
         become("journalctl", options, users_environment())
     path = log_path(os.environ, address.port)
     if not path.exists():
-        raise Failure(f"there is no log at {path} yet; `shunt run` logs to its own terminal")
+        raise CommandError(f"there is no log at {path} yet; `shunt run` logs to its own terminal")
     follow = ["-F"] if arguments.follow else []  # by name, since a full log is replaced
     become("tail", ["-n", LINES_SHOWN, *follow, str(path)], users_environment())

@@ -17,7 +17,7 @@ from pathlib import Path
 import h11
 import trio
 
-from shunt_trio.cli import Failure, complain
+from shunt_trio.cli import CommandError, complain
 from shunt_trio.cli.files import write_all
 from shunt_trio.cli.logins import run_with_login
 from shunt_trio.config.plan import ISSUER, PLAN, may_stand_for
@@ -52,7 +52,7 @@ def main(arguments: Namespace) -> None:
     """Sign in with ChatGPT, and save the login under the name that the user gave."""
     issuer = (arguments.issuer or ISSUER).rstrip("/")
     if not may_stand_for(issuer, ISSUER):
-        raise Failure(f"--issuer takes {ISSUER} or an address on loopback")
+        raise CommandError(f"--issuer takes {ISSUER} or an address on loopback")
     run_with_login(arguments, partial(log_in, issuer=issuer))
 
 
@@ -73,11 +73,11 @@ async def log_in(file: LoginFile, http: HttpClient, network: Network, issuer: st
     if saved:
         again += f"; for another account add a new --name, or first delete {file.path}"
     if callback is None:
-        raise Failure(f"not signed in: the browser did not come back in five minutes. {again}")
+        raise CommandError(f"not signed in: the browser did not come back in five minutes. {again}")
     try:
         login = await attempt.finish(callback)
     except IssuerError as error:
-        raise Failure(f"not signed in: {error}. {again}") from None
+        raise CommandError(f"not signed in: {error}. {again}") from None
     async with file.locked():
         write_all({host_file: f"{host_id}\n"})
         file.write(login)
@@ -91,7 +91,9 @@ def _saved(file: LoginFile, issuer: str) -> Login | None:
     except NoLogin:
         return None
     if saved.issuer != issuer:
-        raise Failure(f"{file} is from {saved.issuer}; use another --name, or delete {file.path}")
+        raise CommandError(
+            f"{file} is from {saved.issuer}; use another --name, or delete {file.path}"
+        )
     return saved
 
 
@@ -116,7 +118,7 @@ def _listen() -> socket.socket:
     try:
         return socket.create_server(("127.0.0.1", 0))
     except OSError as error:
-        raise Failure(f"cannot listen on 127.0.0.1: {error.strerror}") from None
+        raise CommandError(f"cannot listen on 127.0.0.1: {error.strerror}") from None
 
 
 async def _wait_for_callback(attempt: SignIn, listening: socket.socket) -> dict[str, str] | None:

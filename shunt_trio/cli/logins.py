@@ -7,7 +7,7 @@ from contextlib import aclosing
 
 import trio
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.config.errors import why_not_built
 from shunt_trio.config.load import Location
 from shunt_trio.config.plan import PLAN
@@ -27,7 +27,7 @@ def run_with_login(arguments: Namespace, job: Job) -> None:
     """
     if arguments.provider != PLAN:
         why = why_not_built(arguments.provider)
-        raise Failure(f"the only login is {PLAN}" + (f". {why}" if why else ""))
+        raise CommandError(f"the only login is {PLAN}" + (f". {why}" if why else ""))
     logins = Logins.find(Location.find(arguments.config, os.environ).variables())
 
     async def run() -> None:
@@ -37,7 +37,7 @@ def run_with_login(arguments: Namespace, job: Job) -> None:
     try:
         trio.run(run)
     except LoginError as error:
-        raise Failure(error.message) from None
+        raise CommandError(error.message) from None
     except BaseExceptionGroup as group:
         if group.subgroup(KeyboardInterrupt):
             raise KeyboardInterrupt from None

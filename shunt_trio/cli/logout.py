@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from shunt_trio.cli import Failure, complain
+from shunt_trio.cli import CommandError, complain
 from shunt_trio.cli.logins import run_with_login
 from shunt_trio.net import Network
 from shunt_trio.net.client import HttpClient
@@ -22,7 +22,7 @@ async def log_out(file: LoginFile, http: HttpClient, network: Network) -> None:
     if not file.path.exists():
         others = ", ".join(names_in(file.folder))
         advice = f"; --name takes one of {others}" if others else ""
-        raise Failure(f"there is no ChatGPT login in {file.path}{advice}")
+        raise CommandError(f"there is no ChatGPT login in {file.path}{advice}")
     async with file.locked():  # or a refresh that is under way would bring the tokens back
         try:
             login = file.recover()

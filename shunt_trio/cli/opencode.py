@@ -3,7 +3,7 @@
 import json
 from argparse import Namespace
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.cli.agents import Launch, prepare
 from shunt_trio.cli.programs import become
 from shunt_trio.cli.settings import Object
@@ -21,7 +21,7 @@ def main(arguments: Namespace) -> None:
     launch = prepare("opencode", arguments)
     own = view((launch.environ.get(_CONFIG) or "{}").encode(errors="replace"), Object)
     if own is None:
-        raise Failure(f"{_CONFIG} must hold a JSON object, without comments")
+        raise CommandError(f"{_CONFIG} must hold a JSON object, without comments")
     config = json.dumps(merged(_config(launch), own))
     become(launch.program, arguments.args, launch.environ | {_CONFIG: config})
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from msgspec import Struct
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.cli.access import Access
 from shunt_trio.cli.files import present_folder
 from shunt_trio.cli.starting import ensure_gateway
@@ -22,7 +22,7 @@ def main(arguments: Namespace) -> None:
     asked = {"tier": arguments.tier, "folder": present_folder()}
     if arguments.project:
         if arguments.session or arguments.seconds:
-            raise Failure("--project lasts until it is changed, and takes no SESSION or --for")
+            raise CommandError("--project lasts until it is changed, and takes no SESSION or --for")
         asked["project"] = True
         access = ensure_gateway(arguments)  # a project may be pinned before its first session
     else:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 
 
 def users_environment() -> dict[str, str]:
@@ -32,4 +32,4 @@ def become(program: str, args: Sequence[str], environ: Mapping[str, str]) -> NoR
     try:
         os.execve(path, [path, *args], environ)
     except OSError as error:
-        raise Failure(f"cannot run {program}: {error.strerror}") from None
+        raise CommandError(f"cannot run {program}: {error.strerror}") from None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from shunt_trio.cli import Failure, complain
+from shunt_trio.cli import CommandError, complain
 from shunt_trio.cli.files import claude_home
 from shunt_trio.config.load import Location
 from shunt_trio.config.resolved import Config
@@ -52,7 +52,7 @@ def main(arguments: Namespace) -> None:
         recent = "" if arguments.since is None else " that recent"
         lines = comparison.skipped_lines
         skipped = f" (skipped lines: {lines})" if lines else ""
-        raise Failure(f"found no transcripts with turns{recent} in {places}{skipped}")
+        raise CommandError(f"found no transcripts with turns{recent} in {places}{skipped}")
     if timelines:
         _write_page(Path(arguments.html), timelines.report(), timelines.left_out)
     if arguments.json:
@@ -114,16 +114,16 @@ def _models(config: Config, asked: list[str] | None) -> list[ModelId]:
     for name in dict.fromkeys(map(public_id, asked or routers)):
         if name not in routers:
             known = ", ".join(routers) or "none"
-            raise Failure(f"--model: {name} is not a router; the config has {known}")
+            raise CommandError(f"--model: {name} is not a router; the config has {known}")
         reason = why_not_replayable(config.models[name])
         if reason and asked:
-            raise Failure(f"--model: cannot replay {name}, as {reason}")
+            raise CommandError(f"--model: cannot replay {name}, as {reason}")
         if reason:
             complain(f"{name} is left out, as {reason}")
         else:
             models.append(name)
     if not models:
-        raise Failure("the config has no router with two tiers and no judge")
+        raise CommandError("the config has no router with two tiers and no judge")
     return models
 
 
@@ -133,7 +133,7 @@ def _recordings(paths: list[Path], unreadable: list[OSError]) -> list[Recording]
         try:
             path.stat()
         except OSError as error:
-            raise Failure(f"cannot read transcripts in {path}: {error.strerror}") from None
+            raise CommandError(f"cannot read transcripts in {path}: {error.strerror}") from None
     return find_recordings(paths, unreadable)
 
 
@@ -148,7 +148,7 @@ def _one_session(recordings: list[Recording], wanted: str, places: str) -> Recor
     ]
     if len(matches) != 1:
         problem = f"{len(matches)} sessions match" if matches else "no session matches"
-        raise Failure(f"--session: {problem} `{wanted}` in {places}")
+        raise CommandError(f"--session: {problem} `{wanted}` in {places}")
     return matches[0]
 
 
@@ -178,5 +178,5 @@ def _write_page(path: Path, page: dict[str, object], left_out: int) -> None:
         )
 
 
-def _cannot_write(path: Path, reason: str | None) -> Failure:
-    return Failure(f"--html: cannot write {path}: {reason}")
+def _cannot_write(path: Path, reason: str | None) -> CommandError:
+    return CommandError(f"--html: cannot write {path}: {reason}")

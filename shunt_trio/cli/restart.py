@@ -5,7 +5,7 @@ from argparse import Namespace
 from msgspec.structs import replace
 
 from shunt_trio import __version__
-from shunt_trio.cli import Failure, complain, detached
+from shunt_trio.cli import CommandError, complain, detached
 from shunt_trio.cli.access import Access, NoGateway
 from shunt_trio.cli.config_in_use import ConfigInUse, ask_for_config
 from shunt_trio.cli.starting import start, wait_for
@@ -52,7 +52,7 @@ def main(arguments: Namespace) -> None:
 def _restart_service(access: Access, in_use: ConfigInUse, when: When) -> None:
     """Stop the gateway, and have systemd start the next one."""
     if in_use.error:
-        raise Failure(f"the config is broken, {_LEFT_RUNNING}: {in_use.error}")
+        raise CommandError(f"the config is broken, {_LEFT_RUNNING}: {in_use.error}")
     listener = end_gateway(access, when)
     if listener:  # it was started before the units were installed
         listener.close()
@@ -72,7 +72,7 @@ def _restart_detached(access: Access, in_use: ConfigInUse, when: When) -> None:
         wait_for_free_port(access)
         listener = detached.take_port(address)
     if listener:  # if not, a socket unit of the user's own holds the port, and starts the next one
-        wait_for(detached.Launch(location, listener), access)
+        wait_for(detached.StartedGateway(location, listener), access)
 
 
 def _next_location(access: Access, in_use: ConfigInUse) -> Location:
@@ -89,11 +89,11 @@ def _check_that_it_would_serve(location: Location, in_use: ConfigInUse) -> Addre
     try:
         config = alone.load()
     except ConfigError as error:
-        raise Failure(f"a new gateway would not start, {_LEFT_RUNNING}: {error}") from None
+        raise CommandError(f"a new gateway would not start, {_LEFT_RUNNING}: {error}") from None
     # A gateway that was started in a terminal has the keys of that shell.
     lost = [key for key in missing_keys(config) if key not in in_use.warnings]
     if lost and in_use.is_at(location):
-        raise Failure(
+        raise CommandError(
             f"a new gateway would lack a key, {_LEFT_RUNNING}: {lost[0]}. A gateway in the"
             f" background takes keys from {location.env_path} alone"
         )

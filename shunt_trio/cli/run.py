@@ -14,7 +14,7 @@ import trio
 from msgspec.structs import replace
 
 from shunt_trio import __version__
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.cli.access import claude_command
 from shunt_trio.clock import RunningTime
 from shunt_trio.config.address import DETACHED_SOCKET, Address, is_loopback
@@ -52,7 +52,7 @@ def main(arguments: Namespace) -> None:
     log_to_stderr(for_journal=for_journal, file=log_file)
     try:
         _run(arguments, supervisor, detached)
-    except (Failure, ConfigError) as error:
+    except (CommandError, ConfigError) as error:
         supervisor.notify(f"STATUS=cannot start: {printable(str(error).splitlines()[0], 2000)}")
         if not for_journal:
             raise
@@ -115,13 +115,13 @@ def _listen(address: Address) -> socket.socket:
     try:
         return address.listen()
     except OSError as error:
-        raise Failure(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from None
+        raise CommandError(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from None
 
 
 def _most_exposed(sockets: list[socket.socket]) -> Address:
     """Return the address of a socket that is not on loopback, or else that of the first."""
     if any(each.family not in (socket.AF_INET, socket.AF_INET6) for each in sockets):
-        raise Failure("the socket unit must listen on a TCP address")
+        raise CommandError("the socket unit must listen on a TCP address")
     addresses = (Address(*each.getsockname()[:2]) for each in sockets)
     return min(addresses, key=lambda address: is_loopback(address.host))
 

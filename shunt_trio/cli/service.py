@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from shunt_trio.cli import Failure, complain, detached
+from shunt_trio.cli import CommandError, complain, detached
 from shunt_trio.cli.files import refuse_existing, this_program, write_all
 from shunt_trio.cli.starting import shell_only_variables
 from shunt_trio.cli.systemctl import SERVICE, SOCKET, units_folder
@@ -38,7 +38,7 @@ def _install(folder: Path, location: Location, *, force: bool) -> None:
     config = location.load()
     address = Address.parse(config.server.bind)
     if not address.port:
-        raise Failure("a service needs a fixed port, not 0")
+        raise CommandError("a service needs a fixed port, not 0")
     # A named file must exist, so the built-in config goes without the option.
     options = [] if location.is_built_in else ["--config", str(location.path)]
     settings = {
@@ -71,17 +71,19 @@ def _uninstall(folder: Path, *, force: bool) -> None:
     """Remove the units from `folder`. Without `force`, only if shunt wrote them."""
     units = [folder / name for name in UNITS if os.path.lexists(folder / name)]
     if not units:
-        raise Failure(f"there are no units to remove in {folder}")
+        raise CommandError(f"there are no units to remove in {folder}")
     for unit in units:
         if not force and _OUR_MARK not in read_text(unit, str(unit)):
-            raise Failure(f"shunt did not write {unit}, so nothing was removed; --force goes ahead")
+            raise CommandError(
+                f"shunt did not write {unit}, so nothing was removed; --force goes ahead"
+            )
     try:
         for unit in units:
             unit.unlink()
             # `systemctl disable` would no longer find the unit that this link belongs to.
             (folder / f"{UNITS[unit.name]}.wants" / unit.name).unlink(missing_ok=True)
     except OSError as error:
-        raise Failure(f"cannot remove {error.filename}: {error.strerror}") from None
+        raise CommandError(f"cannot remove {error.filename}: {error.strerror}") from None
     _report("removed", units, "stop {units}", "daemon-reload")
 
 

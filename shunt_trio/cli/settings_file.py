@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.cli.files import write_all
 from shunt_trio.cli.settings import Object, OwnSettings
 from shunt_trio.config.folders import cache_folder
@@ -31,7 +31,7 @@ _RULE_FROM_FOLDER = re.compile(r"\A((?:Read|Edit|Write|MultiEdit|NotebookEdit|Gl
 def read_given(given: str) -> tuple[Object, OwnSettings]:
     """Read the value of the user's own `--settings`, which is JSON or a path.
 
-    Returns all the settings, and the few that shunt looks at. Raises `Failure` if they are not
+    Returns all the settings, and the few that shunt looks at. Raises `CommandError` if they are not
     valid.
     """
     is_inline = given.lstrip().startswith("{")
@@ -41,7 +41,7 @@ def read_given(given: str) -> tuple[Object, OwnSettings]:
         settings = msgspec.json.decode(text, type=Object)
         own = msgspec.convert(settings, OwnSettings)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-        raise Failure(f"{where}: expected Claude Code's settings: {error}") from None
+        raise CommandError(f"{where}: expected Claude Code's settings: {error}") from None
     if not is_inline:
         _make_paths_absolute(settings, Path(given).resolve().parent)
     return settings, own

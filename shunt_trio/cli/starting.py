@@ -4,7 +4,7 @@ import shlex
 from argparse import Namespace
 from collections.abc import Iterator
 
-from shunt_trio.cli import Failure, complain, detached
+from shunt_trio.cli import CommandError, complain, detached
 from shunt_trio.cli.access import Access, NoGateway, Unreachable
 from shunt_trio.cli.config_in_use import ask_for_config
 from shunt_trio.cli.systemctl import SERVICE, SOCKET, has_units_for, systemctl
@@ -18,8 +18,8 @@ def ensure_gateway(arguments: Namespace) -> Access:
     """Return the way to a running gateway that may be trusted with the client's credential.
 
     `Access.url` is its address, and `Access.headers` are what a client must send to it. If nothing
-    listens at the config's address, a gateway is started there. Raises `Failure` with the reason
-    if there is none in the end.
+    listens at the config's address, a gateway is started there. Raises `CommandError` with the
+    reason if there is none in the end.
     """
     access = Access.find(arguments)
     start_if_absent(access)
@@ -46,7 +46,7 @@ def _check_config_in_use(access: Access) -> None:
     """
     try:
         in_use = ask_for_config(access)
-    except Failure:  # it serves this user's turns, but shows them no status
+    except CommandError:  # it serves this user's turns, but shows them no status
         return
     location = access.location
     if in_use.is_at(location):
@@ -55,7 +55,7 @@ def _check_config_in_use(access: Access) -> None:
     problem = f"the gateway at {access.url} uses {used}, and not {location.path}"
     if location.required:
         switch = shlex.join(["shunt", "restart", *location.options])
-        raise Failure(
+        raise CommandError(
             f"{problem}. `{switch}` switches it, and --bind {access.address} uses it as it is"
         )
     complain(f"warning: {problem}; after `shunt stop`, the next one would use that")
@@ -72,7 +72,7 @@ def start(access: Access) -> None:
     if listener is None:  # another command was quicker
         access.greet()
         return
-    launch = detached.Launch(access.location, listener)
+    launch = detached.StartedGateway(access.location, listener)
     if not access.problem:
         for warning in shell_only_variables(detached.as_it_sees(access.location), access.config):
             complain(f"warning: {warning}")
@@ -80,12 +80,15 @@ def start(access: Access) -> None:
     complain(f"started a gateway on {access.url}; `shunt stop` ends it")
 
 
-def wait_for(launch: detached.Launch, access: Access) -> None:
-    """Return when the new gateway answers. If it gives up, raise `Failure` with its own reason."""
+def wait_for(launch: detached.StartedGateway, access: Access) -> None:
+    """Return when the new gateway answers.
+
+    If it gives up, this raises `CommandError` with the reason that it logged.
+    """
     try:
         access.greet()
     except Unreachable as failure:
-        raise Failure(f"the gateway did not start: {launch.last_words() or failure}") from None
+        raise CommandError(f"the gateway did not start: {launch.last_words() or failure}") from None
 
 
 def shell_only_variables(alone: Location, in_shell: Config) -> Iterator[str]:

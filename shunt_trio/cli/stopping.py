@@ -16,7 +16,7 @@ from pathlib import Path, PurePath
 import msgspec
 from msgspec import Struct
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.cli.access import TIMEOUT_SECONDS, Access, NoGateway, NoSuchEndpoint, Unreachable
 from shunt_trio.net import peer
 from shunt_trio.text import counted, printable
@@ -50,13 +50,13 @@ def end_gateway(access: Access, when: When) -> socket.socket | None:
         except NoSuchEndpoint:
             return _end_older_gateway(access, when)
         except OSError as error:
-            raise Failure(f"cannot hear from the gateway at {path}: {error}") from None
+            raise CommandError(f"cannot hear from the gateway at {path}: {error}") from None
     with gateway, gateway.makefile(errors="replace") as lines:
         _, descriptors, _, _ = socket.recv_fds(gateway, len(GREETING), 1)
         listener = socket.socket(fileno=descriptors[0]) if descriptors else None
         for line in lines:
             if line.strip() == SUPERSEDED:
-                raise Failure("a later `shunt stop` or `shunt restart` has taken over")
+                raise CommandError("a later `shunt stop` or `shunt restart` has taken over")
             if line.strip() == STOPPING:
                 _see_restart_through(when)
             else:
@@ -75,7 +75,7 @@ def naming_a_hung_gateway(access: Access) -> Iterator[None]:
         processes = " ".join(map(str, _gateway_processes(access)))
         if not processes:
             raise
-        raise Failure(f"{failure}. If it hangs, `kill -9 {processes}` ends it") from None
+        raise CommandError(f"{failure}. If it hangs, `kill -9 {processes}` ends it") from None
 
 
 def is_listening(access: Access) -> bool:
@@ -90,7 +90,9 @@ def wait_for_free_port(access: Access) -> None:
     deadline = time.monotonic() + TIMEOUT_SECONDS
     while is_listening(access):
         if time.monotonic() > deadline:
-            raise Failure(f"the gateway has ended, but something still listens at {access.url}")
+            raise CommandError(
+                f"the gateway has ended, but something still listens at {access.url}"
+            )
         time.sleep(POLL_SECONDS)
 
 
@@ -112,7 +114,7 @@ def _end_older_gateway(access: Access, when: When) -> socket.socket | None:
     """Do as `end_gateway` for a version before 0.3.0, which stops only on a signal."""
     processes = _gateway_processes(access)
     if not processes:
-        raise Failure(
+        raise CommandError(
             f"the gateway at {access.url} is too old to be stopped by this command, and its process"
             " was not found. Press Ctrl-C in its terminal; `shunt claude` then starts a new one"
         )

@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.cli.programs import users_environment
 from shunt_trio.config.address import Address
 from shunt_trio.config.folders import config_home
@@ -31,7 +31,10 @@ def has_units_for(address: Address) -> bool:
 
 
 def systemctl(*words: str) -> None:
-    """Run `systemctl --user` with these words. If it fails, raise `Failure` with what it said."""
+    """Run `systemctl --user` with these words.
+
+    If it fails, this raises `CommandError` with what it said.
+    """
     command = ["systemctl", "--user", *words]
     try:
         done = subprocess.run(
@@ -43,7 +46,7 @@ def systemctl(*words: str) -> None:
         if done.returncode == 0:
             return
         why = done.stderr.strip()
-    raise Failure(
+    raise CommandError(
         f"`{' '.join(command)}` failed: {why}\n"
         "`shunt log` may say more. To do without systemd, run `shunt service uninstall`"
     )

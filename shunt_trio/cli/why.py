@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 
 from msgspec.structs import asdict
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.cli.access import Access, Ambiguous
 from shunt_trio.cli.files import present_folder
 from shunt_trio.cli.ledger_file import read_ledger
@@ -40,7 +40,7 @@ def _from_gateway(arguments: Namespace, question: Question) -> Why | None:
         return Access.find(arguments).get(f"/why?{urlencode(asdict(question))}", Why)
     except Ambiguous:
         raise
-    except (Failure, ConfigError):
+    except (CommandError, ConfigError):
         return None
 
 
@@ -48,4 +48,4 @@ def _from_file(arguments: Namespace, question: Question) -> Why:
     try:
         return read_ledger(arguments, lambda store, config: read_why(store, config, question, {}))
     except (NoSuchSession, SeveralSessions) as error:
-        raise Failure(str(error)) from None
+        raise CommandError(str(error)) from None

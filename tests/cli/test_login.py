@@ -13,7 +13,7 @@ import httpx
 import pytest
 import trio
 
-from shunt_trio.cli import Failure
+from shunt_trio.cli import CommandError
 from shunt_trio.cli.login import log_in
 from shunt_trio.net import Network
 from shunt_trio.net.client import HttpClient
@@ -150,7 +150,7 @@ async def test_an_abandoned_login_ends_after_five_minutes(
 ):
     monkeypatch.setattr(sys, "stdin", None)
     http = HttpClient(lambda network: Upstream(ChatGPT()))
-    with pytest.raises(Failure, match=r"did not come back in five minutes.*shunt login"):
+    with pytest.raises(CommandError, match=r"did not come back in five minutes.*shunt login"):
         await log_in(LoginFile(tmp_path, "default"), http, Network())
     assert (trio.current_time(), list(tmp_path.iterdir())) == (300, [])
     ChatGPT().consent(re.search(r"https://auth\.openai\.com/\S+", capsys.readouterr().out)[0])

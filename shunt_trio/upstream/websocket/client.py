@@ -14,7 +14,7 @@ from shunt_trio.net.websocket import HandshakeFailed, WebSocket
 from shunt_trio.upstream.call import RESPONSES, Call, Caller, Outbound, by_size
 from shunt_trio.upstream.websocket.continuation import Body
 from shunt_trio.upstream.websocket.exchange import NotBegun, SocketRequest, Stale
-from shunt_trio.upstream.websocket.pool import Key, Line, Pool
+from shunt_trio.upstream.websocket.pool import Line, SocketKey, SocketPool
 from shunt_trio.wire.facts import Fact
 from shunt_trio.wire.headers import Headers
 from shunt_trio.wire.hints import digest
@@ -47,7 +47,7 @@ class SocketTurn(Fact):
 class _Job(Struct):
     """What one call is to send, and how it has gone so far."""
 
-    key: Key
+    key: SocketKey
     upstream: Upstream
     address: str
     headers: Headers
@@ -62,7 +62,7 @@ class SocketClient:
     """Sends turns over WebSockets. It outlives a reload, and works while its `pool` is running."""
 
     def __init__(self, http: HttpClient) -> None:
-        self.pool = Pool()
+        self.pool = SocketPool()
         self._http = http
         self._http_only_until: dict[bytes, float] = {}  # by a line's identity
 
@@ -79,7 +79,7 @@ class SocketClient:
         address = upstream.base_url + request.path
         identifying = [pair for pair in headers if pair[0].startswith(_IDENTIFYING)]
         job = _Job(
-            key=Key(call.owner, call.conversation, upstream.name),
+            key=SocketKey(call.owner, call.conversation, upstream.name),
             upstream=upstream,
             address=address,
             headers=headers,

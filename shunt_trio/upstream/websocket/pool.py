@@ -18,7 +18,7 @@ MAX_IDLE_SECONDS = 15 * 60
 MAX_AGE_SECONDS = 50 * 60
 
 
-class Key(NamedTuple):
+class SocketKey(NamedTuple):
     """Whose socket it is. A conversation has at most one at each upstream."""
 
     owner: bytes
@@ -47,13 +47,13 @@ class _Idle:
         self.is_released = trio.Event()
 
 
-class Pool:
+class SocketPool:
     """Keeps up to `MAX_SOCKETS` lines, each of them either idle or in use by one turn."""
 
     def __init__(self) -> None:
         self._nursery: trio.Nursery | None = None
-        self._idle: dict[Key, _Idle] = {}  # least recently used first
-        self._busy: set[Key] = set()
+        self._idle: dict[SocketKey, _Idle] = {}  # least recently used first
+        self._busy: set[SocketKey] = set()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -66,7 +66,7 @@ class Pool:
                 for key in list(self._idle):
                     self._evict(key)
 
-    def reserve(self, key: Key) -> bool:
+    def reserve(self, key: SocketKey) -> bool:
         """Reserve `key` for one turn, which must `release` it. Return False if it cannot be had."""
         if not self._nursery or key in self._busy:
             return False
@@ -77,7 +77,7 @@ class Pool:
         self._busy.add(key)
         return True
 
-    async def take(self, key: Key, upstream: Upstream, identity: bytes) -> Line | None:
+    async def take(self, key: SocketKey, upstream: Upstream, identity: bytes) -> Line | None:
         """Return the idle line of a reserved key, if it is still good. Otherwise close it."""
         idle = self._idle.pop(key, None)
         if idle is None:
@@ -90,7 +90,7 @@ class Pool:
             await idle.is_released.wait()
         return line if idle.is_wanted and line.socket.is_quiet else None
 
-    async def release(self, key: Key, line: Line | None) -> None:
+    async def release(self, key: SocketKey, line: Line | None) -> None:
         """End a reservation, and keep `line` for the conversation's next turn."""
         self._busy.remove(key)
         if line and self._nursery:
@@ -105,10 +105,10 @@ class Pool:
             if upstreams.get(key.upstream) != idle.line.upstream:
                 self._evict(key)
 
-    def _evict(self, key: Key) -> None:
+    def _evict(self, key: SocketKey) -> None:
         self._idle.pop(key).watch.cancel()
 
-    async def _watch(self, key: Key, idle: _Idle) -> None:
+    async def _watch(self, key: SocketKey, idle: _Idle) -> None:
         """Look after an idle socket until a turn wants it, and close it if none does."""
         socket = idle.line.socket
         try:

@@ -88,7 +88,7 @@ class Sender:
                 return None
             if upstream.uses_websocket:
                 headers = signed(sent.headers, upstream, account)
-                incoming = await self.sockets.call(call, upstream, sent, headers)
+                incoming = await self.sockets.call(call, upstream, sent, headers, reply.note_sent)
                 if incoming:
                     return incoming
             upload, reply.gzip = await self._uploads.encode(call, attempt, sent)

@@ -1,5 +1,6 @@
 """Sends a turn over its conversation's WebSocket, or says that it must go over HTTP."""
 
+from collections.abc import Callable
 from enum import StrEnum, auto
 from functools import partial
 
@@ -54,6 +55,7 @@ class _Job(Struct):
     limits: WaitLimits
     size: int
     identity: bytes
+    on_sent: Callable[[], None]
     sent: Sent = Sent.HTTP
     trouble: str = ""
 
@@ -67,11 +69,17 @@ class SocketClient:
         self._http_only_until: dict[bytes, float] = {}  # by a line's identity
 
     async def call(
-        self, call: Call, upstream: Upstream, request: Outbound, headers: Headers
+        self,
+        call: Call,
+        upstream: Upstream,
+        request: Outbound,
+        headers: Headers,
+        on_sent: Callable[[], None],
     ) -> Incoming | None:
         """Send `request` with these signed `headers`, or return None if it must go over HTTP.
 
-        Like `HttpClient.call`, it raises `httpx.TransportError` or `TooSlow`.
+        Like `HttpClient.call`, it calls `on_sent` when the whole request has been sent, and it
+        raises `httpx.TransportError` or `TooSlow`.
         """
         is_step = call.conversation and call.caller is Caller.CLIENT
         if not is_step or request.path.partition("?")[0] != RESPONSES:
@@ -86,6 +94,7 @@ class SocketClient:
             limits=call.wait_limits,
             size=sum(map(len, request.body)),
             identity=digest(repr((address, identifying)).encode()),
+            on_sent=on_sent,
         )
         try:
             if clock.now() < self._http_only_until.get(job.identity, 0):
@@ -150,7 +159,7 @@ async def _begin(job: _Job, body: Body, line: Line) -> SocketRequest:
         frame, sending = await by_size(job.size, lambda: body.frame(line.previous))
         job.sent = Sent.CONTINUED if sending.is_continued else Sent.WHOLE
         exchange = SocketRequest(line, sending, job.limits)
-        await exchange.begin(frame)
+        await exchange.begin(frame, job.on_sent)
     except BaseException:
         await socket.aclose()
         raise

@@ -54,8 +54,8 @@ class SocketRequest(httpx.AsyncByteStream):
         self._deadline = 0.0  # for what would be the response's headers
         self._release: Release | None = None
 
-    async def begin(self, frame: str) -> None:
-        """Send `frame`, and wait for the first event of its answer.
+    async def begin(self, frame: str, on_sent: Callable[[], None]) -> None:
+        """Send `frame`, call `on_sent`, and wait for the first event of its answer.
 
         Raises `NotBegun`, `httpx.TransportError` or `TooSlow`. The socket must then be closed.
         """
@@ -64,6 +64,7 @@ class SocketRequest(httpx.AsyncByteStream):
             await self._line.socket.send(frame, self._limits.upload)
         except Closed:
             raise NotBegun("the WebSocket did not take the whole request") from None
+        on_sent()
         await self._read_opening()
 
     async def _read_opening(self) -> None:

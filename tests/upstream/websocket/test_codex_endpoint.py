@@ -106,7 +106,17 @@ async def test_callers_with_the_same_session_id_never_share_a_socket(autojump_cl
             body = {"model": "gpt-test", "input": items, "store": False}
             body["include"] = ["reasoning.encrypted_content"]
             received = await rig.shunt.request("POST", "/v1/responses", body, {"x-api-key": key})
+            assert received.status == 200, received.body
             output = output_of(received, stream=False)
             result = {"type": "function_call_output", "call_id": output[-1]["call_id"]}
             items += [*map(as_input, output), result | {"output": "ok"}]
         assert rig.api.hows == ["whole", "whole"]
+
+
+async def test_an_unstreamed_answer_that_is_given_up_is_paid_for(autojump_clock):
+    async with running() as rig:
+        rig.next.append(sse_answer([*STREAM[:3], 800, *STREAM[3:]]))
+        body = {"model": "gpt-test", "input": [PROMPT], "store": False}
+        async with rig.shunt.open("POST", "/v1/responses", body):
+            await trio.sleep(30)
+        assert await rig.shunt.metric("shunt_tokens_total", kind="input") > 0

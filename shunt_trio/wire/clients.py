@@ -58,6 +58,9 @@ class Client(Struct, frozen=True):
 
 
 _PATH = rb'((?:[^"\\]|\\[^n]){1,4096}?)'
+# A search is quick only if its pattern starts with fixed text, so the test for an escaped quote
+# comes after this.
+_CODEX_SETTING = b'"<environment_context>'
 _CODEX_EXIT = r"(?:Chunk ID: \w+\\n)?Wall time: [\d.]+ seconds\\nProcess exited with code "
 
 CODEX = Client(
@@ -66,7 +69,7 @@ CODEX = Client(
     agent_type_header=b"x-openai-subagent",
     agent_header=b"thread-id",
     metadata_header=b"x-codex-turn-metadata",
-    folder=re.compile(rb'(?<!\\)"<environment_context>\\n *<cwd>%b</cwd>' % _PATH),
+    folder=re.compile(rb"%b(?<!\\%b)\\n *<cwd>%b</cwd>" % (_CODEX_SETTING, _CODEX_SETTING, _PATH)),
     enters_plan_mode=_opening(r"<collaboration_mode># Plan Mode"),
     leaves_plan_mode=_opening(r"<collaboration_mode>"),
     is_failure=_opening(

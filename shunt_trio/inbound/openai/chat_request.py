@@ -2,7 +2,13 @@
 
 from msgspec import Raw, Struct
 
-from shunt_trio.inbound.openai.content import decode, decode_fields, is_given, unsupported
+from shunt_trio.inbound.openai.content import (
+    decode,
+    decode_each,
+    decode_fields,
+    is_given,
+    unsupported,
+)
 from shunt_trio.inbound.openai.history import Step, StepBuilder, call_input
 from shunt_trio.inbound.openai.options import Asked, Common, Format, TokenLimit, refuse_fields
 from shunt_trio.inbound.openai.reasoning import Memory
@@ -79,7 +85,7 @@ def read_fields(fields: dict[str, Raw]) -> Asked:
 def read_steps(items: list[Raw], known: list[Step], client: Client, memory: Memory) -> list[Step]:
     """Translate the last messages of a history. They begin the step after the `known` ones."""
     start = sum([step.count for step in known])
-    messages = [decode(item, _Message, f"messages[{at}]") for at, item in enumerate(items, start)]
+    messages = decode_each(items, _Message, "messages", start)
     next_results = _next_results(messages)
     builders = [StepBuilder(client, is_first=not known)]
     for offset, message in enumerate(messages):

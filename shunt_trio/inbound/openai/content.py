@@ -37,7 +37,7 @@ _MEDIA_TYPES = {
 }
 
 
-class _File(Struct):
+class _File(Struct, gc=False):
     file_data: Raw = ABSENT
     file_url: Raw = ABSENT
     filename: str | None = None
@@ -51,8 +51,19 @@ class _Part(_File):
     file: _File | None = None
 
 
+_Parts: Any = list[_Part] | None
+
+
 class _Link(Struct):
     url: Raw = ABSENT
+
+
+def decode_each(items: list[Raw], shape: type[T], name: str, start: int) -> list[T]:
+    """Decode the elements of the array `name` from the position `start` on, as `decode` does."""
+    try:
+        return list(map(rawjson.decoder(shape).decode, items))  # type: ignore[arg-type]
+    except rawjson.UNREADABLE:  # The slower way finds the element, and names it.
+        return [decode(item, shape, f"{name}[{at}]") for at, item in enumerate(items, start)]
 
 
 def decode(data: rawjson.Json, shape: type[T], where: str) -> T:
@@ -102,10 +113,10 @@ def blocks_of(content: Raw) -> list[Object]:
     """Return the blocks for the content of a message or a tool result: a string, parts or null."""
     if is_string(content):
         return text_blocks(content)
-    if not is_given(content):
+    if not content:
         return []
     blocks: list[Object] = []
-    for part in decode(content, list[_Part], "content"):
+    for part in decode(content, _Parts, "content") or ():
         if part.type in _TEXT_PARTS:
             blocks += text_blocks(part.text or part.refusal)
         elif part.type in _IMAGE_PARTS:

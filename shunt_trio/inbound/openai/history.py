@@ -26,6 +26,7 @@ message and an answer, and Codex CLI puts them before the user's message.
 
 import re
 from collections import deque
+from operator import itemgetter
 
 from msgspec import Raw, Struct
 
@@ -33,7 +34,7 @@ from shunt_trio.inbound.openai.content import Object, blocks_of
 from shunt_trio.wire.clients import Client
 from shunt_trio.wire.edits import as_reminder
 from shunt_trio.wire.message import THINKING, string
-from shunt_trio.wire.rawjson import raw, view
+from shunt_trio.wire.rawjson import UNREADABLE, decoder, encode, raw
 from shunt_trio.wire.response import ApiError
 
 _MARKER = b',"cache_control":{"type":"ephemeral"}'
@@ -41,7 +42,10 @@ _CONTINUE = {"type": "text", "text": "Continue."}
 _NO_RESULT = "The call was interrupted, and has no result."
 _SEARCH_FAILED = {"type": "web_search_tool_result_error", "error_code": "unavailable"}
 _SEARCH, _SEARCH_RESULT = "server_tool_use", "web_search_tool_result"
+_SEARCH_BLOCKS = frozenset((_SEARCH, _SEARCH_RESULT))
 _BYTES_A_STEP = 600  # in memory, beside its text
+_read_object = decoder(dict[str, Raw]).decode
+_type_of = itemgetter("type")
 _runs_a_search = re.compile(rb"\b(?:rg|grep)\b").search
 
 
@@ -160,25 +164,28 @@ class StepBuilder:
 
         The step holds copies, so keeping it does not keep the request's body.
         """
-        answer, open_searches = _with_paired_searches(
-            self.answer,
-            earlier[-1].open_searches if earlier else [],
-            may_stay_open=bool(self._unanswered) and not self._said,
-        )
+        answer = self.answer
+        open_searches = earlier[-1].open_searches if earlier else []
+        if open_searches or not _SEARCH_BLOCKS.isdisjoint(map(_type_of, answer)):
+            may_stay_open = bool(self._unanswered) and not self._said
+            answer, open_searches = _with_paired_searches(answer, open_searches, may_stay_open)
         while answer and answer[-1]["type"] in THINKING:
             answer.pop()
-        missing = [
-            {"type": "tool_result", "tool_use_id": call["id"], "content": _NO_RESULT}
-            for calls in self._unanswered.values()
-            for call in calls
-        ]
-        reply = [*self._results, *missing, *self._said]
+        reply = self._results
+        for calls in self._unanswered.values():
+            for call in calls:
+                missing = {"type": "tool_result", "tool_use_id": call["id"], "content": _NO_RESULT}
+                reply.append(missing)
+        reply += self._said
         if not reply and (answer or self._is_first):
             reply = [_CONTINUE]
-        sides = (("assistant", answer), ("user", reply))
-        messages = [raw({"role": role, "content": blocks}) for role, blocks in sides if blocks]
+        messages = []
+        if answer:
+            messages.append(Raw(encode({"role": "assistant", "content": answer})))
+        if reply:
+            messages.append(Raw(encode({"role": "user", "content": reply})))
         text = b",".join(self.items)
-        system = [raw(block) for block in self._system]
+        system = list(map(raw, self._system))
         found = self._client.folder.search(text) if self._is_first else None
         folder = string(Raw(b'"%b"' % found[1])) if found else ""
         size = _BYTES_A_STEP + len(text) + sum(map(len, messages + system))
@@ -187,7 +194,7 @@ class StepBuilder:
 
 
 def _with_paired_searches(
-    answer: list[Object], inherited: list[str], *, may_stay_open: bool
+    answer: list[Object], inherited: list[str], may_stay_open: bool
 ) -> tuple[list[Object], list[str]]:
     """Return an answer whose searches and results match, and the searches that it leaves open.
 
@@ -195,8 +202,6 @@ def _with_paired_searches(
     answer with the result. Until then the user's message may hold nothing but tool results.
     `inherited` are the searches that the answer before this one has left open.
     """
-    if not inherited and not any(b["type"] in (_SEARCH, _SEARCH_RESULT) for b in answer):
-        return answer, []
     found = {str(block.get("tool_use_id")) for block in answer if block["type"] == _SEARCH_RESULT}
     paired = [_failed_search(id) for id in inherited if id not in found]
     asked, left_open = set(inherited), []
@@ -224,15 +229,18 @@ def _as_blocks(content: Raw | list[Object]) -> list[Object]:
 
 
 def _only_text(blocks: list[Object], where: str) -> list[Object]:
-    if any(block["type"] != "text" for block in blocks):
-        raise ApiError(400, f"{where} can hold only text")
+    for block in blocks:
+        if block["type"] != "text":
+            raise ApiError(400, f"{where} can hold only text")
     return blocks
 
 
 def call_input(arguments: str) -> object:
     """Return a function call's arguments as the JSON object that Messages needs."""
     text = arguments.strip().encode() or b"{}"
-    if view(text, dict[str, Raw]) is None:
+    try:
+        _read_object(text)
+    except UNREADABLE:
         return {"invalid_arguments": arguments}
     return Raw(text)
 

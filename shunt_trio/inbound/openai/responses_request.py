@@ -5,7 +5,13 @@ import re
 from msgspec import Raw, Struct
 
 from shunt_trio.inbound.carried import carried_in
-from shunt_trio.inbound.openai.content import decode, decode_fields, is_given, unsupported
+from shunt_trio.inbound.openai.content import (
+    decode,
+    decode_each,
+    decode_fields,
+    is_given,
+    unsupported,
+)
 from shunt_trio.inbound.openai.history import Step, StepBuilder, call_input
 from shunt_trio.inbound.openai.options import Asked, Common, Format, TokenLimit, refuse_fields
 from shunt_trio.inbound.openai.reasoning import Memory
@@ -90,20 +96,19 @@ def read_steps(items: list[Raw], known: list[Step], client: Client, memory: Memo
     start = sum([step.count for step in known])
     steps: list[Step] = []
     step = StepBuilder(client, is_first=not known)
-    for position, original in enumerate(items, start):
-        item = decode(original, _Item, f"input[{position}]")
-        own_id = _own_item(item.id or "")
+    for offset, item in enumerate(decode_each(items, _Item, "input", start)):
+        own_id = item.id and _own_item(item.id)
         is_from_model = item.type in _FROM_THE_MODEL or item.role == "assistant"
         # After a stream was cut, one answer follows another with nothing between them.
         opens_answer = own_id and own_id[1] == "0" and step.items
         if is_from_model and (step.is_answer_over or opens_answer):
             steps.append(step.build(steps or known))
             step = StepBuilder(client, is_first=False)
-        step.items.append(original)
+        step.items.append(items[offset])
         try:
             _add(step, item, is_own=bool(own_id))
         except ApiError as error:
-            raise ApiError(400, f"input[{position}]: {error.message}") from None
+            raise ApiError(400, f"input[{start + offset}]: {error.message}") from None
     return [*steps, step.build(steps or known)]
 
 

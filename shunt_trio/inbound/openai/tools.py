@@ -13,7 +13,7 @@ from msgspec import Meta, Raw, Struct
 from shunt_trio.config.dialects import Mend
 from shunt_trio.inbound.openai.content import Object, decode, is_given, unsupported
 from shunt_trio.text import printable
-from shunt_trio.upstream.translate.names import ToolNames
+from shunt_trio.upstream.translate.names import ToolNames, is_legal_name
 from shunt_trio.upstream.translate.options import present
 from shunt_trio.upstream.translate.schemas import as_parameters
 from shunt_trio.wire.rawjson import ABSENT, is_string, raw, view
@@ -90,7 +90,8 @@ class _FreeForm(Struct):
 
 def model_name(name: str, namespace: str | None = None) -> str:
     """Return the name under which the model sees a tool: legal, and at most 64 characters."""
-    return ToolNames()[f"{namespace}__{name}" if namespace else name]
+    joined = f"{namespace}__{name}" if namespace else name
+    return joined if is_legal_name(joined) else ToolNames()[joined]
 
 
 def free_form_text(arguments: str) -> str:

@@ -14,7 +14,7 @@ _MAX_ID = {"openai_chat": 40, "responses": 64, "anthropic": 256}
 FOREIGN_SERVER_ID = "srvtoolu_shunt_"  # opens the id of a search that Claude did not make
 
 is_legal = re.compile(r"[A-Za-z0-9_-]+").fullmatch
-_is_legal_name = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}").fullmatch
+is_legal_name = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}").fullmatch
 _is_short_id = re.compile(r"[A-Za-z0-9]{9}").fullmatch
 
 
@@ -57,7 +57,7 @@ class ToolNames(dict[str, str]):
 
     def __missing__(self, name: str) -> str:
         fitted = name
-        if not _is_legal_name(name):
+        if not is_legal_name(name):
             legal = _ILLEGAL.sub("_", name)
             if not legal[:1].isalpha():
                 legal = f"t{legal}"

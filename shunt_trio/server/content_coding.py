@@ -10,6 +10,8 @@ from shunt_trio.wire.headers import CONTENT_ENCODING, Headers
 from shunt_trio.wire.request import Buffer
 from shunt_trio.wire.response import ApiError
 
+MAX_MEMBERS = 4096  # An empty one takes time and adds nothing, so the body's limit is not enough.
+
 _GZIP = 16 + zlib.MAX_WBITS  # asks zlib for gzip's header and checksum
 # One step takes about a millisecond, and other streams run between the steps.
 _STEP_INPUT_BYTES = 64 << 10
@@ -36,9 +38,12 @@ async def inflate(data: Buffer, make_room: Callable[[int], None]) -> Buffer:
     """
     body = bytearray()
     inflater = zlib.decompressobj(_GZIP)
-    unread = memoryview(data)
+    unread, members = memoryview(data), 1
     while unread or not inflater.eof:
         if inflater.eof:  # gzip allows one member after another
+            members += 1
+            if members > MAX_MEMBERS:
+                raise ApiError(400, f"the request body has more than {MAX_MEMBERS} gzip members")
             inflater = zlib.decompressobj(_GZIP)
         step = unread[:_STEP_INPUT_BYTES]
         try:

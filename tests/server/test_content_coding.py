@@ -59,6 +59,12 @@ async def test_damaged_gzip_gets_a_400_that_says_so(sent):
     assert "not valid gzip" in received.json()["error"]["message"]
 
 
+async def test_a_body_of_very_many_empty_members_is_refused():
+    received, upstream = await post(gzip.compress(b"") * 5000 + GZIPPED)
+    assert (received.status, upstream.seen) == (400, [])
+    assert "4096 gzip members" in received.json()["error"]["message"]
+
+
 async def test_a_body_that_inflates_past_the_limit_is_refused_before_it_is_all_inflated():
     bomb = gzip.compress(bytes(30 * LIMIT), 1)
     tracemalloc.start()

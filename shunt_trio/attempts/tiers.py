@@ -22,7 +22,7 @@ from typing import NamedTuple
 from shunt_trio.config.resolved import Backend, Config
 from shunt_trio.config.routers import ModelId, Tiers
 from shunt_trio.routing.base import Source, Turn
-from shunt_trio.routing.state import Failures, Overflow, RefusedMedia, State
+from shunt_trio.routing.state import ErrorStreak, Overflow, RefusedMedia, State
 from shunt_trio.upstream.failures import Concern, Failure, Kind
 from shunt_trio.wire.needs import TOOLS, Need, media_in, tools_in
 
@@ -103,7 +103,7 @@ class OtherTier:
         count = earlier.count + 1 if earlier and earlier.target == target else 1
         # A compaction's failures count too: the work cannot go on without it.
         if not turn.is_side or turn.hints.request_class == b"compaction":
-            table.put(turn.conversation_key, Failures(target, count, is_paid_for))
+            table.put(turn.conversation_key, ErrorStreak(target, count, is_paid_for))
         return Source.FALLBACK if count >= FAILURES_IN_A_ROW and not is_paid_for else None
 
     def _lacking(self, target: ModelId) -> tuple[frozenset[Need], frozenset[Need]]:

@@ -23,7 +23,7 @@ from shunt_trio.config.secrets import Secret
 from shunt_trio.config.upstreams import Upstream
 from shunt_trio.wire.needs import Need
 
-# Any other is the usual one.
+# The service tier to send for each name in the config. Any other name gets the standard tier.
 SERVICE_TIERS: dict[str | None, str] = {"priority": "priority", "fast": "priority", "flex": "flex"}
 
 

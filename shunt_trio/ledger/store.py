@@ -21,7 +21,7 @@ from shunt_trio.ledger.limit_use import Meter
 from shunt_trio.ledger.rows import CallBill, LedgerRow, Names, Purpose, Subtotal, TimelineEntry
 from shunt_trio.ledger.sessions import MAX_SESSIONS, MAX_UNPRICED, Ledger, show
 from shunt_trio.routing.base import Key, Outcome, Tier
-from shunt_trio.routing.state.saved import Saved
+from shunt_trio.routing.state.saved import SavedEntry
 from shunt_trio.text import midnight
 from shunt_trio.wire.rawjson import encode, view
 from shunt_trio.wire.usage import Usage
@@ -56,7 +56,7 @@ class Batch(NamedTuple):
 
     rows: list[LedgerRow]
     names: dict[bytes, Names]
-    state: list[Saved]
+    state: list[SavedEntry]
 
 
 class LocalDay(NamedTuple):
@@ -216,7 +216,7 @@ class Store(Database):
                 rows.append(LedgerRow(session, model, bool(is_main), entry, Subtotal()))
         return rows
 
-    def load_state(self, now: float) -> list[Saved]:
+    def load_state(self, now: float) -> list[SavedEntry]:
         """Return routing's saved state, oldest first. `now` is the Unix time.
 
         A row from the future was written before the clock was set back. It counts as written now.
@@ -229,7 +229,7 @@ class Store(Database):
                 STATES_LOADED,
             ).fetchall()
         return [
-            Saved(table, Key(*key), value.encode(), clock_was_ahead=max(at - now, 0))
+            SavedEntry(table, Key(*key), value.encode(), clock_was_ahead=max(at - now, 0))
             for table, *key, value, at in reversed(found)
         ]
 

@@ -28,7 +28,7 @@ from shunt_trio.ledger.rows import TimelineEntry
 from shunt_trio.replay.keep_warm import SimulatedKeepWarm
 from shunt_trio.replay.requests import RecordedTurn
 from shunt_trio.routing.base import Decision, Tier, Turn
-from shunt_trio.routing.dispatch import Dispatcher, Routed
+from shunt_trio.routing.dispatch import Dispatcher, RoutedRequest
 from shunt_trio.routing.facts import Flipped, Scored
 from shunt_trio.routing.state import State
 from shunt_trio.upstream import failures
@@ -135,7 +135,7 @@ def _is_too_long(turn: Turn, backend: Backend) -> bool:
     return bool(window and turn.size > window)
 
 
-def _cached(turn: Turn, routed: Routed, backend: Backend, dispatcher: Dispatcher) -> int:
+def _cached(turn: Turn, routed: RoutedRequest, backend: Backend, dispatcher: Dispatcher) -> int:
     """Return how many tokens of the turn's prompt `backend` would read from its cache."""
     cache = dispatcher.state.conversation(turn).cache
     prompt = dispatcher.prompt(turn, routed.decision)

@@ -278,7 +278,7 @@ class Bounds(Struct, frozen=True):
     idle_seconds: float = float("inf")
 
 
-class Held(Struct, frozen=True):
+class HeldAnswer(Struct, frozen=True):
     """A complete answer, or an error, that is kept back from the client until it is judged."""
 
     response: Response
@@ -296,7 +296,7 @@ class Models(Protocol):
     async def ask(self, judge: ModelId, request: Request, bounds: Bounds) -> str | Outcome:
         """Send `request` to the `judge`, and return its reply's text or the way the call failed."""
 
-    async def hold(self, target: ModelId, bounds: Bounds) -> Held | None:
+    async def hold(self, target: ModelId, bounds: Bounds) -> HeldAnswer | None:
         """Send the client's request to `target`, and return the answer without relaying it.
 
         Return None if the answer broke off or exceeded `bounds`.

@@ -80,7 +80,7 @@ def _thread_refused(model: ModelId) -> ApiError:
     return ApiError(400, why, code="thread_unsupported_request")
 
 
-class Routed(Struct, frozen=True):
+class RoutedRequest(Struct, frozen=True):
     """A turn's request, with what routing has added for one decision."""
 
     decision: Decision
@@ -188,11 +188,11 @@ class Dispatcher:
         is_pinned = self.state.hand_pin(turn.hints.session, turn.now)
         return tiers if is_choice and is_open and not is_pinned else None
 
-    def prepare(self, turn: Turn, decision: Decision) -> Routed:
+    def prepare(self, turn: Turn, decision: Decision) -> RoutedRequest:
         """Return the request for the decision's target, with any bookmark and notes added."""
         bookmark = self.bookmark(turn, decision)
         request = bookmark.placed_in(turn.request) if bookmark else turn.request
-        return Routed(decision, self._notes.added(request, turn, decision), bookmark)
+        return RoutedRequest(decision, self._notes.added(request, turn, decision), bookmark)
 
     def with_earlier_notes(self, turn: Turn) -> Request:
         """Return the turn's request with the notes of earlier turns back in their places."""
@@ -212,7 +212,7 @@ class Dispatcher:
         return Bookmark.find(cache, self.config.chain(decision.target), prompt)
 
     def commit(
-        self, turn: Turn, routed: Routed, backend: Backend, usage: Usage, *, is_whole: bool
+        self, turn: Turn, routed: RoutedRequest, backend: Backend, usage: Usage, *, is_whole: bool
     ) -> None:
         """Update routing's state now that `backend` has answered the turn.
 

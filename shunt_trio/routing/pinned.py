@@ -36,14 +36,14 @@ class Choice(Struct, frozen=True):
     tier: Tier
     source: Source
     dwell: int = 1
-    capable_turns_left: int = 0
+    capable_turns_left: int = 0  # `Pin` explains this field, `dwell`, and the flags below
     by_judge: bool = False
     has_room: bool = False
     gave_up_room: bool = False
     was_guessed: bool = False
     was_asked: bool = False
-    release: Release = Release.EVIDENCE  # if the tier is only kept
-    batches_left: int = 0  # without a failure, until that release
+    release: Release = Release.EVIDENCE  # what would move a conversation that is only staying
+    batches_left: int = 0  # how many more batches without a failure that release needs
     detail: Detail | None = None
     is_open: bool = False  # a judge may decide, even though the source is not `FALL_OPEN`
     pace: Pace | None = None

@@ -22,8 +22,9 @@ STALL_DEPTH = 8
 class Signals(Struct, frozen=True):
     """What the recent tool calls show about how the work is going."""
 
-    depth: int  # how far the conversation has got, as `History.depth` counts it
-    severity: float  # 0 with no recent failure, `HARD` with one, `CRITICAL` with two in a row
+    depth: int  # the number of the user's and the assistant's messages
+    # 0 with no recent failure, `HARD` with one, and `CRITICAL` with two in a row or a sub-agent's.
+    severity: float
     spinning: bool  # a long conversation has lately neither edited nor read anything
     exploring: bool  # a long conversation has lately read, but not edited
     production: float  # the share of edits among recent edits and reads

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from shunt_trio.attempts.machine import Attempts
 from shunt_trio.config.routers import ModelId, Tiers, public_id
-from shunt_trio.routing.base import Bounds, Held, Outcome, Source, Turn
+from shunt_trio.routing.base import Bounds, HeldAnswer, Outcome, Source, Turn
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.upstream.apis import MESSAGES_API
@@ -81,7 +81,7 @@ class RouterCalls(Struct):
             return _OUTCOMES.get(self.attempts.failure.kind, Outcome.UPSTREAM_ERROR)
         return text_of(read_message(reply.response.body).blocks, separator="")
 
-    async def hold(self, target: ModelId, bounds: Bounds) -> Held | None:
+    async def hold(self, target: ModelId, bounds: Bounds) -> HeldAnswer | None:
         """Send the client's request to `target`, and return the answer without passing it on.
 
         Returns None if the answer breaks off, or exceeds `bounds` in size or time.
@@ -105,11 +105,11 @@ class RouterCalls(Struct):
         if in_time.cancelled_caught or (failure and failure.is_paid_for):
             return None
         if failure:
-            return Held(failure.response, is_too_long=failure.kind is Kind.TOO_LONG)
+            return HeldAnswer(failure.response, is_too_long=failure.kind is Kind.TOO_LONG)
         return held
 
 
-async def _keep(reply: Reply, bounds: Bounds) -> Held | None:
+async def _keep(reply: Reply, bounds: Bounds) -> HeldAnswer | None:
     """Read an answer to its end, and return it to be held.
 
     Returns None if it breaks off, unless the error says that the prompt was too long.
@@ -121,12 +121,12 @@ async def _keep(reply: Reply, bounds: Bounds) -> Held | None:
             return None
         response, error = replace(response, body=frames), reply.events.error()
         if error:
-            return Held(response, is_too_long=True) if error.kind is Kind.TOO_LONG else None
+            return HeldAnswer(response, is_too_long=True) if error.kind is Kind.TOO_LONG else None
         assembler = Assembler()
         assembler.feed(frames)
         message = assembler.message()
     whole = view(message, _Whole)
-    return Held(response, read_message(message), whole.stop_reason) if whole else None
+    return HeldAnswer(response, read_message(message), whole.stop_reason) if whole else None
 
 
 async def _read_within(events: Events, bounds: Bounds) -> bytes | None:

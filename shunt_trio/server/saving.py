@@ -34,7 +34,7 @@ from shunt_trio.report.log import log
 from shunt_trio.routing.base import Key
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.state import saved
-from shunt_trio.routing.state.saved import Saved
+from shunt_trio.routing.state.saved import SavedEntry
 from shunt_trio.server import faults
 from shunt_trio.text import counted, printable
 from shunt_trio.wire.rawjson import encode, view
@@ -349,7 +349,7 @@ class Saving:
         self._keys, self._named = {}, set()
         state, pauses = list(saved.dump(self._dispatcher().state, keys)), self._pauses.past
         if pauses != self._saved_pauses:
-            state.append(Saved(_PAUSES, Key("", b""), encode(self._pauses)))
+            state.append(SavedEntry(_PAUSES, Key("", b""), encode(self._pauses)))
         if not (rows or state or named):
             return
         sessions = self.ledger.sessions

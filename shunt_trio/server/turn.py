@@ -16,7 +16,7 @@ from shunt_trio.ledger.record import TurnRecord
 from shunt_trio.report.capture import captured
 from shunt_trio.routing import caching
 from shunt_trio.routing.base import Decision, Turn
-from shunt_trio.routing.dispatch import Dispatcher, Routed
+from shunt_trio.routing.dispatch import Dispatcher, RoutedRequest
 from shunt_trio.server import faults
 from shunt_trio.server.admission import Visitor
 from shunt_trio.server.background_jobs import model_to_serve
@@ -185,5 +185,5 @@ def _commit_held(dispatcher: Dispatcher, record: TurnRecord, decision: Decision)
     record.status = decision.answer.status
     held = record.served
     if held:
-        routed = Routed(decision, record.turn.request)
+        routed = RoutedRequest(decision, record.turn.request)
         dispatcher.commit(record.turn, routed, held.backend, held.used, is_whole=held.is_whole)

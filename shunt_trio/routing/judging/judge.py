@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from shunt_trio.config.routers import Bounded, ModelId
-from shunt_trio.routing.base import Bounds, Held, Models, Outcome, Turn
+from shunt_trio.routing.base import Bounds, HeldAnswer, Models, Outcome, Turn
 from shunt_trio.routing.facts import Judged
 from shunt_trio.routing.state import JudgeCalls
 from shunt_trio.routing.state.table import SessionTable
@@ -88,7 +88,7 @@ class Judge:
         turn.facts.append(Judged(Outcome.INVALID_REPLY if verdict is None else Outcome.DECIDED))
         return verdict
 
-    async def hold(self, models: Models, target: ModelId) -> Held | None:
+    async def hold(self, models: Models, target: ModelId) -> HeldAnswer | None:
         """Get `target`'s whole answer for the judge to read, without relaying it to the client.
 
         Return None if the answer broke off or exceeded one of the router's `gated_*` limits.

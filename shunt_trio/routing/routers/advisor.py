@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from shunt_trio.config.routers import Advisor
 from shunt_trio.cost.prompt_cache import fingerprint
-from shunt_trio.routing.base import Decision, Held, Key, Models, Note, Plan, Source, Turn
+from shunt_trio.routing.base import Decision, HeldAnswer, Key, Models, Note, Plan, Source, Turn
 from shunt_trio.routing.judging import judge_input
 from shunt_trio.routing.judging.judge import Judge, packaged_prompt
 from shunt_trio.routing.state import Context, Redo, Reviews
@@ -105,7 +105,7 @@ class AdvisorRouter:
     def _is_exhausted(self, reviews: Reviews) -> bool:
         return reviews.taken >= self._table.max_reviews or reviews.failed >= MAX_FAILED_REVIEWS
 
-    def _needs_review(self, turn: Turn, held: Held) -> bool:
+    def _needs_review(self, turn: Turn, held: HeldAnswer) -> bool:
         """Return whether an answer calls for a review.
 
         It does if it matches `gate_trigger_pattern`, or without a pattern, if it calls no more

@@ -13,7 +13,7 @@ import msgspec
 
 from shunt_trio.config.routers import Capability, Classifying, Custom, Escalation, ModelId
 from shunt_trio.config.verdict_schema import compile_schema
-from shunt_trio.routing.base import Decision, Held, Models, Outcome, Plan, Source, Turn
+from shunt_trio.routing.base import Decision, HeldAnswer, Models, Outcome, Plan, Source, Turn
 from shunt_trio.routing.facts import Judged
 from shunt_trio.routing.judging import judge_input
 from shunt_trio.routing.judging.capability import CapabilityQuestion
@@ -173,7 +173,7 @@ class EscalationRouter:
             return Decision(strong, Source.ESCALATION_LATCH)
         return Decision(weak, Source.ESCALATION_WEAK, answer=held.response)
 
-    async def _hold_weak(self, turn: Turn, models: Models) -> Held | None:
+    async def _hold_weak(self, turn: Turn, models: Models) -> HeldAnswer | None:
         """Return the weak model's answer, or None if it broke off or the prompt is too long
         for it.
         """

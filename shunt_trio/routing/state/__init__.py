@@ -97,7 +97,7 @@ class Overflow(Struct, frozen=True):
     size: int
 
 
-class Failures(Struct, frozen=True):
+class ErrorStreak(Struct, frozen=True):
     """Counts the temporary errors in a row that `target` has given one conversation."""
 
     target: ModelId
@@ -199,7 +199,7 @@ class State:
         self.notes: SessionTable[KeptNotes] = SessionTable()
         self.overflows: SessionTable[Overflow] = SessionTable()
         self.refused_media: SessionTable[RefusedMedia] = SessionTable()
-        self.failures: SessionTable[Failures] = SessionTable()
+        self.failures: SessionTable[ErrorStreak] = SessionTable()
         self.routers: defaultdict[ModelId, RouterState] = defaultdict(RouterState)
 
     def reloaded(self, old: Config, new: Config) -> Self:

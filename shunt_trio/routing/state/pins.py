@@ -23,8 +23,8 @@ class Pin(Struct):
 
     tier: Tier
     dwell: int  # turns served on this tier
-    capable_turns_left: int  # of `capable_hold_turns`
-    by_judge: bool
+    capable_turns_left: int  # how many of the `capable_hold_turns` remain
+    by_judge: bool  # a judge's verdict put it on this tier
     compacted: bool  # the session has been compacted since it was first pinned
     last_seen: float
     expires: float

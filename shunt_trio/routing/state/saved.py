@@ -27,7 +27,7 @@ from shunt_trio.routing.state.pins import Pin
 from shunt_trio.wire.rawjson import encode, view
 
 
-class Saved(NamedTuple):
+class SavedEntry(NamedTuple):
     """One entry of one of routing's tables, in the form in which it is stored."""
 
     table: str
@@ -71,7 +71,7 @@ _TIMES: dict[type, tuple[str, ...]] = {
 }
 
 
-def dump(state: State, keys: Iterable[Key]) -> Iterator[Saved]:
+def dump(state: State, keys: Iterable[Key]) -> Iterator[SavedEntry]:
     """Yield the rows to save for each of `keys`, from every table that outlives a restart."""
     ahead = clock.ahead()
     for key in keys:
@@ -83,9 +83,9 @@ def dump(state: State, keys: Iterable[Key]) -> Iterator[Saved]:
                 placed = [_saved_note(each) for each in value.placed]
                 value = _SavedNotes(placed, value.is_incomplete)
             if value is not None:
-                yield Saved(table, key, encode(value))
+                yield SavedEntry(table, key, encode(value))
             elif table == _ROW_GOES_WITH_ITS_VALUE and not (key.model or key.agent):
-                yield Saved(table, key, None)
+                yield SavedEntry(table, key, None)
 
 
 def _saved_pin(pin: Pin) -> Pin | None:
@@ -102,7 +102,9 @@ def _saved_note(placed: PlacedNote) -> _SavedNote:
     return _SavedNote(placed.length, placed.fingerprint, text, note.is_for_system, placed.answer)
 
 
-def restore(state: State, config: Config, note_texts: Iterable[str], rows: list[Saved]) -> None:
+def restore(
+    state: State, config: Config, note_texts: Iterable[str], rows: list[SavedEntry]
+) -> None:
     """Load saved `rows` into `state`, skipping those that no longer match the config.
 
     An entry that `state` already has is newer than the saved one, and is kept.

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from shunt_trio.config.routers import Noop
-from shunt_trio.routing.base import Held, Key, Tier
+from shunt_trio.routing.base import HeldAnswer, Key, Tier
 from shunt_trio.routing.dispatch import Dispatcher
 from shunt_trio.routing.state import State
 from shunt_trio.routing.state.pins import Pin, Pins
@@ -51,7 +51,7 @@ class Sessions:
         return EASY
 
     async def hold(self, target, bounds):
-        return Held(Response(200, [], b""), Message("assistant", "Done."))
+        return HeldAnswer(Response(200, [], b""), Message("assistant", "Done."))
 
     async def source(self, body, session, agent=None):
         kind = "subagent" if agent else "main"

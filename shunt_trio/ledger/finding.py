@@ -36,9 +36,24 @@ def matching(sessions: Sessions, in_use: Sessions, wanted: str, folder: str) -> 
 
 def why_not_one(matches: Sequence[Session], others: Sequence[Session], wanted: str) -> str:
     """Return the message for a search that found several sessions, or none but the `others`."""
-    what = f"`{printable(wanted)}`" if wanted else "this folder"
+    what = _describe(wanted)
     problem = f"{len(matches)} sessions match {what}" if matches else f"no session matches {what}"
-    choices = reversed((matches or others)[-CHOICES_LISTED:])
+    return _with_choices(problem, matches or others)
+
+
+def why_none_in_use(others: Sequence[Session], wanted: str) -> str:
+    """Return the message for a project or a folder that has sessions, but none in use."""
+    problem = f"every session of {_describe(wanted)} has ended, or has been idle for a day"
+    return _with_choices(problem, others)
+
+
+def _describe(wanted: str) -> str:
+    return f"`{printable(wanted)}`" if wanted else "this folder"
+
+
+def _with_choices(problem: str, sessions: Sequence[Session]) -> str:
+    """Return `problem`, followed by the latest of `sessions` for the user to choose from."""
+    choices = reversed(sessions[-CHOICES_LISTED:])
     listed = "".join(f"\n  {each.label}  {each.title}".rstrip() for each in choices)
     return f"{problem}; name one by its id:{listed}" if listed else problem
 

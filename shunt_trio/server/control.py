@@ -209,6 +209,8 @@ def find_session(gateway: Gateway, wanted: str, folder: str = "") -> bytes:
     matches = finding.matching(sessions, in_use, wanted, folder)
     if len(matches) == 1:
         return matches[0]
+    if not matches and finding.matching(sessions, sessions, wanted, folder):
+        raise ApiError(404, finding.why_none_in_use(list(in_use.values()), wanted))
     matched = [sessions[key] for key in matches]
     raise ApiError(404, finding.why_not_one(matched, list(in_use.values()), wanted))
 

@@ -109,6 +109,18 @@ async def test_a_session_that_has_ended_is_no_choice_until_it_is_resumed(
     assert (await pin(rig, "capable", **which)).startswith("! 2 sessions match")
 
 
+@pytest.mark.parametrize(
+    ("which", "named"), [({"folder": "/home/me/api"}, "this folder"), ({"session": "api"}, "`api`")]
+)
+async def test_a_project_whose_sessions_have_all_ended_is_not_said_to_have_none(which, named):
+    rig = Rig(ADAPTIVE)
+    await rig.route("", FIRST)
+    ending = {"session_id": FIRST, "cwd": "/home/me/api", "hook_event_name": "SessionEnd"}
+    await rig.request("POST", "/hooks", ending)
+    said = await pin(rig, "capable", **which)
+    assert said == f"! every session of {named} has ended, or has been idle for a day"
+
+
 @pytest.mark.parametrize("config", [ADAPTIVE, tiers(), capability(), escalation()])
 async def test_a_pin_covers_sub_agents_and_outlives_a_reload_until_auto(config):
     rig = Rig(config)

@@ -47,7 +47,10 @@ def _config(launch: Launch) -> Object:
 
 
 def _model(label: str, window: int) -> Object:
-    """opencode sends only the media that are declared. The gateway knows which model takes them."""
+    """Return opencode's description of one model, which declares every kind of media.
+
+    opencode sends only the media that are declared. The gateway knows which model takes them.
+    """
     return {
         "name": label,
         "reasoning": True,

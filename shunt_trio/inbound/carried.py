@@ -1,4 +1,4 @@
-"""Messages blocks that a Responses client carries for the gateway, in a reasoning item.
+"""Hides Messages blocks inside a reasoning item, so that a Responses client sends them back.
 
 Codex CLI stores these with its sessions, so the format has a version, and later releases read it.
 """

@@ -13,6 +13,7 @@ class Messages(Protocol):
     """Turns, and requests to count their tokens. The gateway works in this protocol itself."""
 
     def read(self, head: Head, body: Buffer, config: Config, parsed: ParseCache) -> Arrival:
+        """Parse a Messages request, as a turn or as a request to count its tokens."""
         hints, caller = Hints.read(head.headers), head.caller(config)
         request = parsed.parse((caller, hints.session, hints.agent), body)
         if head.path != COUNT_TOKENS:

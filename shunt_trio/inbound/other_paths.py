@@ -34,6 +34,7 @@ class OtherPaths(Protocol):
     """Whatever else Anthropic offers under `/v1/messages/`, such as batches."""
 
     def read(self, head: Head, body: Buffer, config: Config, parsed: ParseCache) -> Arrival:
+        """Read the request as a side request, whose body need not be JSON."""
         return Arrival(
             parse(body),
             Hints.read(head.headers),
@@ -64,6 +65,7 @@ def parse(body: Buffer) -> Request:
 
 
 def _plan(dispatcher: Dispatcher, turn: Turn) -> Plan:
+    """Choose the one backend for such a request, Claude if possible. Raises a 404 if none fits."""
     config = dispatcher.config
     if turn.model:
         targets = [dispatcher.plan(turn).target, *(dispatcher.tiers(turn.model) or ())]

@@ -1,4 +1,4 @@
-"""What a protocol is to the gateway: a way to read a request, and a way to write its answer."""
+"""The interface of a client's protocol: how to read its request, and how to write its answer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -38,7 +38,7 @@ class Head(NamedTuple):
     headers: Headers
 
     def target(self, path: str | None = None) -> str:
-        """The request's path, or `path` in its place, followed by the query."""
+        """Return the request's path, or `path` in its place, followed by the query."""
         path = path or _quoted(self.path)
         return f"{path}?{self.query}" if self.query else path
 
@@ -58,19 +58,19 @@ class Writer:
     ping = sse.PING  # keeps a quiet stream open
 
     def whole(self, response: Response) -> Response:
-        """The client's form of a complete response: a message, an error or a held stream."""
+        """Return the client's form of a complete response: a message, an error or a held stream."""
         return response
 
     def events(self, frames: bytes) -> bytes:
-        """The client's form of a stream's next whole frames."""
+        """Return the client's form of a stream's next whole frames."""
         return frames
 
     def end_of_stream(self) -> bytes:
-        """The frames that must still be written when a stream has nothing more to give."""
+        """Return the frames that must still be written when a stream has nothing more to give."""
         return b""
 
     def rest_of_stream(self, response: Response) -> bytes:
-        """The frames that end a stream which has begun, when what comes is a whole response."""
+        """Return `response` as the frames that end a stream which has already begun."""
         is_stream = find(response.headers, b"content-type").startswith(EVENT_STREAM[1])
         if is_stream and response.status < 300:
             return self.events(response.body)

@@ -34,6 +34,7 @@ class RelayWriter(Writer):
     ping = b": ping\n\n"
 
     def whole(self, response: Response) -> Response:
+        """Return an upstream's response as it is, and the gateway's own error in OpenAI's shape."""
         error = response.own_error
         if error is None:
             return response
@@ -41,6 +42,7 @@ class RelayWriter(Writer):
         return replace(response, status=status, body=error.openai_body())
 
     def rest_of_stream(self, response: Response) -> bytes:
+        """Return `response` as the frames that end a stream, with an error in OpenAI's shape."""
         return super().rest_of_stream(self.whole(response))
 
 
@@ -70,6 +72,10 @@ class OtherResponsesPaths(Protocol):
     """Whatever else OpenAI offers under `/v1/responses/`, such as `compact`."""
 
     def read(self, head: Head, body: Buffer, config: Config, parsed: ParseCache) -> Arrival:
+        """Read a request to be relayed.
+
+        Raises a 404 unless its model's upstream speaks Responses.
+        """
         request = other_paths.parse(body)
         if not is_relayed(request.model, config):
             asked = f"`{printable(request.model)}`" if request.model else "a request with no model"
@@ -84,12 +90,14 @@ class OtherResponsesPaths(Protocol):
 
 
 def _hints(headers: Headers) -> Hints:
+    """Return the session that Codex CLI's headers name, or else `NAMELESS_SESSION`."""
     hints = Hints().of_client(CODEX, headers)
     session_id = hints.session_id or NAMELESS_SESSION
     return replace(hints, session_id=session_id, session=digest(session_id))
 
 
 def _plan(dispatcher: Dispatcher, turn: Turn) -> Plan:
+    """Choose the backend of a relayed turn: by `[server.codex_endpoint]`, or by its model."""
     config, model = dispatcher.config, turn.request.model
     table = config.server.codex_endpoint
     if table:

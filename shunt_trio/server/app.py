@@ -12,7 +12,7 @@ import trio
 from shunt_trio import __version__
 from shunt_trio.inbound import other_paths
 from shunt_trio.inbound.messages import Messages
-from shunt_trio.inbound.openai.door import ChatCompletions, Responses
+from shunt_trio.inbound.openai.protocols import ChatCompletions, Responses
 from shunt_trio.inbound.protocol import Protocol
 from shunt_trio.inbound.relayed_responses import OtherResponsesPaths, RelayWriter
 from shunt_trio.report.log import log

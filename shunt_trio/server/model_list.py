@@ -15,7 +15,7 @@ from shunt_trio.config.routers import (
     public_id,
 )
 from shunt_trio.config.schema import Model
-from shunt_trio.inbound.openai.door import headers_to_send
+from shunt_trio.inbound.openai.protocols import headers_to_send
 from shunt_trio.routing.base import Tier
 from shunt_trio.server.exchange import Exchange
 from shunt_trio.server.gateway import Gateway, Runtime

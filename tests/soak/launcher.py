@@ -34,8 +34,8 @@ _BOUNDS = (
     "wire.parse_cache.MAX_BYTES",
     "server.miss_finder.MAX_BYTES",
     "server.miss_finder.MAX_BODIES",
-    "inbound.openai.door.MAX_KEPT_BYTES",
-    "inbound.openai.door.MAX_REMEMBERED_BYTES",
+    "inbound.openai.protocols.MAX_KEPT_BYTES",
+    "inbound.openai.protocols.MAX_REMEMBERED_BYTES",
 )
 
 

@@ -7,7 +7,7 @@
 | `_Codex` | Speak Responses, and are relayed |
 | `_Continuing` | Send back each answer, so that they can be continued on a WebSocket |
 | `_ContinuingCodex` | The same, in Responses |
-| `_RoutedCodex`, `_Chat` | Speak Responses or Chat Completions, and are translated at the door |
+| `_RoutedCodex`, `_Chat` | Speak Responses or Chat Completions, and are translated on arrival |
 """
 
 import itertools

@@ -5,12 +5,13 @@ from there on it is a turn like any other. Its answer is translated back on the 
 
 | File | Job |
 |---|---|
-| `door` | Puts the others together: a client's request in, a Messages request and a writer out |
+| `protocols` | Turns a request into a Messages request and a writer, with the files below |
 | `responses_request`, `chat_request` | Read one protocol's fields and history |
 | `history`, `content`, `tools`, `options` | Build the parts of a Messages request, for both |
 | `answer` | Follows a Messages answer, streamed or whole, block by block |
 | `responses_answer`, `chat_answer`, `errors` | Write that answer, or an error, in one protocol |
-| `reasoning`, `store` | Keep what the model must see again, but a Chat client cannot send back |
+| `reasoning` | Keeps what the model must see again, but a Chat client cannot send back |
+| `sized_cache` | Holds those blocks, and translated histories, within a limit |
 
 `upstream/translate` goes the other way, and lends its knowledge of names, schemas and errors.
 """

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from shunt_trio.inbound.openai.content import Object
 from shunt_trio.inbound.openai.errors import error_response, for_openai
 from shunt_trio.inbound.openai.options import Asked
-from shunt_trio.inbound.openai.reasoning import Memory
+from shunt_trio.inbound.openai.reasoning import AnswerMemory
 from shunt_trio.inbound.protocol import Writer
 from shunt_trio.inbound.relayed_responses import RelayWriter
 from shunt_trio.upstream.failures import meant_status
@@ -74,7 +74,7 @@ class _Event(Struct, gc=False):
     usage: Raw = ABSENT
 
 
-class Block:
+class AnswerBlock:
     """One block of the answer, as far as it has come."""
 
     def __init__(self, data: Raw) -> None:
@@ -93,7 +93,7 @@ class Block:
 
     @property
     def text(self) -> str:
-        """Its text or its thinking."""
+        """The block's text or thinking, as far as it has come."""
         return "".join(self.pieces)
 
     @property
@@ -112,7 +112,7 @@ class Block:
         return self._members
 
 
-def cited_pages(blocks: list[Block]) -> list[Object]:
+def cited_pages(blocks: list[AnswerBlock]) -> list[Object]:
     """Return the web pages that text blocks cite, each with the span of the text that it backs."""
     pages, start = [], 0
     for block in blocks:
@@ -131,8 +131,11 @@ class AnswerWriter(Writer, ABC):
 
     ping = RelayWriter.ping
 
-    def __init__(self, asked: Asked, memory: Memory, advice_on_keys: str) -> None:
-        """`advice_on_keys` is added to the error if an upstream misses a credential."""
+    def __init__(self, asked: Asked, memory: AnswerMemory, advice_on_keys: str) -> None:
+        """Prepare to answer the request `asked`.
+
+        `advice_on_keys` is added to the error if an upstream answers that it lacks a credential.
+        """
         self._advice_on_keys = advice_on_keys
         self._tools = asked.tools
         self._wants_usage = asked.wants_usage
@@ -143,7 +146,7 @@ class AnswerWriter(Writer, ABC):
         self._usage = Usage()
         self._stop_reason: str | None = None
         self._frames: list[bytes] = []
-        self._block: Block | None = None  # it ends when the next begins, or the answer does
+        self._block: AnswerBlock | None = None  # it ends when the next begins, or the answer does
         self._index = -1
         self._size = 0
         self._has_begun = self._has_ended = False
@@ -163,7 +166,7 @@ class AnswerWriter(Writer, ABC):
         return written
 
     def end_of_stream(self) -> bytes:
-        """Return an error, unless the answer has had its ending."""
+        """Return the frames of an error if the answer is unfinished, and otherwise nothing."""
         return self.events(_UNFINISHED.frame())
 
     def whole(self, response: Response) -> Response:
@@ -179,12 +182,17 @@ class AnswerWriter(Writer, ABC):
         return Response(200, response.headers, encode(self._document())).with_headers([JSON])
 
     def _error_in(self, response: Response) -> ApiError:
+        """Return the error in a response, worded for OpenAI's clients."""
         error = for_openai(response.status, response.body)
         if error.status == 401 and self._advice_on_keys and not response.own_error:
             return ApiError(401, f"{error.message.rstrip('.')}. {self._advice_on_keys}")
         return error
 
     def _take(self, name: bytes, data: bytes) -> None:
+        """Handle one event of the Messages stream.
+
+        Raises `ApiError` for an error or a bad event.
+        """
         event = view(data, _Event)
         if name == b"error" or (event and event.type == "error"):
             raise for_openai(meant_status(None, data), data)
@@ -227,7 +235,7 @@ class AnswerWriter(Writer, ABC):
             raise _UNREADABLE
         if self._block:
             self._end_block(self._block)
-        self._block = block = Block(data)
+        self._block = block = AnswerBlock(data)
         self._begin_block(block)
         self._take_piece(block, block.first_piece)
 
@@ -242,7 +250,7 @@ class AnswerWriter(Writer, ABC):
             block.citations.append(delta.citation)
         self._take_piece(block, delta.text or delta.thinking or delta.partial_json)
 
-    def _take_piece(self, block: Block, piece: str) -> None:
+    def _take_piece(self, block: AnswerBlock, piece: str) -> None:
         if piece:
             block.pieces.append(piece)
             self._add_piece(block, piece)
@@ -261,15 +269,15 @@ class AnswerWriter(Writer, ABC):
         """Write what opens a stream."""
 
     @abstractmethod
-    def _begin_block(self, block: Block) -> None:
+    def _begin_block(self, block: AnswerBlock) -> None:
         """Write what opens a block."""
 
     @abstractmethod
-    def _add_piece(self, block: Block, piece: str) -> None:
+    def _add_piece(self, block: AnswerBlock, piece: str) -> None:
         """Write a piece of a block's text, thinking or arguments."""
 
     @abstractmethod
-    def _end_block(self, block: Block) -> None:
+    def _end_block(self, block: AnswerBlock) -> None:
         """Write what ends a block. This is not called for a tool call that was cut short."""
 
     @abstractmethod

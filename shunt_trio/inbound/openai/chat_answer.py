@@ -1,9 +1,15 @@
 """Writes a Messages answer as a completion of OpenAI's Chat Completions API."""
 
-from shunt_trio.inbound.openai.answer import CUT_SHORT, PAUSED, AnswerWriter, Block, cited_pages
+from shunt_trio.inbound.openai.answer import (
+    CUT_SHORT,
+    PAUSED,
+    AnswerBlock,
+    AnswerWriter,
+    cited_pages,
+)
 from shunt_trio.inbound.openai.content import Object
 from shunt_trio.inbound.openai.options import Asked
-from shunt_trio.inbound.openai.reasoning import Memory
+from shunt_trio.inbound.openai.reasoning import AnswerMemory
 from shunt_trio.inbound.openai.tools import free_form_text
 from shunt_trio.upstream.translate.events import StopReason
 from shunt_trio.upstream.translate.options import present
@@ -19,9 +25,9 @@ _UNFINISHED: dict[str | None, str] = {
 class ChatWriter(AnswerWriter):
     """Writes one completion, as chunks or whole."""
 
-    def __init__(self, asked: Asked, memory: Memory, advice_on_keys: str) -> None:
+    def __init__(self, asked: Asked, memory: AnswerMemory, advice_on_keys: str) -> None:
         super().__init__(asked, memory, advice_on_keys)
-        self._blocks: list[Block] = []  # those that have ended
+        self._blocks: list[AnswerBlock] = []  # those that have ended
         self._calls: list[Object] = []
 
     def _heading(self, kind: str) -> Object:
@@ -33,24 +39,25 @@ class ChatWriter(AnswerWriter):
         self._frames.append(b"data: %b\n\n" % encode(chunk))
 
     def _emit(self, finish_reason: str | None = None, **delta: object) -> None:
+        """Write a chunk that has this `delta`."""
         self._emit_chunk(choices=[{"index": 0, "delta": delta, "finish_reason": finish_reason}])
 
     def _emit_call(self, **fields: object) -> None:
-        """Calls are numbered from 0 among themselves, whatever blocks come before them."""
+        """Write a chunk with some fields of the present tool call. Calls are numbered from 0."""
         self._emit(tool_calls=[{"index": len(self._calls), **fields}])
 
-    def _streams_arguments(self, block: Block) -> bool:
+    def _streams_arguments(self, block: AnswerBlock) -> bool:
         return block.type == "tool_use" and not self._tools.called(block.name).is_free_form
 
     def _begin_answer(self) -> None:
         self._emit(role="assistant", content="")
 
-    def _begin_block(self, block: Block) -> None:
+    def _begin_block(self, block: AnswerBlock) -> None:
         if self._streams_arguments(block):
             function = {"name": self._tools.called(block.name).name, "arguments": ""}
             self._emit_call(id=block.id, type="function", function=function)
 
-    def _add_piece(self, block: Block, piece: str) -> None:
+    def _add_piece(self, block: AnswerBlock, piece: str) -> None:
         if block.type == "text":
             self._emit(content=piece)
         elif block.type == "thinking":
@@ -58,7 +65,7 @@ class ChatWriter(AnswerWriter):
         elif self._streams_arguments(block):
             self._emit_call(function={"arguments": piece})
 
-    def _end_block(self, block: Block) -> None:
+    def _end_block(self, block: AnswerBlock) -> None:
         self._blocks.append(block)
         if block.type != "tool_use":
             return
@@ -86,7 +93,11 @@ class ChatWriter(AnswerWriter):
         self._frames.append(b"data: [DONE]\n\n")
 
     def _fail(self, error: ApiError) -> None:
-        """opencode tries again only if the error's text has words such as `server_error`."""
+        """Write an error that ends the stream.
+
+        opencode retries only if the error's text has words such as `server_error`, so a 5xx gets
+        that type.
+        """
         if error.status >= 500:
             error = ApiError(error.status, error.message, "server_error")
         self._frames.append(b"data: %b\n\n" % error.openai_body())

@@ -11,8 +11,8 @@ from shunt_trio.inbound.openai.content import (
 )
 from shunt_trio.inbound.openai.history import Step, StepBuilder, call_input
 from shunt_trio.inbound.openai.options import Asked, Common, Format, TokenLimit, refuse_fields
-from shunt_trio.inbound.openai.reasoning import Memory
-from shunt_trio.inbound.openai.tools import model_name, read_tools
+from shunt_trio.inbound.openai.reasoning import AnswerMemory
+from shunt_trio.inbound.openai.tools import name_for_model, read_tools
 from shunt_trio.wire.clients import Client
 from shunt_trio.wire.rawjson import ABSENT
 from shunt_trio.wire.response import ApiError
@@ -82,7 +82,9 @@ def read_fields(fields: dict[str, Raw]) -> Asked:
     )
 
 
-def read_steps(items: list[Raw], known: list[Step], client: Client, memory: Memory) -> list[Step]:
+def read_steps(
+    items: list[Raw], known: list[Step], client: Client, memory: AnswerMemory
+) -> list[Step]:
     """Translate the last messages of a history. They begin the step after the `known` ones."""
     start = sum([step.count for step in known])
     messages = decode_each(items, _Message, "messages", start)
@@ -122,6 +124,7 @@ def _next_results(messages: list[_Message]) -> list[str]:
 
 
 def _add(step: StepBuilder, message: _Message) -> None:
+    """Add one Chat Completions message to `step`, according to its role."""
     if message.role == "tool":
         step.add_result(message.tool_call_id or "", message.content)
     elif message.role == "assistant":
@@ -133,7 +136,7 @@ def _add(step: StepBuilder, message: _Message) -> None:
             if called is None:
                 raise ApiError(400, "a tool call needs a `function`")
             input = call_input(called.arguments or "") if call.function else {"input": called.input}
-            step.add_call(call.id, model_name(called.name), input)
+            step.add_call(call.id, name_for_model(called.name), input)
     elif message.role == "user":
         step.add_user(message.content)
     elif message.role in ("system", "developer"):

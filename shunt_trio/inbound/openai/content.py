@@ -131,6 +131,7 @@ def blocks_of(content: Raw) -> list[Object]:
 
 
 def _document(file: _File) -> Object:
+    """Return the block for an attached file, which must be a PDF or an image."""
     source = _source(file.file_data if is_given(file.file_data) else file.file_url, "a file")
     media_type = source.get("media_type", "application/pdf")
     if media_type.startswith("image/"):
@@ -142,6 +143,7 @@ def _document(file: _File) -> Object:
 
 
 def _source(url: Raw, what: str) -> Object:
+    """Return a block's `source` for a web URL or a `data:` URL. `what` names it in an error."""
     if _is_web_url(url):
         return {"type": "url", "url": url}
     header = _data_url(url)

@@ -124,6 +124,10 @@ class StepBuilder:
         self._results.append(result)
 
     def _has_failed(self, call: Object, text: Raw) -> bool:
+        """Return whether a tool's result reads like a failure.
+
+        A search that found nothing is none.
+        """
         client = self._client
         if not client.is_failure(text) or client.is_refusal(text):
             return False
@@ -153,6 +157,7 @@ class StepBuilder:
             self._said += [{"type": "text", "text": as_reminder(b["text"])} for b in blocks]
 
     def _note_mode(self, blocks: list[Object]) -> None:
+        """Note whether these blocks enter or leave the client's plan mode."""
         for text in [block["text"] for block in blocks if block["type"] == "text"]:
             if self._client.enters_plan_mode(text):
                 self._is_planning = True

@@ -100,9 +100,10 @@ def options_of(asked: Asked) -> Object:
 
 
 def _thinking(asked: Asked, *, is_forced: bool) -> Object | None:
-    """Turn thinking on for a client that asks for reasoning, and for an agent with tools.
+    """Return the `thinking` field, or None to leave it to the model.
 
-    Claude does not think beside a forced tool or a temperature. None leaves it to the model.
+    Thinking is on for a client that asks for reasoning, and for an agent with tools. But Claude
+    does not think beside a forced tool or a temperature.
     """
     if asked.effort == "none":
         return {"type": "disabled"}
@@ -113,13 +114,14 @@ def _thinking(asked: Asked, *, is_forced: bool) -> Object | None:
 
 
 def _sampling(common: Common) -> Object:
-    """Claude takes a temperature of at most 1, and no `top_p` beside it."""
+    """Return the sampling fields. Claude takes a temperature up to 1, and no `top_p` beside it."""
     if common.temperature is not None:
         return {"temperature": min(common.temperature, 1)}
     return present(top_p=common.top_p)
 
 
 def _format(format: Format | None) -> Object | None:
+    """Return the Messages `format` for an answer that must follow a schema, or else None."""
     if format is None or format.type in ("text", "json_object"):
         return None
     if format.type != "json_schema":

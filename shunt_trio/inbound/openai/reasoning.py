@@ -10,16 +10,18 @@ from collections.abc import Hashable, Sequence
 from shunt_trio.inbound.carried import VISIBLE
 from shunt_trio.inbound.openai.content import Object
 from shunt_trio.inbound.openai.history import Step
-from shunt_trio.inbound.openai.store import Store
+from shunt_trio.inbound.openai.sized_cache import SizedCache
 from shunt_trio.wire.rawjson import encode, view
 
 MAX_REMEMBERED_BYTES = 32 << 20
 
 
-class Memory:
+class AnswerMemory:
     """The answers of one Chat Completions conversation that had such blocks and called tools."""
 
-    def __init__(self, store: Store[bytes], conversation: Hashable, *, has_session: bool) -> None:
+    def __init__(
+        self, store: SizedCache[bytes], conversation: Hashable, *, has_session: bool
+    ) -> None:
         self._store = store
         self._conversation = conversation
         self._past = None if has_session else hashlib.sha256()
@@ -62,7 +64,10 @@ class Memory:
         return [next(calls) if block["type"] == "tool_use" else block for block in outline]
 
     def _key(self, blocks: list[Object]) -> Hashable:
-        """An answer is known by its calls' ids and its text. One without calls has no key."""
+        """Return the key of an answer, made of its calls' ids and its text.
+
+        None if it has no calls.
+        """
         ids = tuple([block["id"] for block in blocks if block["type"] == "tool_use"])
         if not ids:
             return None

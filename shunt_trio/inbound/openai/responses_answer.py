@@ -5,10 +5,16 @@ Neighbouring text blocks, which Claude makes around each citation, become one me
 """
 
 from shunt_trio.inbound.carried import to_carry
-from shunt_trio.inbound.openai.answer import CUT_SHORT, PAUSED, AnswerWriter, Block, cited_pages
+from shunt_trio.inbound.openai.answer import (
+    CUT_SHORT,
+    PAUSED,
+    AnswerBlock,
+    AnswerWriter,
+    cited_pages,
+)
 from shunt_trio.inbound.openai.content import Object
 from shunt_trio.inbound.openai.options import Asked
-from shunt_trio.inbound.openai.reasoning import Memory
+from shunt_trio.inbound.openai.reasoning import AnswerMemory
 from shunt_trio.inbound.openai.tools import WEB_SEARCH, free_form_text
 from shunt_trio.upstream.translate.events import StopReason
 from shunt_trio.upstream.translate.options import present
@@ -25,7 +31,7 @@ _INCOMPLETE: dict[str | None, str] = {
 class ResponsesWriter(AnswerWriter):
     """Writes one response, as events or whole."""
 
-    def __init__(self, asked: Asked, memory: Memory, advice_on_keys: str) -> None:
+    def __init__(self, asked: Asked, memory: AnswerMemory, advice_on_keys: str) -> None:
         super().__init__(asked, memory, advice_on_keys)
         self._incomplete = _INCOMPLETE
         if not asked.goes_on_after_pause:
@@ -33,7 +39,7 @@ class ResponsesWriter(AnswerWriter):
         self._sequence = 0
         self._output: list[Object] = []  # the items that are done
         self._item: Object = {}  # the one that is open
-        self._texts: list[Block] = []  # of the open message
+        self._texts: list[AnswerBlock] = []  # of the open message
         self._hidden: list[Object] = []  # blocks that wait for a reasoning item to carry them
 
     def _emit(self, type: str, **fields: object) -> None:
@@ -45,10 +51,12 @@ class ResponsesWriter(AnswerWriter):
         self._emit(type, item_id=self._item["id"], output_index=len(self._output), **fields)
 
     def _open(self, prefix: str, **item: object) -> None:
+        """Begin an output item, whose id starts with `prefix`."""
         self._item = {"id": f"{prefix}_{self._token}_{len(self._output)}", **item}
         self._emit("response.output_item.added", output_index=len(self._output), item=self._item)
 
     def _close(self, **changes: object) -> None:
+        """Finish the open item, with `changes` made to it."""
         item, self._item = self._item | changes, {}
         self._emit("response.output_item.done", output_index=len(self._output), item=item)
         self._output.append(item)
@@ -58,7 +66,7 @@ class ResponsesWriter(AnswerWriter):
         self._emit("response.created", response=response)
         self._emit("response.in_progress", response=response)
 
-    def _begin_block(self, block: Block) -> None:
+    def _begin_block(self, block: AnswerBlock) -> None:
         if block.type != "text":
             self._close_message()
         if block.type in ("text", "thinking", "tool_use"):
@@ -73,7 +81,7 @@ class ResponsesWriter(AnswerWriter):
             else:
                 self._open("fc", type="function_call", status="in_progress", arguments="", **call)
 
-    def _add_piece(self, block: Block, piece: str) -> None:
+    def _add_piece(self, block: AnswerBlock, piece: str) -> None:
         is_first = len(block.pieces) == 1
         if block.type == "text":
             if not self._texts:
@@ -98,7 +106,7 @@ class ResponsesWriter(AnswerWriter):
     def _emit_in_summary(self, ending: str, **fields: object) -> None:
         self._emit_in_item(f"response.reasoning_summary_{ending}", summary_index=0, **fields)
 
-    def _end_block(self, block: Block) -> None:
+    def _end_block(self, block: AnswerBlock) -> None:
         if block.type == "thinking":
             summary = [{"type": "summary_text", "text": block.text}] if block.pieces else []
             for part in summary:
@@ -110,7 +118,7 @@ class ResponsesWriter(AnswerWriter):
         elif block.type != "text":
             self._hidden.append(block.whole())
 
-    def _close_call(self, block: Block) -> None:
+    def _close_call(self, block: AnswerBlock) -> None:
         if self._item["type"] == "custom_tool_call":
             text = free_form_text(block.arguments)
             self._emit_in_item("response.custom_tool_call_input.delta", delta=text)
@@ -135,7 +143,10 @@ class ResponsesWriter(AnswerWriter):
         self._close(status=status, content=[part])
 
     def _write_hidden(self) -> None:
-        """Show each search, and have one item carry the calls and their results together."""
+        """Write the blocks that Responses has no form for, such as searches and their results.
+
+        Each search gets an item for show, and one reasoning item carries all the blocks.
+        """
         if not self._hidden:
             return
         blocks, self._hidden = self._hidden, []
@@ -158,7 +169,10 @@ class ResponsesWriter(AnswerWriter):
         self._emit(f"response.{status}", response=self._document())
 
     def _fail(self, error: ApiError) -> None:
-        """Codex CLI tries again, unless the code is that of an overflow or an invalid prompt."""
+        """Write the event `response.failed`.
+
+        Codex CLI retries, unless the code is that of an overflow or an invalid prompt.
+        """
         if not self._has_begun:
             self._begin_answer()
         is_final = error.status < 500 and error.status not in (408, 429)
@@ -185,6 +199,7 @@ class ResponsesWriter(AnswerWriter):
         return response
 
     def _response(self, status: str) -> Object:
+        """Return the response object with this `status`, and the items that are done so far."""
         return {
             "id": f"resp_{self._token}",
             "object": "response",

@@ -14,8 +14,8 @@ from shunt_trio.inbound.openai.content import (
 )
 from shunt_trio.inbound.openai.history import Step, StepBuilder, call_input
 from shunt_trio.inbound.openai.options import Asked, Common, Format, TokenLimit, refuse_fields
-from shunt_trio.inbound.openai.reasoning import Memory
-from shunt_trio.inbound.openai.tools import model_name, read_tools
+from shunt_trio.inbound.openai.reasoning import AnswerMemory
+from shunt_trio.inbound.openai.tools import name_for_model, read_tools
 from shunt_trio.wire.clients import Client
 from shunt_trio.wire.rawjson import ABSENT, is_string, raw
 from shunt_trio.wire.response import ApiError
@@ -91,7 +91,9 @@ def read_fields(fields: dict[str, Raw]) -> Asked:
     )
 
 
-def read_steps(items: list[Raw], known: list[Step], client: Client, memory: Memory) -> list[Step]:
+def read_steps(
+    items: list[Raw], known: list[Step], client: Client, memory: AnswerMemory
+) -> list[Step]:
     """Translate the last items of a history. They begin the step after the `known` ones."""
     start = sum([step.count for step in known])
     steps: list[Step] = []
@@ -113,6 +115,7 @@ def read_steps(items: list[Raw], known: list[Step], client: Client, memory: Memo
 
 
 def _add(step: StepBuilder, item: _Item, *, is_own: bool) -> None:
+    """Add one Responses item to `step`. `is_own` says that the gateway wrote the item."""
     if item.type in _RESULTS:
         step.add_result(item.call_id or "", item.output)
     elif item.type in ("function_call", "custom_tool_call"):
@@ -120,7 +123,7 @@ def _add(step: StepBuilder, item: _Item, *, is_own: bool) -> None:
             raise ApiError(400, "a call needs a `name` and a `call_id`")
         is_function = item.type == "function_call"
         input = call_input(item.arguments) if is_function else {"input": item.input}
-        step.add_call(item.call_id, model_name(item.name, item.namespace), input)
+        step.add_call(item.call_id, name_for_model(item.name, item.namespace), input)
     elif item.type == "reasoning":
         step.answer += carried_in(item.encrypted_content or "")
     elif item.type == "web_search_call":

@@ -62,6 +62,7 @@ class _Offer(Struct):
 
     @property
     def details(self) -> "_Offer":
+        """The object that has the tool's name and parameters, in either protocol."""
         return self.function or self.custom or self
 
 
@@ -88,7 +89,7 @@ class _FreeForm(Struct):
     input: str
 
 
-def model_name(name: str, namespace: str | None = None) -> str:
+def name_for_model(name: str, namespace: str | None = None) -> str:
     """Return the name under which the model sees a tool: legal, and at most 64 characters."""
     joined = f"{namespace}__{name}" if namespace else name
     return joined if is_legal_name(joined) else ToolNames()[joined]
@@ -115,6 +116,7 @@ def read_tools(offered: Raw, *, search_options: Raw = ABSENT) -> Tools:
 
 @lru_cache(maxsize=16)
 def _translate(text: bytes, search_options: bytes) -> Tools:
+    """Return the tools in the JSON `text`, plus a web search if there are `search_options`."""
     definitions: dict[str, Object] = {}
     by_name: dict[str, ClientTool] = {}
     search = None
@@ -138,6 +140,7 @@ def _translate(text: bytes, search_options: bytes) -> Tools:
 
 
 def _function(offer: _Offer, group: _Offer) -> Object:
+    """Return the Messages definition of a tool, which belongs to the namespace `group`."""
     if offer.type not in ("function", "custom"):
         raise unsupported("a tool of the type", offer.type)
     details = offer.details
@@ -151,13 +154,14 @@ def _function(offer: _Offer, group: _Offer) -> Object:
     if not schema:
         raise ApiError(400, "tools: a tool's `parameters` cannot be read")
     return present(
-        name=model_name(details.name, group.name),
+        name=name_for_model(details.name, group.name),
         description="\n\n".join(descriptions) or None,
         input_schema=schema,
     )
 
 
 def _free_form(tool: _Offer) -> Object:
+    """Return the input schema of a free-form tool: one string, described with its grammar."""
     about = "The whole input of the tool, as plain text."
     grammar = tool.format and (tool.format.grammar or tool.format)
     if grammar and grammar.definition:
@@ -196,8 +200,9 @@ def tool_choice(choice: Raw, tools: Tools, *, is_parallel: bool | None) -> Objec
 
 
 def _forced_name(choice: _Offer) -> str:
+    """Return the name, as the model knows it, of the tool that a `tool_choice` forces."""
     if choice.type.startswith("web_search"):
         return WEB_SEARCH["name"]
     if choice.type not in ("function", "custom"):
         raise unsupported("a tool_choice of the type", choice.type)
-    return model_name(choice.details.name, choice.namespace)
+    return name_for_model(choice.details.name, choice.namespace)

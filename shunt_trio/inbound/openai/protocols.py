@@ -22,9 +22,9 @@ from shunt_trio.inbound.openai.chat_answer import ChatWriter
 from shunt_trio.inbound.openai.content import decode, require_utf8, text_blocks
 from shunt_trio.inbound.openai.history import Step, marked, messages_of
 from shunt_trio.inbound.openai.options import Asked, options_of
-from shunt_trio.inbound.openai.reasoning import MAX_REMEMBERED_BYTES, Memory
+from shunt_trio.inbound.openai.reasoning import MAX_REMEMBERED_BYTES, AnswerMemory
 from shunt_trio.inbound.openai.responses_answer import ResponsesWriter
-from shunt_trio.inbound.openai.store import Store
+from shunt_trio.inbound.openai.sized_cache import SizedCache
 from shunt_trio.inbound.protocol import Arrival, Head, Protocol
 from shunt_trio.inbound.relayed_responses import is_relayed, relayed
 from shunt_trio.upstream.call import MESSAGES
@@ -50,24 +50,29 @@ class _Kept(NamedTuple):
     is_being_compacted: bool = False
 
 
-class _Door(Protocol):
-    """What both protocols do with a request. It remembers the turns of recent conversations."""
+class _TranslatedProtocol(Protocol):
+    """The base of the two protocols that are translated into Messages.
+
+    It keeps the translated history of recent conversations, so that a turn translates only what is
+    new.
+    """
 
     def __init__(
         self,
         history_field: str,
         read_fields: Callable[[dict[str, Raw]], Asked],
-        read_steps: Callable[[list[Raw], list[Step], Client, Memory], list[Step]],
-        new_writer: Callable[[Asked, Memory, str], AnswerWriter],
+        read_steps: Callable[[list[Raw], list[Step], Client, AnswerMemory], list[Step]],
+        new_writer: Callable[[Asked, AnswerMemory, str], AnswerWriter],
     ) -> None:
         self._history_field = history_field
         self._read_fields = read_fields
         self._read_steps = read_steps
         self._new_writer = new_writer
-        self._histories: Store[_Kept] = Store(MAX_KEPT_BYTES)
-        self._answers: Store[bytes] = Store(MAX_REMEMBERED_BYTES)
+        self._histories: SizedCache[_Kept] = SizedCache(MAX_KEPT_BYTES)
+        self._answers: SizedCache[bytes] = SizedCache(MAX_REMEMBERED_BYTES)
 
     def read(self, head: Head, body: Buffer, config: Config, parsed: ParseCache) -> Arrival:
+        """Translate a request into a Messages turn, or leave it as it is if it is to be relayed."""
         headers = headers_to_send(head.headers)
         client = next((c for c in CLIENTS if find(head.headers, c.session_header)), OTHER)
         hints = Hints.read(headers).of_client(client, head.headers)
@@ -82,7 +87,7 @@ class _Door(Protocol):
         require_utf8(fields)
         asked = self._read_fields(fields)
         asked.goes_on_after_pause = bool(find(head.headers, CODEX.metadata_header))
-        memory = Memory(self._answers, conversation, has_session=bool(hints.session))
+        memory = AnswerMemory(self._answers, conversation, has_session=bool(hints.session))
         steps = known + self._read_steps(asked.items, known, client, memory)
         system = _system(asked, steps[0])
         modes = (step.is_planning for step in reversed(steps) if step.is_planning is not None)
@@ -102,6 +107,7 @@ class _Door(Protocol):
         return Arrival(request, hints, headers, MESSAGES, writer, caller=caller)
 
     def _is_relayed(self, fields: dict[str, Raw], config: Config) -> bool:
+        """Return whether the request goes to its upstream untranslated."""
         return False
 
     def _without_known_steps(
@@ -132,14 +138,14 @@ class _Door(Protocol):
         return kept.is_being_compacted and size < kept.size
 
 
-class ChatCompletions(_Door):
+class ChatCompletions(_TranslatedProtocol):
     """OpenAI's Chat Completions API, which is always translated."""
 
     def __init__(self) -> None:
         super().__init__("messages", chat_request.read_fields, chat_request.read_steps, ChatWriter)
 
 
-class Responses(_Door):
+class Responses(_TranslatedProtocol):
     """OpenAI's Responses API. A request is translated unless its model's upstream speaks it."""
 
     def __init__(self) -> None:
@@ -159,6 +165,7 @@ def headers_to_send(headers: Headers) -> Headers:
 
 
 def _system(asked: Asked, opening: Step) -> list[Raw]:
+    """Return the blocks of the system prompt: the instructions, and the opening system messages."""
     before, after = (
         [rawjson.raw(block) for block in text_blocks(text)] if text else []
         for text in (asked.instructions, asked.format_instructions())

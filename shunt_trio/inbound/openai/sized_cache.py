@@ -1,4 +1,4 @@
-"""A table in memory that is bounded by the size of its values."""
+"""A cache in memory that is bounded by the total size of its values."""
 
 import threading
 from collections import OrderedDict
@@ -10,7 +10,7 @@ T = TypeVar("T")
 _BYTES_AN_ENTRY = 300  # for the key and the table's own bookkeeping
 
 
-class Store(Generic[T]):
+class SizedCache(Generic[T]):
     """Holds values of up to `max_bytes` in all, and drops those that were used longest ago.
 
     It has a lock because a very large request is translated in a thread.

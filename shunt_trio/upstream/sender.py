@@ -105,6 +105,9 @@ class Sender:
             reply.failure = failures.of_credential(error.status, error.message, backend)
         except (httpx.TransportError, TooSlow) as error:
             reply.failure = failures.of_connection(error, backend)
+            # An answer that is not streamed has no headers until it is complete.
+            if reply.failure.kind is Kind.TIMEOUT and not call.request.stream:
+                reply.give_up()
         except httpx.InvalidURL:  # The rest of the URL was checked with the config.
             raise ApiError(400, "the query is too long to pass on") from None
         return None

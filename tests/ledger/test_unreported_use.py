@@ -190,3 +190,13 @@ async def test_an_answer_to_a_prompt_that_ollama_has_cut_ends_in_an_error(read, 
     received = await shunt.turn(request(history("", TASK), "qwen3-coder"))
     assert received.events[-1][0] == ending
     assert (b"OLLAMA_CONTEXT_LENGTH" in received.body) == (ending == "error")
+
+
+@pytest.mark.parametrize(("stream", "dollars"), [(False, 0.1), (True, 0)])
+async def test_a_timeout_costs_the_prompt_if_the_answer_was_not_to_be_streamed(
+    stream, dollars, autojump_clock
+):
+    shunt = gateway(HANG)
+    received = await shunt.turn(request(history("", TASK), "responses", stream=stream), headers())
+    paid = (await shunt.get("/status")).json()["paid"]
+    assert (received.status, paid) == (504, pytest.approx(dollars, rel=0.01))

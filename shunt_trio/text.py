@@ -53,6 +53,7 @@ def tier_names(capable: str, efficient: str) -> tuple[str, str]:
 
 
 def _family_name(model: str) -> str:
+    """Return a Claude model's family, such as `Opus`, or the printable id of any other model."""
     match = _CLAUDE_ID.fullmatch(model)
     return match["family"].capitalize() if match else printable(model)
 

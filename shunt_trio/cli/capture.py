@@ -45,6 +45,7 @@ def main(arguments: Namespace) -> None:
 
 
 def _require_empty(folder: Path) -> None:
+    """Raise `CommandError` unless `folder` is an empty folder or does not exist yet."""
     try:
         is_taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
     except OSError as error:
@@ -79,6 +80,7 @@ def _write_message(folder: Path, name: str, message: HttpMessage) -> None:
 
 
 def _make_folder(folder: Path) -> None:
+    """Create a folder that only the user can open, unless it exists. Raises `CommandError`."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -86,6 +88,10 @@ def _make_folder(folder: Path) -> None:
 
 
 def _write_file(path: Path, content: bytes) -> None:
+    """Write a new file that only the user can read.
+
+    Raises `CommandError` if the file exists already or cannot be written.
+    """
     try:
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(content)

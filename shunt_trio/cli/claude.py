@@ -142,6 +142,7 @@ def _ask(access: Access, model: str | None, *, is_plain: bool) -> Offer:
 
 
 def _warn_if_model_is_not_restored(own: list[OwnSettings], router: str) -> None:
+    """Warn if a variable is set that makes a resumed session use `router`, not its old model."""
     variable = next((name for name in _ALIAS_VARIABLES if is_set(name, own)), None)
     if variable:
         complain(

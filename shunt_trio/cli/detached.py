@@ -62,12 +62,14 @@ def note_of_network() -> dict[str, str]:
 
 
 def _shells_variables() -> dict[str, str]:
+    """Return the shell's variables as `note_of_network` recorded them, or else our environment."""
     with suppress(KeyError, msgspec.DecodeError):
         return msgspec.json.decode(os.environ[_SHELLS_NETWORK], type=dict[str, str])
     return dict(os.environ)
 
 
 def _of_network(environ: dict[str, str]) -> dict[str, str]:
+    """Return only the proxy and certificate variables, with the certificates' paths absolute."""
     kept = {}
     for name, value in environ.items():
         if name.lower() in _PROXY_VARIABLES:

@@ -14,6 +14,7 @@ _SHARED_OPTIONS = ("--config", "--bind")
 
 
 def _address(text: str) -> Address:
+    """Parse the address that `--bind` is given. Raises `ArgumentTypeError` for a bad one."""
     try:
         return Address.parse(text)
     except ValueError as error:
@@ -21,6 +22,7 @@ def _address(text: str) -> Address:
 
 
 def _seconds(text: str) -> float:
+    """Return the seconds in an argument such as `30m`. Raises `ArgumentTypeError` for a bad one."""
     try:
         return parse_duration(text)
     except ValueError as error:
@@ -28,6 +30,10 @@ def _seconds(text: str) -> float:
 
 
 def _period(text: str) -> float:
+    """Return the Unix time at which a period such as `today` or `7d` began.
+
+    Raises `ArgumentTypeError` for any other text.
+    """
     try:
         return period_start(text)
     except ValueError as error:
@@ -43,6 +49,7 @@ def _period_or_days(text: str) -> float:
 
 
 def _account(text: str) -> str:
+    """Return `text` if it is a valid name for an account, or else raise `ArgumentTypeError`."""
     if not re.fullmatch(ACCOUNT_NAME, text):
         raise ArgumentTypeError("expected up to 64 of a-z, 0-9 and -")
     return text

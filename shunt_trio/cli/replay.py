@@ -168,6 +168,7 @@ def _check_page_path(path: Path) -> None:
 
 
 def _write_page(path: Path, page: dict[str, object], left_out: int) -> None:
+    """Write the HTML page of `--html`, and warn if `left_out` sessions have no timeline in it."""
     try:
         path.write_text(standalone_page(page), encoding="utf-8")
     except OSError as error:
@@ -179,4 +180,5 @@ def _write_page(path: Path, page: dict[str, object], left_out: int) -> None:
 
 
 def _cannot_write(path: Path, reason: str | None) -> CommandError:
+    """Return the error that says why the page of `--html` cannot be written to `path`."""
     return CommandError(f"--html: cannot write {path}: {reason}")

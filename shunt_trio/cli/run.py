@@ -96,6 +96,7 @@ def _run(arguments: Namespace, supervisor: Supervisor, detached: socket.socket |
 
 
 def _load(location: Location) -> _Loaded:
+    """Read the config file, and return it with its revision and the predictors that it needs."""
     revision, config = location.revision(), location.load()
     return _Loaded(revision, config, load_predictors(config, location.path, say=log.info))
 
@@ -112,6 +113,7 @@ def _load_or_wait(
 
 
 def _listen(address: Address) -> socket.socket:
+    """Return a socket that listens on `address`, or raise `CommandError` with the reason."""
     try:
         return address.listen()
     except OSError as error:

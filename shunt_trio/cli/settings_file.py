@@ -75,6 +75,7 @@ def _make_paths_absolute(settings: Object, folder: Path) -> None:
 
 
 def _member(holder: Object, name: str) -> Object:
+    """Return the JSON object under the key `name`, or an empty one if no object is there."""
     value = holder.get(name)
     return value if isinstance(value, dict) else {}
 

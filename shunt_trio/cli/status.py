@@ -91,6 +91,7 @@ def _paint(span: _Span, *, colour: bool) -> str:
 
 
 def _row(label: str, *spans: _Span) -> _Line:
+    """Return a line of output that has a dim `label` in its first column, and then `spans`."""
     return [_Span(f"{label:9}", _Style.DIM), *spans]
 
 
@@ -232,4 +233,5 @@ def _bars(session: _Session) -> _Line:
 
 
 def _age(since: float) -> str:
+    """Return how long ago the Unix time `since` was, as text for the user."""
     return duration(max(time.time() - since, 0))

@@ -104,6 +104,7 @@ def _see_restart_through(when: When) -> None:
 
 
 def _say_waiting(turns: str, when: When) -> None:
+    """Print that the command is waiting for `turns`, unless the gateway is to stop at once."""
     if when is When.IDLE:
         print(f"waiting for {turns}; new turns are served, and --now would not wait", flush=True)
     elif when is When.AFTER_RUNNING_TURNS:
@@ -176,6 +177,7 @@ def _is_shunt(process: Path) -> bool:
 
 
 def _open_files(process: Path) -> list[str]:
+    """Return the names of the files and sockets that are open in a process's `/proc` folder."""
     files = []
     for descriptor in (process / "fd").iterdir():
         with suppress(FileNotFoundError):

@@ -27,6 +27,7 @@ def main(arguments: Namespace) -> None:
 
 
 def _question(arguments: Namespace) -> Question:
+    """Return the clues to which session is meant: the argument, our session's id, our folder."""
     own_id = os.environ.get("CLAUDE_CODE_SESSION_ID", "")
     return Question(printable(arguments.session, 200), printable(own_id, 200), present_folder())
 
@@ -45,6 +46,10 @@ def _from_gateway(arguments: Namespace, question: Question) -> Why | None:
 
 
 def _from_file(arguments: Namespace, question: Question) -> Why:
+    """Answer the question from the ledger's file, without a running gateway.
+
+    Raises `CommandError` if no session matches, or several do.
+    """
     try:
         return read_ledger(arguments, lambda store, config: read_why(store, config, question, {}))
     except (NoSuchSession, SeveralSessions) as error:

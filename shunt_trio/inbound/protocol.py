@@ -26,6 +26,7 @@ _NAMING_A_CALLER = CREDENTIALS | {OWNER_HEADER.encode()}
 
 @lru_cache(maxsize=8)
 def _quoted(path: str) -> str:
+    """Percent-encode a URL's path, leaving its slashes and the characters `:@=+,` as they are."""
     return quote(path, safe="/:@=+,")
 
 

@@ -52,6 +52,7 @@ def is_lock(error: Exception) -> bool:
 
 
 def _code(error: Exception) -> int:
+    """Return SQLite's primary result code for `error`, or 0 if the error has none."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
@@ -202,6 +203,7 @@ class Database:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        """Run the block as one transaction that holds SQLite's write lock from its start."""
         self._db.execute("BEGIN IMMEDIATE")
         with self._db:  # it commits, or rolls back
             yield

@@ -48,6 +48,7 @@ def why_none_in_use(others: Sequence[Session], wanted: str) -> str:
 
 
 def _describe(wanted: str) -> str:
+    """Return how an error message names what was asked for: `wanted`, or else "this folder"."""
     return f"`{printable(wanted)}`" if wanted else "this folder"
 
 
@@ -59,5 +60,9 @@ def _with_choices(problem: str, sessions: Sequence[Session]) -> str:
 
 
 def _is_called(session: Session, start: str) -> bool:
+    """Return whether `start` is the start of the session's id, or matches its name.
+
+    The name matches if either it or `start` begins with the other. Case is ignored.
+    """
     name, start = session.names.name.lower(), start.lower()
     return session.id.startswith(start) or bool(name and name[: len(start)] == start[: len(name)])

@@ -244,6 +244,7 @@ def _stored_sums(store: Store, day: LocalDay, turns: _Selection) -> _DaySums | N
 
 
 def _day_sums(store: Store, config: Config, day: LocalDay, turns: _Selection) -> _DaySums:
+    """Add up one day's `turns` afresh: their total use, and what it was spent on."""
     query = _USE_OF_TURNS.format(where="at >= ? AND at < ?", grouping="")
     total = store.execute(query, day.start, day.end).fetchone()[1:]
     return _DaySums(total, _breakdown(store, config, turns))
@@ -287,6 +288,10 @@ def last_to_have_a_turn(store: Store, sessions: Sequence[bytes]) -> bytes:
 
 
 def _breakdown(store: Store, config: Config, turns: _Selection) -> Breakdown:
+    """Return what the selected turns were spent on, by payer and by cause of cache miss.
+
+    Calls that were stored without the parts of their cost are split by today's prices.
+    """
     found, complete_turns = Breakdown(), 0
     rows = store.execute(_STORED_PARTS.format(where=turns.where), *turns.values)
     for payer, cause, is_large, calls, completed, *parts in rows:

@@ -229,6 +229,10 @@ class TurnRecord(Struct):
         ]
 
     def _bills(self, served: Attempted | None) -> Iterator[CallBill]:
+        """Yield the bills of each call that used tokens, and then those of the baseline.
+
+        If no attempt `served` the turn, an empty bill for the answer takes the baseline's place.
+        """
         for answer in self.attempts:
             if answer.usage is None:
                 continue
@@ -263,6 +267,11 @@ class TurnRecord(Struct):
             purpose = purpose if purpose is Purpose.BASELINE else Purpose.PASS
 
     def _failures(self) -> tuple[FailedAttempt, ...]:
+        """Return the backend and status of the failed attempts, each once, up to `MAX_FAILURES`.
+
+        Only attempts at the client's own request count. Status 0 means the upstream was not
+        reached.
+        """
         failed = (
             FailedAttempt(printable(each.backend.id), 0 if failure.is_unreached else failure.status)
             for each in self.attempts
@@ -271,6 +280,7 @@ class TurnRecord(Struct):
         return tuple(dict.fromkeys(failed))[:MAX_FAILURES]
 
     def _has_spilled(self, backend: Backend) -> bool:
+        """Return whether a key pays for `backend` though the turn was meant for a subscription."""
         wallet, decision = self.turn.wallet, self.decision
         if wallet.paid_by(backend) is not Payer.KEY:
             return False
@@ -280,6 +290,7 @@ class TurnRecord(Struct):
 
 
 def _identifier(text: str) -> str | None:
+    """Return `text` if it looks like an id or an error code, and so is safe to store, or None."""
     return text if _IDENTIFIER.fullmatch(text) else None
 
 

@@ -138,6 +138,7 @@ class Ledger:
         return self.sessions[key]
 
     def _forget_oldest_session(self) -> None:
+        """Drop the least recent session, and move its daily sums to those of its project."""
         key, session = self.sessions.popitem(last=False)
         for day in self.days.values():
             if key in day.sessions:

@@ -105,6 +105,7 @@ class Store(Database):
             )
 
     def _write_turn(self, row: LedgerRow) -> None:
+        """Insert one turn into `turns`, its bills into `bills`, and their parts into `parts`."""
         subtotal, entry = row.subtotal, row.entry
         columns = {
             "at": entry.at,
@@ -202,6 +203,10 @@ class Store(Database):
         return ledger
 
     def _latest_rows(self, since: float, wanted: list[int]) -> list[LedgerRow]:
+        """Read the latest turns from the time `since` on, and those whose ids are `wanted`.
+
+        They come oldest first. The latest are at most `TURNS_LOADED`, and include no cache refresh.
+        """
         found = self.execute(
             """SELECT session, model, is_main, entry, cost, baseline FROM turns
             WHERE id IN (SELECT value FROM json_each(?1)) OR id IN (
@@ -253,6 +258,10 @@ class Store(Database):
         return True
 
     def _price_turn(self, turn: int, config: Config) -> None:
+        """Price the bills of the stored turn with the id `turn`, and update its amounts.
+
+        The stored sums of its day are deleted, since they are now out of date.
+        """
         found = self.named_rows("SELECT * FROM bills WHERE turn = ?", turn)
         bills = {row["n"]: _bill(row).priced(config) for row in found}
         subtotal = Subtotal(baseline=self.one("SELECT baseline FROM turns WHERE id = ?", turn))
@@ -321,6 +330,7 @@ def _amounts(subtotal: Subtotal) -> dict[str, object]:
 
 
 def _figures(sums: sqlite3.Row) -> Subtotal:
+    """Return the `Subtotal` of a group of turns, from the row in which a query added them up."""
     hit = sums["bookmark_hit"]
     return Subtotal(
         cost=sums["cost"],
@@ -338,6 +348,7 @@ def _figures(sums: sqlite3.Row) -> Subtotal:
 
 
 def _bill_columns(bill: CallBill) -> dict[str, object]:
+    """Return a bill's price, purpose, backend and tokens as columns of the table `bills`."""
     return {
         "dollars": bill.dollars,
         "purpose": bill.purpose,
@@ -349,6 +360,7 @@ def _bill_columns(bill: CallBill) -> dict[str, object]:
 
 
 def _bill(row: sqlite3.Row) -> CallBill:
+    """Return the `CallBill` that a row of the table `bills` holds."""
     usage = Usage(**{name: row[name] for name in _USAGE_COLUMNS})
     purpose, payer = Purpose(row["purpose"]), Payer(row["payer"])
     return CallBill(

@@ -91,6 +91,7 @@ class _ReadAhead:
         nursery.start_soon(self._read, chunks)
 
     async def _read(self, chunks: AsyncIterator[bytes]) -> None:
+        """Keep the next chunk, a transport error or None at the end, and then set `is_done`."""
         try:
             with self.scope:
                 self._outcome = await anext(chunks, None)

@@ -104,6 +104,7 @@ class TcpStream(trio.abc.Stream):
         await until_ready(self._fd)
 
     def _require_acknowledgement(self) -> None:
+        """Reset the connection and raise `Unacknowledged` if the peer acknowledged nothing new."""
         if self.acknowledged_bytes() == self._acknowledged_when_idle:
             # After an ordinary close, the kernel would go on trying to deliver the data.
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
@@ -168,6 +169,7 @@ class TcpStream(trio.abc.Stream):
             self._is_sending = False
 
     async def _send_rest(self, rest: memoryview) -> None:
+        """Send all of `rest`, and wait whenever the socket has no room for more."""
         while rest:
             sent = self.send_some(rest)
             rest = rest[sent:]
@@ -183,6 +185,7 @@ class TcpStream(trio.abc.Stream):
             self._is_sending = False
 
     def _begin_sending(self) -> None:
+        """Mark a send as under way. Raises if the stream is closed or another task is sending."""
         if self._fd < 0:
             raise trio.ClosedResourceError
         if self._is_sending:
@@ -190,6 +193,7 @@ class TcpStream(trio.abc.Stream):
         self._is_sending = True
 
     def _failure(self) -> Exception:
+        """Return trio's error for a failed call: "closed" if we closed the stream, or "broken"."""
         return trio.ClosedResourceError() if self._fd < 0 else trio.BrokenResourceError()
 
     def close(self) -> None:

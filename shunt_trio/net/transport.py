@@ -134,6 +134,7 @@ def _cause(error: BaseException) -> str:
 
 
 def _is_error(value: object) -> bool:
+    """Return whether `value` is an exception."""
     return isinstance(value, BaseException)
 
 
@@ -363,6 +364,10 @@ class H11Transport(httpx.AsyncBaseTransport):
             self._idle.pop().close()
 
     async def _exchange(self, connection: _Connection, request: Request) -> Response:
+        """Send `request` on `connection`, and return the response once its headers have come.
+
+        The connection is closed if that fails. A 101 response carries the switched connection.
+        """
         try:
             response = await connection.exchange(request)
         except BaseException:
@@ -391,6 +396,10 @@ class H11Transport(httpx.AsyncBaseTransport):
             raise httpx.ConnectError(_cause(error)) from None
 
     async def _secure(self, stream: TcpStream, host: bytes) -> None:
+        """Start TLS with `host` on `stream`, and close the stream if that does not succeed.
+
+        Raises `httpx.ConnectError` if the handshake fails.
+        """
         with ExitStack() as on_failure:
             on_failure.callback(stream.close)
             try:

@@ -107,6 +107,7 @@ class SimulatedKeepWarm:
 
 
 def _why_not_kept(paused: _Paused, *, awaits_tool: bool) -> NotKept | None:
+    """Return why the server would not keep this paused cache warm, or None if it would."""
     hints, warming = paused.hints, paused.warming
     return why_not_kept(hints, warming.backend, warming.prefix, awaits_tool=awaits_tool)
 

@@ -77,6 +77,7 @@ class Tally(Struct):
 
 
 def _is_above(cost: Dollars, baseline: Dollars) -> bool:
+    """Return whether both amounts are known, and `cost` is higher by more than a rounding error."""
     return cost is not None and baseline is not None and cost > baseline + _ROUNDING
 
 
@@ -209,6 +210,7 @@ def routed_options(config: Config, models: list[ModelId]) -> list[RouterOption]:
 
 
 def _tiers(model: Model) -> Tiers:
+    """Return the two tiers between which a model's router chooses. It must have such a router."""
     assert model.router and model.router.tiers
     return model.router.tiers
 

@@ -70,6 +70,7 @@ def _option(name: str, run: str, capable: str, total: Tally) -> Option:
 
 
 def _through_gateway(model: str) -> str:
+    """Return the shell command that starts Claude Code with `model` through the gateway."""
     return f"shunt claude --model {shlex.quote(model)}"
 
 

@@ -131,6 +131,7 @@ def _answerer(
 
 
 def _is_too_long(turn: Turn, backend: Backend) -> bool:
+    """Return whether the turn is larger than the backend's context window, if that is known."""
     window = backend.catalog and backend.catalog.context_window
     return bool(window and turn.size > window)
 

@@ -89,6 +89,7 @@ def _attempt(attempt: Attempted, method: str) -> CapturedAttempt:
 
 
 def _request_line(method: str, target: str) -> str:
+    """Return a request's method and target, with any query hidden that might hold a secret."""
     path, _, query = target.partition("?")
     return f"{method} {target}" if query in _HARMLESS_QUERIES else f"{method} {path}?{HIDDEN}"
 

@@ -149,6 +149,7 @@ class _NeverWaiting(logging.Handler):
         self._writer.join(_LAST_WORDS_SECONDS)
 
     def _report_dropped(self) -> None:
+        """Queue a warning of how many lines were dropped since the last one, if any were."""
         if self._dropped:
             words = f"{self._dropped} lines were dropped while the log was not being read"
             warning = logging.LogRecord(log.name, logging.WARNING, "", 0, words, None, None)
@@ -156,6 +157,10 @@ class _NeverWaiting(logging.Handler):
             self._lines.put(self.format(warning))
 
     def _write(self) -> None:
+        """Write queued lines to stderr until `close`, and rotate the log's file when it is full.
+
+        This runs in the writing thread.
+        """
         while (line := self._lines.get()) is not None:
             rest = f"{line}\n".encode(errors="replace")
             with suppress(OSError):  # there is nowhere to say so

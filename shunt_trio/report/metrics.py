@@ -89,6 +89,7 @@ class Metrics:
         self._add_dollars(_label(config, model), entry)
 
     def _add_dollars(self, model: str, entry: TimelineEntry) -> None:
+        """Add a turn's cost and baseline to their counters, or else count it as unpriced."""
         if entry.cost is None or entry.baseline is None:
             self._unpriced.labels(model).inc()
         else:
@@ -96,6 +97,7 @@ class Metrics:
             self._baseline.labels(model).inc(entry.baseline)
 
     def _count_attempt(self, attempt: Attempted, model: str) -> None:
+        """Record one call to an upstream: its status, latency, tokens and how its stream ended."""
         provider = attempt.backend.upstream.name
         labels = (provider, model, attempt.caller, attempt.status)
         self._requests.labels(*labels).inc()

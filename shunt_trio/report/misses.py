@@ -147,12 +147,14 @@ def _expired(found: Finding) -> str:
 
 
 def _tools_changed(tools: ToolChanges) -> str:
+    """Return a sentence that says how many tools were added, removed or edited."""
     groups = {"added": tools.added, "removed": tools.removed, "edited": tools.edited}
     counts = [f"{counted(len(names), 'tool')} {how}" for how, names in groups.items() if names]
     return f"The tool list changed: {_listed(counts) or 'the same tools came in another order'}."
 
 
 def _tool_names(tools: ToolChanges) -> tuple[str, ...]:
+    """Return the names of the changed tools, up to `MAX_NAMES`, and then a count of the rest."""
     names = [printable(name, 80) for name in (*tools.added, *tools.removed, *tools.edited)]
     if len(names) > MAX_NAMES:
         return (*names[:MAX_NAMES], f"and {len(names) - MAX_NAMES:,} more")

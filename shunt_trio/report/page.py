@@ -61,6 +61,7 @@ def _assemble(scripts: tuple[str, ...], may_connect_to: str, data: str = "") -> 
 
 
 def _asset(name: str) -> str:
+    """Return the text of a file in the package's folder `report/assets`."""
     return (files("shunt_trio.report") / "assets" / name).read_text("utf-8")
 
 

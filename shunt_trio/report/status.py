@@ -183,6 +183,7 @@ def session_json(session: Session, since: int, until: int) -> dict[str, object]:
 
 
 def _totals_json(totals: Totals) -> dict[str, object]:
+    """Return the fields of `totals` for the JSON of `/status`, with the estimated saving added."""
     return asdict(totals) | {"estimated_saving": words.estimated_saving(totals)}
 
 

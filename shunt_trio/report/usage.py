@@ -126,9 +126,11 @@ def _table_by_cause(report: UsageReport) -> Iterator[str]:
 
 
 def _cause_label(row: Use) -> str:
+    """Return the table's label for a cause of spending, with how often it arose, if counted."""
     label = _CAUSE_LABELS[row.key]
     return f"{label}, {counted(row.turns, 'time')}" if row.turns else label
 
 
 def _amount(amount: float) -> str:
+    """Format an amount in dollars for the table, or as a dash if it is zero."""
     return dollars(amount) if amount else "-"

@@ -241,6 +241,7 @@ def _extra(miss: WhyMiss) -> str:
 
 
 def _with_request_id(turn: WhyTurn) -> str:
+    """Return a failed turn's error, followed by the upstream's request id if there is one."""
     return f"{turn.error} (request {turn.request_id})" if turn.request_id else f"{turn.error}"
 
 

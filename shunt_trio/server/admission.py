@@ -79,6 +79,7 @@ class Visitor:
 
     @property
     def _is_own_user(self) -> bool:
+        """Whether the client is known to run as the same system user as the gateway."""
         return self._knows_users and self._exchange.peer.is_own_user
 
     @cached_property
@@ -182,6 +183,7 @@ class Share:
         self._capacity.in_use -= self._taken
 
     def _take(self, amount: int) -> None:
+        """Add `amount` to this share, or raise a 503 `ApiError` if that would pass the limit."""
         capacity, limit = self._capacity, self._limit
         if 0 < limit < capacity.in_use + amount:
             capacity.on_refusal()

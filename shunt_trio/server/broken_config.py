@@ -74,6 +74,10 @@ class BrokenConfig(Generic[T]):
     async def _accept(
         self, listening: socket.socket, connections: Connections, clients: trio.Nursery
     ) -> None:
+        """Accept and serve clients, but try to load the config again before accepting each.
+
+        If the config loads, the client is left in the socket's queue for the real gateway.
+        """
         async with trio.SocketListener(trio.socket.from_stdlib_socket(listening.dup())) as listener:
             while True:
                 await trio.lowlevel.wait_readable(listener.socket)

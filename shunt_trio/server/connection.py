@@ -77,4 +77,5 @@ class Connections:
             nursery.cancel_scope.cancel()
 
     def _may_stay_open(self) -> bool:
+        """Return whether the config lets an HTTP/1 connection be kept for another request."""
         return self._settings.keep_alive_max_requests > 0

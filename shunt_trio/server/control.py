@@ -221,12 +221,14 @@ def sessions_in_use(gateway: Gateway) -> dict[bytes, Session]:
 
 
 def _is_recent(session: Session) -> bool:
+    """Return whether a session has not ended, nor been idle for `HAND_PIN_IDLE_SECONDS`."""
     if session.ended_at is not None:
         return False
     return not session.timeline or time.time() - session.timeline[-1].at < HAND_PIN_IDLE_SECONDS
 
 
 def _price(amount: float | None) -> str:
+    """Format an amount in dollars with two decimals, or with four if it is under a cent."""
     return dollars(amount, 2 if amount is None or amount >= 0.01 else 4)
 
 

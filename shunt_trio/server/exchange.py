@@ -97,6 +97,7 @@ class Exchange:
         return body
 
     async def _read_piece(self) -> bytes:
+        """Return the next piece of the request's body. Raises `ClientLeft` on a disconnect."""
         message = await self._receive()
         self._has_body_to_read = message.get("more_body", False)
         if message["type"] == "http.disconnect":
@@ -127,6 +128,7 @@ class Exchange:
                 await self.begin_events(200, [EVENT_STREAM], self.writer.ping)
 
     def _next_look(self) -> float:
+        """Return the time on trio's clock at which to check again whether a ping is due."""
         # Writes move the time of the next ping, but do not pay for moving a deadline.
         return min(self._ping_at, trio.current_time() + self._keepalive)
 

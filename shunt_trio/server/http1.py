@@ -118,6 +118,10 @@ class Http1:
                 self._http.receive_data(await self._client.read())
 
     async def _read_body(self) -> None:
+        """Read more of the request's body from the client, and feed it to h11.
+
+        Raises the error of `body_stalled` if nothing comes for `BODY_IDLE_SECONDS`.
+        """
         with trio.move_on_after(BODY_IDLE_SECONDS):
             self._http.receive_data(await self._client.read())
             return
@@ -157,6 +161,7 @@ class Http1:
             await self._client.write(data)
 
     async def _inform(self, status: int, headers: Headers) -> None:
+        """Send an interim (1xx) response, such as `100 Continue`."""
         interim = h11.InformationalResponse(status_code=status, headers=headers)
         await self._client.write(self._http.send(interim))
 

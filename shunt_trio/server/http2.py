@@ -64,6 +64,7 @@ class Http2Server:
         return inbox.put
 
     async def _run_app(self, scope: Scope, inbox: "_Inbox", send: Any) -> None:
+        """Run the ASGI app for one request, and then tell hypercorn that the app is done."""
         await self._app(scope, inbox.get, send)
         inbox.close()
         await send(None)
@@ -142,6 +143,7 @@ class _Protocol(H2Protocol):
             await self._wait_until_sent(event.stream_id)
 
     async def _wait_until_sent(self, stream_id: int) -> None:
+        """Wait until a stream's buffer is empty. Reset the stream if its client stalls."""
         while unsent := self._unsent_bytes(stream_id):
             with trio.move_on_after(STALLED_SECONDS):
                 while self._unsent_bytes(stream_id) == unsent:
@@ -151,14 +153,20 @@ class _Protocol(H2Protocol):
                 await self._handle_events([h2.events.StreamReset(stream_id=stream_id)])
 
     def _unsent_bytes(self, stream_id: int) -> int:
+        """Return how many bytes wait in a stream's buffer, or 0 if the stream is gone."""
         waiting = self.stream_buffers.get(stream_id)
         return len(waiting.buffer) if waiting else 0
 
     async def _send_data(self, stream_id: int) -> None:
+        """Send some of a stream's buffer, and then wake the tasks that wait for it to shrink."""
         await super()._send_data(stream_id)
         self._writers.unpark_all()
 
     async def _handle_events(self, received: list[h2.events.Event]) -> None:
+        """Pass h2's events to hypercorn one at a time, allowing for streams that have ended.
+
+        A stream that was reset has its buffer closed. Data for a stream that is gone is dropped.
+        """
         # Handling one event can wait, and a stream can end meanwhile. So each is checked by itself.
         for event in received:
             if isinstance(event, h2.events.StreamReset) and event.stream_id in self.stream_buffers:

@@ -98,6 +98,7 @@ class KeepWarm:
 
     @property
     def _config(self) -> Config:
+        """The config that is in force now. A reload replaces it."""
         return self._around.dispatcher().config
 
     @property
@@ -247,9 +248,11 @@ class KeepWarm:
         return chosen if has_failed or is_out else record.target
 
     def _size(self) -> int:
+        """Return the total size in bytes of the requests that are kept for refreshing."""
         return sum([kept.size for requests in self._kept.values() for kept in requests])
 
     def _all_kept(self) -> list[tuple[Who, Kept]]:
+        """Return every request that is kept for refreshing, each with its conversation."""
         return [(who, kept) for who, requests in self._kept.items() for kept in requests]
 
     def _stop(self, who: Who, kept: Kept, reason: NotKept) -> None:

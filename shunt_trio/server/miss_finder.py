@@ -170,6 +170,7 @@ class MissFinder:
             self._drop_body(oldest_key)
 
     def _drop_body(self, key: Key) -> _Body | None:
+        """Remove and return the request body that is kept under `key`, or None if there is none."""
         body = self._bodies.pop(key, None)
         self._size -= body.size if body else 0
         return body

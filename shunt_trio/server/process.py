@@ -121,6 +121,7 @@ async def _accept_until_asked(
 
 
 async def _abort_after(seconds: float, app: App) -> None:
+    """Wait for `seconds`, and then cut off the turns that are still running."""
     await trio.sleep(seconds)
     app.abort()
 

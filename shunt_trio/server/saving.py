@@ -222,12 +222,14 @@ class Saving:
         self.problem = problem
 
     def _report_lost_turns(self) -> None:
+        """Log how many turns could not be written and were lost since the last report, if any."""
         if self._lost_turns:
             lost = counted(self._lost_turns, "turn")
             log.warning("the ledger has lost %s that could not be written to %s", lost, self._path)
         self._lost_turns = 0
 
     def _close(self) -> None:
+        """Close the store's file and ignore any errors. A store in memory stays open."""
         if self._store and self._path:  # one in memory would be lost
             if not self._store.is_in_place:
                 with suppress(*TROUBLE):
@@ -298,6 +300,10 @@ class Saving:
             await self._write()
 
     async def _price_old_turns(self) -> None:
+        """Price the stored turns that lacked a price, as far as the present config has one.
+
+        The work is done in batches, and new turns are written between them.
+        """
         config = self._config()
         while await self._in_store(lambda store: store.price_some(config)):
             self._is_stale = True

@@ -110,11 +110,13 @@ class Shutdown:
             self._tell(requests)
 
     def _tell(self, line: str) -> None:
+        """Send a line to the `shunt stop` or `shunt restart` that is waiting, if one is."""
         if self._command:
             with suppress(OSError):
                 self._command.send(f"{line}\n".encode())
 
     def _hang_up(self) -> None:
+        """Close the connection to the `shunt stop` or `shunt restart` that is waiting, if any."""
         if self._command:
             self._command.close()
         self._command = None

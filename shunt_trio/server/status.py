@@ -168,6 +168,7 @@ def _refused_credentials(gateway: Gateway, now: float) -> Iterator[str]:
 
 
 def _refused_key(upstream: str, account: Account) -> str:
+    """Return the message that an account's key is missing, or that its upstream refused it."""
     if not account.key:
         return f"{upstream} has no key: {account.missing}"
     if account.variable:

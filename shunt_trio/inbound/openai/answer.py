@@ -213,6 +213,7 @@ class AnswerWriter(Writer, ABC):
             self._take_ending()
 
     def _take_whole(self, body: bytes) -> None:
+        """Handle an answer that came as one JSON message, by the same steps as a stream."""
         message = view(body, _Message)
         if message is None:
             raise _UNREADABLE
@@ -220,6 +221,7 @@ class AnswerWriter(Writer, ABC):
         self._take_ending()
 
     def _take_opening(self, message: _Message) -> None:
+        """Begin the answer with the model, usage and any blocks of its opening message."""
         if self._has_begun:
             raise _UNREADABLE
         self._model = message.model or self._model
@@ -231,6 +233,7 @@ class AnswerWriter(Writer, ABC):
             self._take_block(block)
 
     def _take_block(self, data: Raw) -> None:
+        """End the open block, if there is one, and begin the block whose JSON is `data`."""
         if not self._has_begun:
             raise _UNREADABLE
         if self._block:
@@ -240,6 +243,10 @@ class AnswerWriter(Writer, ABC):
         self._take_piece(block, block.first_piece)
 
     def _take_delta(self, index: int, delta: _Delta) -> None:
+        """Add a delta's piece, signature or citation to the open block.
+
+        Raises `ApiError` if `index` is not that of the open block, or the answer is too large.
+        """
         block = self._block
         if block is None or index != self._index:
             raise _UNREADABLE
@@ -251,11 +258,16 @@ class AnswerWriter(Writer, ABC):
         self._take_piece(block, delta.text or delta.thinking or delta.partial_json)
 
     def _take_piece(self, block: AnswerBlock, piece: str) -> None:
+        """Add a piece of text, thinking or arguments to `block` and write it, unless empty."""
         if piece:
             block.pieces.append(piece)
             self._add_piece(block, piece)
 
     def _take_ending(self) -> None:
+        """End the last block, unless it is an interrupted tool call, and then end the answer.
+
+        Raises `ApiError` if the answer never began, or has no stop reason.
+        """
         if not self._has_begun or not self._stop_reason:
             raise _UNFINISHED
         is_interrupted = self._stop_reason in (*CUT_SHORT, StopReason.REFUSAL)

@@ -31,10 +31,12 @@ class ChatWriter(AnswerWriter):
         self._calls: list[Object] = []
 
     def _heading(self, kind: str) -> Object:
+        """Return the fields that a completion and its chunks share, with `kind` as `object`."""
         id = f"chatcmpl-{self._token}"
         return {"id": id, "object": kind, "created": self._created, "model": self._model}
 
     def _emit_chunk(self, **fields: object) -> None:
+        """Write one `chat.completion.chunk` to the stream, with `fields` after its heading."""
         chunk = self._heading("chat.completion.chunk") | fields
         self._frames.append(b"data: %b\n\n" % encode(chunk))
 
@@ -47,17 +49,24 @@ class ChatWriter(AnswerWriter):
         self._emit(tool_calls=[{"index": len(self._calls), **fields}])
 
     def _streams_arguments(self, block: AnswerBlock) -> bool:
+        """Return whether `block` is a function call, whose arguments are sent as they come.
+
+        A call of a free-form tool is sent whole when its block ends.
+        """
         return block.type == "tool_use" and not self._tools.called(block.name).is_free_form
 
     def _begin_answer(self) -> None:
+        """Write the first chunk, which gives the assistant's role and no content."""
         self._emit(role="assistant", content="")
 
     def _begin_block(self, block: AnswerBlock) -> None:
+        """Write the id and name of a function call. No other block needs an opening."""
         if self._streams_arguments(block):
             function = {"name": self._tools.called(block.name).name, "arguments": ""}
             self._emit_call(id=block.id, type="function", function=function)
 
     def _add_piece(self, block: AnswerBlock, piece: str) -> None:
+        """Write a piece as `content`, as `reasoning_content` or as a function's `arguments`."""
         if block.type == "text":
             self._emit(content=piece)
         elif block.type == "thinking":
@@ -66,6 +75,7 @@ class ChatWriter(AnswerWriter):
             self._emit_call(function={"arguments": piece})
 
     def _end_block(self, block: AnswerBlock) -> None:
+        """Keep the finished block, and if it is a tool call, write what is unsent of it."""
         self._blocks.append(block)
         if block.type != "tool_use":
             return
@@ -82,6 +92,10 @@ class ChatWriter(AnswerWriter):
         self._calls.append(call)
 
     def _end_answer(self) -> None:
+        """Write any citations, the finish reason, the usage if it was asked for, and `[DONE]`.
+
+        The answer's blocks are also offered to the memory, for when the client sends them back.
+        """
         said = [block for block in self._blocks if block.type != "text" or block.text.strip()]
         self._memory.keep([block.whole() for block in said])
         annotations = self._annotations()
@@ -103,13 +117,16 @@ class ChatWriter(AnswerWriter):
         self._frames.append(b"data: %b\n\n" % error.openai_body())
 
     def _annotations(self) -> list[Object]:
+        """Return a `url_citation` for each citation of a web page in the answer's text."""
         pages = cited_pages([block for block in self._blocks if block.type == "text"])
         return [{"type": "url_citation", "url_citation": page} for page in pages]
 
     def _finish_reason(self) -> str:
+        """Return the `finish_reason` of Chat Completions that says why the answer ended."""
         return _UNFINISHED.get(self._stop_reason, "tool_calls" if self._calls else "stop")
 
     def _tokens(self) -> Object:
+        """Return the answer's token counts as the `usage` object of Chat Completions."""
         usage = self._usage
         return {
             "prompt_tokens": usage.prompt,
@@ -119,6 +136,7 @@ class ChatWriter(AnswerWriter):
         }
 
     def _document(self) -> Object:
+        """Return the whole answer as a `chat.completion` object with one choice."""
         text = "".join([block.text for block in self._blocks if block.type == "text"])
         thinking = "".join([block.text for block in self._blocks if block.type == "thinking"])
         message = {

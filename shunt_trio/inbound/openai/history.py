@@ -226,14 +226,17 @@ def _with_paired_searches(
 
 
 def _failed_search(id: str) -> Object:
+    """Return an error result for the web search `id`, to stand in for a result that is missing."""
     return {"type": _SEARCH_RESULT, "tool_use_id": id, "content": _SEARCH_FAILED}
 
 
 def _as_blocks(content: Raw | list[Object]) -> list[Object]:
+    """Return `content` as a list of blocks. A plain string becomes one text block."""
     return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
 def _only_text(blocks: list[Object], where: str) -> list[Object]:
+    """Return `blocks` if all are text, or else raise a 400 `ApiError` that names `where`."""
     for block in blocks:
         if block["type"] != "text":
             raise ApiError(400, f"{where} can hold only text")

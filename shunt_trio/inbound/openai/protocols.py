@@ -153,6 +153,7 @@ class Responses(_TranslatedProtocol):
         super().__init__("input", reader.read_fields, reader.read_steps, ResponsesWriter)
 
     def _is_relayed(self, fields: dict[str, Raw], config: Config) -> bool:
+        """Return whether a request with these `fields` goes to its upstream untranslated."""
         return is_relayed(string(fields.get("model", rawjson.ABSENT)), config)
 
 
@@ -174,6 +175,7 @@ def _system(asked: Asked, opening: Step) -> list[Raw]:
 
 
 def _first_text(system: list[Raw]) -> Raw:
+    """Return the text of the system prompt's first block as raw JSON, or `ABSENT` if none."""
     return decode(system[0], Block, "system").text if system else rawjson.ABSENT
 
 

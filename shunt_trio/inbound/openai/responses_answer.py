@@ -43,11 +43,13 @@ class ResponsesWriter(AnswerWriter):
         self._hidden: list[Object] = []  # blocks that wait for a reasoning item to carry them
 
     def _emit(self, type: str, **fields: object) -> None:
+        """Write one event of this `type` to the stream, with the next sequence number."""
         event = {"type": type, "sequence_number": self._sequence, **fields}
         self._frames.append(sse.frame(type, encode(event)))
         self._sequence += 1
 
     def _emit_in_item(self, type: str, **fields: object) -> None:
+        """Write an event about the open output item, with that item's id and index."""
         self._emit(type, item_id=self._item["id"], output_index=len(self._output), **fields)
 
     def _open(self, prefix: str, **item: object) -> None:
@@ -62,11 +64,16 @@ class ResponsesWriter(AnswerWriter):
         self._output.append(item)
 
     def _begin_answer(self) -> None:
+        """Write the events `response.created` and `response.in_progress`."""
         response = self._response("in_progress")
         self._emit("response.created", response=response)
         self._emit("response.in_progress", response=response)
 
     def _begin_block(self, block: AnswerBlock) -> None:
+        """Finish what must come before `block`, and open an item for thinking or a tool call.
+
+        A message is opened only when its first piece of text comes.
+        """
         if block.type != "text":
             self._close_message()
         if block.type in ("text", "thinking", "tool_use"):
@@ -82,6 +89,10 @@ class ResponsesWriter(AnswerWriter):
                 self._open("fc", type="function_call", status="in_progress", arguments="", **call)
 
     def _add_piece(self, block: AnswerBlock, piece: str) -> None:
+        """Write a piece as a delta of a message, a reasoning summary or a function's arguments.
+
+        The first piece also opens the message or the summary that it belongs to.
+        """
         is_first = len(block.pieces) == 1
         if block.type == "text":
             if not self._texts:
@@ -104,9 +115,14 @@ class ResponsesWriter(AnswerWriter):
             self._emit_in_item("response.function_call_arguments.delta", delta=piece)
 
     def _emit_in_summary(self, ending: str, **fields: object) -> None:
+        """Write the event `response.reasoning_summary_<ending>` for the open reasoning item."""
         self._emit_in_item(f"response.reasoning_summary_{ending}", summary_index=0, **fields)
 
     def _end_block(self, block: AnswerBlock) -> None:
+        """Finish the item of a thinking block or a tool call.
+
+        A message stays open for more text. Any other block is kept for `_write_hidden`.
+        """
         if block.type == "thinking":
             summary = [{"type": "summary_text", "text": block.text}] if block.pieces else []
             for part in summary:
@@ -119,6 +135,7 @@ class ResponsesWriter(AnswerWriter):
             self._hidden.append(block.whole())
 
     def _close_call(self, block: AnswerBlock) -> None:
+        """Write the complete input of the open tool call, and finish its item."""
         if self._item["type"] == "custom_tool_call":
             text = free_form_text(block.arguments)
             self._emit_in_item("response.custom_tool_call_input.delta", delta=text)
@@ -132,6 +149,7 @@ class ResponsesWriter(AnswerWriter):
         self._close(status="completed", arguments=arguments)
 
     def _close_message(self, status: str = "completed") -> None:
+        """Finish the open message, if there is one, with its whole text and its citations."""
         if not self._texts:
             return
         blocks, self._texts = self._texts, []
@@ -159,6 +177,7 @@ class ResponsesWriter(AnswerWriter):
         self._close(encrypted_content=to_carry(blocks))
 
     def _end_answer(self) -> None:
+        """Write the last items, and then `response.completed` or `response.incomplete`."""
         status = "incomplete" if self._stop_reason in self._incomplete else "completed"
         self._close_message(status)
         if self._stop_reason != StopReason.TOOL_USE:
@@ -181,6 +200,7 @@ class ResponsesWriter(AnswerWriter):
         self._emit("response.failed", response=response)
 
     def _document(self) -> Object:
+        """Return the final response object, with its usage and any reason it is incomplete."""
         reason, usage = self._incomplete.get(self._stop_reason), self._usage
         response = self._response("incomplete" if reason else "completed")
         response["incomplete_details"] = {"reason": reason} if reason else None

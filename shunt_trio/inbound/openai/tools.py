@@ -171,6 +171,7 @@ def _free_form(tool: _Offer) -> Object:
 
 
 def _web_search(offer: _Offer) -> Object:
+    """Return Claude's web search tool, with the domain filters and location that a client gave."""
     filters, given = offer.filters or _Filters(), offer.user_location or _Place()
     given = given.approximate or given
     place = present(

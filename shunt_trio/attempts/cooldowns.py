@@ -81,6 +81,7 @@ def subjects(backend: Backend, account: Account | None, caller: bytes) -> dict[C
 
 
 def _gzip_at(upstream: Upstream) -> Subject:
+    """Return the key of the cooldown during which requests to `upstream` are not compressed."""
     return Subject(upstream.name, None, None, b"", only_gzip=True)
 
 

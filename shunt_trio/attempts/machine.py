@@ -275,6 +275,7 @@ class Attempts:
             pools.cooldowns.begin(subject, backend, failure, now, moves_turns=moves_turns)
 
     def _affords(self, target: ModelId) -> bool:
+        """Return whether `target` has a backend that no used-up budget rules out."""
         return not all(map(self._turn.wallet.bars, self._config.chain(target)))
 
 

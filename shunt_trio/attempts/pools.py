@@ -65,14 +65,17 @@ def _keep_later(table: dict[K, V], key: K, new: V) -> None:
 
 
 def _is_stated(cooldown: Cooldown, backend: Backend) -> bool:
+    """Return whether `backend` itself met the failure, and the upstream said when it will end."""
     return cooldown.is_stated and backend.id in cooldown.refused
 
 
 def _moves_turns(cooldown: Cooldown, backend: Backend) -> bool:
+    """Return whether `backend` itself met the failure, and it is worth changing tier for."""
     return cooldown.moves_turns and backend.id in cooldown.refused
 
 
 def _is_likely_to_refuse(cooldown: Cooldown, backend: Backend) -> bool:
+    """Return whether the cooldown is worth changing tier for, whichever backend met the failure."""
     return cooldown.moves_turns
 
 

@@ -141,6 +141,7 @@ def _is_for_the_client_to_mend(failed: Failed, turn: Turn) -> bool:
 
 
 def _credential(backend: Backend) -> object:
+    """Return a value that is equal for backends with the same credentials at the same server."""
     upstream = backend.upstream
     keys = {account.key for account in upstream.accounts}
     return upstream.origin, backend.gets_callers_credential, upstream.logins, keys

@@ -21,6 +21,7 @@ def undated(model: str) -> str:
 
 @cache
 def _packaged() -> dict[str, CatalogEntry]:
+    """Return the entries of the `catalog.csv` that ships with the package, by model id."""
     with Path(__file__).with_name("catalog.csv").open(encoding="utf-8") as file:
         return {
             row.pop("id"): msgspec.convert(
@@ -56,6 +57,7 @@ def _family_and_version(model: str) -> tuple[list[str], list[int]]:
 
 
 def _costs_no_more(new: CatalogEntry, old: CatalogEntry) -> bool:
+    """Return whether `new` is at most as dear as `old` for input, output and cache tokens alike."""
     prices = ("input_price", "output_price", "cache_read_price", "cache_write_price")
     return all(getattr(new, name) <= getattr(old, name) for name in prices)
 

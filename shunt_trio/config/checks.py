@@ -60,6 +60,7 @@ def upstream_references(file: File) -> Iterator[tuple[str, str]]:
 
 
 def _codex_upstreams(file: File) -> Iterator[tuple[str, str]]:
+    """Yield the key's path and the upstream's name for each `provider` of the Codex endpoint."""
     table = file.server.codex_endpoint
     if table:
         yield "server.codex_endpoint.provider", table.provider
@@ -76,6 +77,7 @@ def routing_tables(file: File) -> Iterator[tuple[str, Routing]]:
 
 
 def _check_upstream(config: Config, where: str, name: str) -> None:
+    """Raise `ConfigError` at the key `where`, unless `name` is an upstream that can be used."""
     if name in config.unsupported:
         raise ConfigError(where, f"upstream {name!r} cannot be used: {config.unsupported[name]}")
     if name in config.upstreams:
@@ -87,6 +89,10 @@ def _check_upstream(config: Config, where: str, name: str) -> None:
 
 
 def _check_model(config: Config, model: Model, *, is_repeated: bool) -> None:
+    """Raise `ConfigError` if a `[[models]]` entry's id or `upstream_model` cannot be used.
+
+    `is_repeated` says that another entry has the same id.
+    """
     where = entry("models", model.id)
     if model.upstream_model or model.is_routed:
         if is_repeated:
@@ -101,6 +107,10 @@ def _check_model(config: Config, model: Model, *, is_repeated: bool) -> None:
 
 
 def _check_targets(config: Config, where: str, table: Routing) -> None:
+    """Raise `ConfigError` if a router's target or judge is itself routed.
+
+    A judge with a passthrough backend is refused too.
+    """
     for target in (*table.answerers, *table.judges):
         model = config.models.get(public_id(target))
         if model and model.is_routed:
@@ -150,6 +160,7 @@ def warnings(config: Config) -> list[str]:
 
 
 def _of_upstreams(config: Config) -> Iterator[str]:
+    """Yield warnings of ignored upstreams, unused variables and settings, and missing API keys."""
     for name, why in config.unsupported.items():
         yield f"upstream {name!r} is ignored: {why}"
     yield from config.unused_variables
@@ -166,6 +177,7 @@ def missing_keys(config: Config) -> Iterator[str]:
 
 
 def _of_models(config: Config) -> Iterator[str]:
+    """Yield warnings of models that lead nowhere or may be hidden, and of unused route settings."""
     for model in config.models.values():
         where = entry("models", model.id)
         has_route = public_id(model.id) in config.routes
@@ -180,6 +192,7 @@ def _of_models(config: Config) -> Iterator[str]:
 
 
 def _of_routers(config: Config) -> Iterator[str]:
+    """Yield warnings of targets that match no route, and of doubtful or unused router settings."""
     default = config.server.default_provider
     for where, table in routing_tables(config.file):
         for target in (*table.answerers, *table.judges):
@@ -277,6 +290,7 @@ def _budgeted_without_a_price(config: Config) -> Iterator[str]:
 
 
 def _is_paid(upstream: Upstream) -> bool:
+    """Return whether an upstream is taken to bill by the token: it needs auth and is no plan."""
     return upstream.auth != "none" and not upstream.logins
 
 

@@ -22,6 +22,10 @@ def cache_folder(environ: Mapping[str, str]) -> Path:
 
 
 def _home(environ: Mapping[str, str], variable: str, usual: str) -> Path:
+    """Return the folder that an XDG variable names, if absolute, or else `usual` under home.
+
+    Raises `ConfigError` if the home folder is needed and there is none.
+    """
     given = Path(environ.get(variable, ""))
     if given.is_absolute():
         return given

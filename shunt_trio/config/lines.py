@@ -61,4 +61,5 @@ def _table_path(value: object, parts: list[str], seen: Counter[str], is_new_entr
 
 
 def _parts(key: str) -> list[str]:
+    """Split a dotted TOML key into its names, without their quotes."""
     return [part.strip("\"'") for part in re.findall(_PART, key)]

@@ -65,6 +65,7 @@ class Location(Struct, frozen=True, dict=True):
 
     @cached_property
     def _names(self) -> list[bytes]:
+        """The paths of the config file and its env file, as bytes for `os.stat`."""
         return [bytes(self.path), bytes(self.env_path)]
 
     def revision(self) -> object:
@@ -101,6 +102,7 @@ class Location(Struct, frozen=True, dict=True):
 
 
 def _revision(name: bytes) -> object:
+    """Return a value that changes when the file does: its inode, size and ctime, or an errno."""
     try:
         found = os.stat(name)  # noqa: PTH116 - this runs before every request
     except OSError as error:
@@ -155,6 +157,10 @@ def _build(
     environ: Mapping[str, str],
     bind: Address | None,
 ) -> Config:
+    """Return the checked `Config` for a TOML document whose references are already expanded.
+
+    `bind` overrides the file's address. Raises `ConfigError` if the config is invalid.
+    """
     file = tables.read(document, File)
     if bind:
         server = msgspec.structs.replace(file.server, bind=str(bind))

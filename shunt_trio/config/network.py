@@ -35,15 +35,22 @@ def unused_variables(environ: Mapping[str, str]) -> Iterator[str]:
 
 
 def _variable(environ: Mapping[str, str], name: str) -> str:
+    """Return the variable `name`, or else the one with that name in upper case, or else ""."""
     return environ.get(name) or environ.get(name.upper(), "")
 
 
 def _proxy(environ: Mapping[str, str], scheme: str) -> str:
+    """Return the URL in `<scheme>_proxy`, with `http://` added if it has no scheme, or ""."""
     proxy = _variable(environ, f"{scheme}_proxy")
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 def _proxy_for(url: SplitResult, environ: Mapping[str, str]) -> Secret | None:
+    """Return the URL of the proxy through which to reach `url`, or None to connect directly.
+
+    Loopback and the hosts in `no_proxy` are reached directly. Raises `ConfigError` if the scheme's
+    own proxy is needed and is not an http or https URL.
+    """
     for_all = _proxy(environ, "all")
     proxy = _proxy(environ, url.scheme) or (split_url(for_all) and for_all)
     if not proxy or is_loopback(url.hostname or ""):

@@ -40,6 +40,10 @@ def in_upstreams(config: Config) -> Iterator[str]:
 
 
 def _for_translated_kinds(where: str, table: Table, upstream: Upstream) -> Iterator[str]:
+    """Yield warnings if `table` sets `effort` or `service_tier` for an Anthropic upstream.
+
+    Those keys apply only to requests that are translated into another protocol.
+    """
     if upstream.kind == "anthropic":
         yield from _warn_if_set(
             where, table, ("effort", "service_tier"), ' with kind = "anthropic"'

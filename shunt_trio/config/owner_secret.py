@@ -56,6 +56,7 @@ class OwnerCheck:
         return self._matches(given)
 
     def _matches(self, given: bytes) -> bool:
+        """Return whether `given` is the owner's secret, comparing in constant time."""
         return hmac.compare_digest(given, self._secret.encode())
 
 

@@ -239,6 +239,7 @@ class Config(Struct, frozen=True, dict=True):
         return {target: self._resolve(target) for target in self.targets}
 
     def _resolve(self, model: ModelId) -> Chain:
+        """Return the backends that the config gives `model`, or else the default provider's."""
         return self.explicit_chain(model) or (self.backend(self.server.default_provider, model),)
 
     def binds_thinking(self, model: str) -> bool:

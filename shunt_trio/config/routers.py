@@ -335,6 +335,7 @@ class Classifying(Bounded, kw_only=True):
 
 
 def _check_prompt(prompt: str | None) -> None:
+    """Raise `ConfigError` if a judge's prompt has the placeholder `{{RESPONSE_SCHEMA}}`."""
     if prompt and "{{RESPONSE_SCHEMA}}" in prompt:
         raise ConfigError("prompt", "must not hold {{RESPONSE_SCHEMA}}; the schema is sent apart")
 

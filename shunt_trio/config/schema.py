@@ -264,6 +264,10 @@ class AccountTable(Table):
 
 
 def _check_accounts(mode: AuthMode, accounts: tuple[AccountTable, ...]) -> None:
+    """Raise `ConfigError` unless a pool's accounts have distinct names and suit the auth mode.
+
+    An account with an API key needs either `env` or `key`. A plan's login has neither.
+    """
     if mode not in ("api_key", PLAN_AUTH):
         why = f". {why_not_built('claude')}" * (mode == "passthrough")
         raise ConfigError("accounts", f'expected only with auth "api_key" or "{PLAN_AUTH}"{why}')

@@ -97,6 +97,7 @@ class References:
         return message
 
     def _expand_one(self, match: re.Match[str], path: str) -> str:
+        """Return one reference's value, and remember it for `hide` if it could be a secret."""
         value = _resolve(match, self._environ, path)
         if len(value) >= _SHORTEST_SECRET:
             self._written_as[value] = match[0]
@@ -104,6 +105,10 @@ class References:
 
 
 def _resolve(match: re.Match[str], environ: Mapping[str, str], path: str) -> str:
+    """Return what a matched reference stands for: a variable, a file's text or a literal `${`.
+
+    Raises `ConfigError` at the key `path` if the reference is malformed or cannot be read.
+    """
     name = match[1]
     if name is None:
         return "${"

@@ -118,6 +118,7 @@ def describe(shape: Any) -> str:
 
 
 def _describe_type(option: Any) -> str:
+    """Return the words for an expected type in an error message, such as "an array"."""
     if get_origin(option) is Literal:
         return "one of " + ", ".join(f"`{value}`" for value in get_args(option))
     return "an array" if get_origin(option) is tuple else _SCALARS.get(option, "a table")

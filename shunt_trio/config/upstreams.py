@@ -192,6 +192,10 @@ def _as_upstream(name: str, provider: ProviderTable) -> UpstreamTable:
 
 
 def _resolve(table: UpstreamTable, environ: Mapping[str, str]) -> Upstream:
+    """Return the `Upstream` that a table describes, filled in from its preset and `environ`.
+
+    Raises `ConfigError` if a setting is invalid, or would send a credential to the wrong host.
+    """
     preset = _preset(table)
     base_url = (preset.base_url if table.base_url is None else table.base_url).strip().rstrip("/")
     url = split_url(base_url)
@@ -244,6 +248,10 @@ def _compresses_requests(table: UpstreamTable, host: str, network: Network) -> b
 
 
 def _preset(table: UpstreamTable) -> Preset:
+    """Return the preset that a table's `provider` names, or else one made from its own keys.
+
+    Raises `ConfigError` if the provider is unknown, or if a key is missing that no preset gives.
+    """
     if table.provider in PRESETS:
         return PRESETS[table.provider]
     if table.provider is not None:
@@ -256,6 +264,10 @@ def _preset(table: UpstreamTable) -> Preset:
 
 
 def _dialect(table: UpstreamTable, host: str, port: int) -> str:
+    """Return the dialect that a table names, or else the one its address and preset suggest.
+
+    Raises `ConfigError` if the table names an unknown dialect.
+    """
     if table.dialect is None:
         # People point the built-in ones at any server that speaks the same protocol.
         preset = None if table.provider in _BUILT_IN_PROVIDERS else table.provider
@@ -267,11 +279,17 @@ def _dialect(table: UpstreamTable, host: str, port: int) -> str:
 
 
 def _listed_logins(auth: AuthTable) -> tuple[Account, ...]:
+    """Return the plan logins that `account` or `accounts` names. If empty, all are pooled."""
     tables = [AccountTable(name=auth.account)] if auth.account else auth.accounts or ()
     return tuple(Account(t.name, priority=t.priority, disabled=t.disabled) for t in tables)
 
 
 def _accounts(auth: AuthTable, preset: Preset, environ: Mapping[str, str]) -> tuple[Account, ...]:
+    """Return an upstream's accounts with their API keys, or none if its auth is not `api_key`.
+
+    A variable that is not set gives an empty key. Raises `ConfigError` if no source of a key is
+    named, or if a key is malformed or is a Claude subscription's login.
+    """
     if auth.mode != "api_key":
         return ()
     if not (auth.accounts or auth.key or auth.env or preset.env):

@@ -9,6 +9,7 @@ from shunt_trio.wire.rawjson import view
 
 
 def _refuse(problem: str) -> NoReturn:
+    """Raise a `ConfigError` that reports `problem` at the key `response_schema`."""
     raise ConfigError("response_schema", problem)
 
 

@@ -23,6 +23,7 @@ def folded(name: str) -> bytes:
 
 
 def _named(**lists: str) -> dict[bytes, Category]:
+    """Return a map from tool name to category, given each category's names separated by spaces."""
     return {folded(name): Category(key) for key, names in lists.items() for name in names.split()}
 
 

@@ -209,6 +209,7 @@ def _is_out_of_reach(old: _Request, new: _Request, cached: int) -> bool:
 
 
 def _is_system_message(message: Raw) -> bool:
+    """Return whether a message's role is `system`, or OpenAI's equivalent, `developer`."""
     return read_message(message).role in ("system", "developer")
 
 

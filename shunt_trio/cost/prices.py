@@ -82,4 +82,5 @@ def by_model(model: str, usage: Usage) -> list[tuple[str, Usage]]:
 
 
 def _or(given: float | None, default: float) -> float:
+    """Return `given`, or `default` if it is None. Unlike with `or`, a price of 0 is kept."""
     return default if given is None else given

@@ -338,4 +338,5 @@ def fingerprint(messages: Sequence[Message], length: int) -> int:
 
 
 def _text_fingerprint(text: str) -> int:
+    """Return a checksum of `text`, by which a change is noticed without keeping the text."""
     return zlib.crc32(text.encode())

@@ -219,6 +219,7 @@ class Wallet:
             self._keep_login_kind(self._markers_in_session, kind)
 
     def _keep_login_kind(self, key: bytes, kind: LoginKind) -> None:
+        """Remember how a login is billed under `key`, and list `key` as learnt in this turn."""
         self._memory.keep_login_kind(key, kind)
         self.tokens.add(key)
 
@@ -258,27 +259,34 @@ class Wallet:
         return self._memory.login_kind(self._hints.credential) is LoginKind.SUBSCRIPTION
 
     def _gets_claude_login(self, backend: Backend) -> bool:
+        """Return whether the caller sent a Claude login, and it is passed on to `backend`."""
         return self._hints.is_login and backend.gets_callers_credential
 
     def _subscriptions_payer(self, backend: Backend) -> Payer:
+        """Return who pays for a subscriber's call: the subscription, unless it is in overage."""
         return self._overages_payer if self.overage_ends(backend) else Payer.SUBSCRIPTION
 
     @property
     def _keys_payer(self) -> Payer:
+        """Who pays for a call that is billed like an API key's: `GUEST` for a guest, else `KEY`."""
         return Payer.GUEST if self.is_guest else Payer.KEY
 
     @property
     def _overages_payer(self) -> Payer:
+        """Who pays for use past a subscription's limits: `GUEST` for a guest, else `OVERAGE`."""
         return Payer.GUEST if self.is_guest else Payer.OVERAGE
 
     def _subscription(self, backend: Backend) -> Subscription:
+        """Return what is known of the limits of the caller's subscription at `backend`."""
         return self._memory.subscription(self._subscriber(backend))
 
     def _subscriber(self, backend: Backend) -> Subscriber:
+        """Return the key under which the caller's subscription at `backend` is remembered."""
         return Subscriber(backend.upstream.name, self._account, self.is_guest)
 
     @cached_property
     def _account(self) -> bytes:
+        """A digest of the Claude account that the request names, or empty if it names none."""
         return account_of(self._request)
 
 

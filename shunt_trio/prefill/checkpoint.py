@@ -155,11 +155,13 @@ class Checkpoint:
 
 
 def _logit(features: Tensor, adapter: _Linear, trunk: _Linear, head: _Linear) -> float:
+    """Return one ensemble member's score for one target, by running its three linear layers."""
     adapted = relu(linear(features, *adapter))
     return float(linear(relu(linear(adapted, *trunk)), *head))
 
 
 def _bytes_of(path: Path) -> bytes:
+    """Return the checkpoint file's contents, or raise a `ConfigError` that says what to do."""
     try:
         if path.is_file():  # to open a pipe would wait for ever
             return path.read_bytes()
@@ -171,6 +173,7 @@ def _bytes_of(path: Path) -> bytes:
 
 
 def _malformed(why: str) -> ConfigError:
+    """Return the error for an unusable checkpoint, with `why` and advice on saving it again."""
     advice = "save it again with `torch.save`, as shunt_trio/prefill/checkpoint.py describes"
     return ConfigError("checkpoint", f"not a usable checkpoint: {why}; {advice}")
 
@@ -224,6 +227,7 @@ def _tensor(value: Any, name: str, *shape: int | None) -> Tensor:
 
 
 def _positive(value: Any, name: str, size: int) -> Tensor:
+    """Return `value` as a vector of `size` numbers, or raise `ConfigError` unless all exceed 0."""
     tensor = _tensor(value, name, size)
     if not (tensor > 0).all():
         raise _malformed(f"`{name}` holds a number that is not above 0")

@@ -62,6 +62,11 @@ class Encoder:
             module.register_forward_pre_hook(_stop_if_cancelled)
 
     def _load(self, name: str, device: str, **where: Any) -> None:
+        """Load the tokenizer and the model onto `device`, without running code that they bring.
+
+        `where` tells transformers where to look for the files. Raises `ValueError` if the model is
+        quantized, has no chat template or lacks some weights.
+        """
         where["trust_remote_code"] = False
         # A model's config can also ask for code as a "kernel": by name, or by its quantization.
         config = transformers.AutoConfig.from_pretrained(name, **where)
@@ -86,6 +91,7 @@ class Encoder:
         self._model = model.base_model.to(device).eval()  # less the layer that predicts words
 
     def _render(self, prompt: str) -> str:
+        """Return `prompt` as a user's message in the model's chat template, ready to tokenize."""
         text: str = self._tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
         )
@@ -115,6 +121,10 @@ def _stop_if_cancelled(module: object, inputs: object) -> None:
 
 
 def _choose_device(wanted: str | None) -> str:
+    """Return the device `wanted`, or by default the first of CUDA, MPS and CPU that is there.
+
+    Raises `ConfigError` if `wanted` is not on this machine.
+    """
     numbered = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
     has = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     devices = [name for name, is_there in has.items() if is_there] + numbered

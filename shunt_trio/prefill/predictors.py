@@ -61,6 +61,7 @@ class LocalPredictor(NamedTuple):
         return "it took longer than `timeout_ms`; raise that, or lower `max_length`"
 
     def _chances(self, prompt: str) -> list[float]:
+        """Run the encoder on `prompt`, and return each target's chance of success. This blocks."""
         return self.checkpoint.chances(self.encoder.states(prompt, self.table.max_length))
 
 
@@ -128,6 +129,11 @@ def _load(
     encoders: Mapping[_EncoderKey, "Encoder"],
     say: Callable[[str], object],
 ) -> LocalPredictor:
+    """Read a router's checkpoint, load its encoder or reuse one, and return their predictor.
+
+    Relative paths start at `folder`, and `say` reports progress. Raises `ConfigError` if either
+    cannot be loaded, or if the checkpoint does not fit the encoder or the targets.
+    """
     try:
         from shunt_trio.prefill.checkpoint import Checkpoint
         from shunt_trio.prefill.encoder import Encoder

@@ -185,6 +185,7 @@ def _with_notes(request: Request, notes: KeptNotes) -> Request:
 
 
 def _as_messages(note: Note) -> list[Raw]:
+    """Return a note as messages: the assistant's discarded answer, if any, then the user's text."""
     said = [("assistant", note.discarded), ("user", note.text)]
     return [raw({"role": role, "content": text}) for role, text in said if text is not None]
 
@@ -206,4 +207,5 @@ def _answer_to(placed: PlacedNote, messages: list[Message]) -> int | None:
 
 
 def _owner(turn: Turn) -> bytes:
+    """Return what tells a turn's user from others: the account, or else the credential."""
     return turn.account or turn.hints.credential

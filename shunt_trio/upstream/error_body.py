@@ -89,6 +89,7 @@ class ErrorBody:
         return member_at(self._document, path)
 
     def _text_at(self, path: _Path) -> str:
+        """Return the string at `path` in the body, cut to `MAX_MESSAGE_CHARS`, or else ""."""
         value = self.at(path)
         return value[:MAX_MESSAGE_CHARS] if isinstance(value, str) else ""
 

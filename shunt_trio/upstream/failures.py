@@ -456,6 +456,7 @@ def _stated_status(said: ErrorBody) -> int | None:
 
 
 def _plan_code(said: ErrorBody) -> str | None:
+    """Return the body's first error code that is one of a ChatGPT plan's, or None."""
     return next((code for code in said.codes if code in _PLAN_CODES), None)
 
 

@@ -122,6 +122,7 @@ def _with_loose_binding(request: Request, backend: Backend) -> Request:
 
 
 def _thinking_blocks(messages: Sequence[Message]) -> list[Block]:
+    """Return every thinking block in `messages`, redacted ones included."""
     return [block for message in messages for block in message.blocks if block.type in THINKING]
 
 
@@ -150,6 +151,7 @@ def with_tools_it_has(request: Request, backend: Backend) -> Request:
 
 @lru_cache(maxsize=256)
 def _say_once(message: str) -> None:
+    """Log a warning, unless the cache remembers that the same one was logged already."""
     logging.getLogger("shunt").warning("%s", message)
 
 
@@ -284,10 +286,15 @@ def _without_thinking(request: Request) -> Request:
 
 
 def _effort(request: Request) -> str:
+    """Return the effort in the request's top-level `output_config`, or "" if it sets none."""
     return effort_in(request.raw("output_config"))
 
 
 def _fit_effort(request: Request, backend: Backend) -> Request:
+    """Replace an effort that `backend` does not accept with the nearest one that it does.
+
+    If no level will do, the effort is removed. If the backend's levels are unknown, it is kept.
+    """
     wanted, levels = _effort(request), backend.efforts
     if not wanted or levels is None or wanted in levels:
         return request

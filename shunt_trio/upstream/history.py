@@ -103,6 +103,7 @@ def _call_ids(messages: Sequence[Message]) -> list[str]:
 
 
 def _foreign_blocks(messages: Sequence[Message]) -> list[Block]:
+    """Return the assistant's blocks that Claude would refuse, leaving tool calls aside."""
     blocks = _assistant_blocks(messages)
     return [block for block in blocks if block.type != "tool_use" and _is_foreign(block)]
 

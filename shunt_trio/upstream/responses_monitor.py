@@ -53,6 +53,7 @@ class ResponsesMonitor(Monitor):
         return self.usage if is_reported else self.usage.with_output_of(self._deltas)
 
     def _inspect(self, frames: bytes) -> bytes:
+        """Count the deltas in `frames`, note any output or ending, and return them unchanged."""
         self._deltas += frames.count(b'"delta":')
         self.has_content = self.has_content or b'"response.output_' in frames
         if not self.ending and _may_end(frames):
@@ -61,6 +62,7 @@ class ResponsesMonitor(Monitor):
         return frames
 
     def _read(self, data: bytes) -> None:
+        """Record the ending, usage and error of the first event that ends the response."""
         event = view(data, _Event) or _Event()
         if self.ending or not (event.type in _ENDINGS or event.error):
             return

@@ -97,6 +97,10 @@ class Stamper:
             raise ApiError(502, f"the upstream {why}") from None
 
     def _frames(self, frames: bytes) -> bytes:
+        """Return whole frames with their events rewritten for the client.
+
+        An event that fails the answer becomes an error frame, and nothing is returned after it.
+        """
         if self.hung_up:
             return b""
         if not _NOTABLE.search(frames):
@@ -115,6 +119,11 @@ class Stamper:
         return b"".join(result)
 
     def _event(self, name: bytes, data: bytes) -> bytes:
+        """Return one event's data with its block, signature or stop reason rewritten as needed.
+
+        Raises `ApiError` for an upstream error that must be reworded, and `Unfinished` if the stop
+        reason shows that the answer failed.
+        """
         reworded = reworded_event(data) if name == b"error" else None
         if reworded:
             raise reworded
@@ -133,6 +142,11 @@ class Stamper:
         return data
 
     def _block(self, original: Raw) -> Raw:
+        """Return a content block that is safe to keep in a history, and note that it was seen.
+
+        Thinking gets the stamp. A tool call gets a valid, unique id and the client's name for the
+        tool. A server tool's call and result get an id in Anthropic's form.
+        """
         block = view(original, Block) or Block()
         self._has_blocks = True
         self._has_answer |= block.type in ("text", "tool_use")

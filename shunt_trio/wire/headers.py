@@ -69,6 +69,7 @@ def without_betas(headers: Headers, prefixes: tuple[bytes, ...]) -> Headers:
 
 @lru_cache(maxsize=16)
 def _other_betas(betas: bytes, prefixes: tuple[bytes, ...]) -> bytes:
+    """Return a comma-separated list of betas without those that start with one of `prefixes`."""
     others = [beta for beta in betas.split(b",") if not beta.strip().startswith(prefixes)]
     return b",".join(others).strip()
 

@@ -31,6 +31,7 @@ class _Marker(Struct):
 
 
 def _life(marker: Raw) -> int:
+    """Return the seconds for which a `cache_control` marker asks that the prompt be cached."""
     return LONG_LIFE if (view(marker, _Marker) or _Marker()).ttl == "1h" else SHORT_LIFE
 
 

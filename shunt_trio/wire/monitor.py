@@ -71,6 +71,7 @@ def stop_reason_of(message: Raw | bytes) -> str | None:
 
 
 def _stopped(message: Raw | bytes) -> _Stopped:
+    """Return the fields of a message or a delta that say why it stopped, empty if unreadable."""
     return view(message, _Stopped) or _Stopped()
 
 
@@ -187,6 +188,7 @@ class Monitor:
         return result
 
     def _note_stop(self, stopped: _Stopped) -> None:
+        """Record the stop reason, and mark the usage as free for a refusal that is not billed."""
         self.stop_reason = stopped.stop_reason or self.stop_reason
         if stopped.is_free_refusal and not self.has_content:
             self.usage = replace(self.usage, is_free_refusal=True)

@@ -38,6 +38,7 @@ def effort_in(output_config: Raw) -> str:
 
 
 def _output_configs(messages: Sequence[Message]) -> list[Raw]:
+    """Return the `output_config` of each message that has its own, oldest first."""
     return [message.output_config for message in messages if message.output_config]
 
 

@@ -107,4 +107,5 @@ def _passes(iterations: Raw) -> tuple[Pass, ...]:
 
 
 def _either(new: T | None, old: T) -> T:
+    """Return `new` if it was reported, even as 0, and `old` if `new` is None."""
     return old if new is None else new

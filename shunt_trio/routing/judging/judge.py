@@ -52,6 +52,7 @@ class Judge:
         return self._calls.put(turn.conversation_key, calls)
 
     def _has_lapsed(self, calls: JudgeCalls, turn: Turn) -> bool:
+        """Return whether the conversation was idle so long that its count of calls starts again."""
         return self._forget_after is not None and turn.now - calls.last_turn > self._forget_after
 
     def refuses(self, turn: Turn) -> bool:

@@ -41,6 +41,10 @@ def words(blocks: list[Block], *, labelled: bool = True) -> Iterator[str]:
 
 
 def _words(block: Block, labelled: bool) -> str:
+    """Return a block as plain text for a judge, or "" for one left out, such as a reminder.
+
+    With `labelled`, a tool result starts with `tool_result:` or `tool_error:`.
+    """
     match block.type:
         case "text":
             text = string(block.text).strip()
@@ -76,6 +80,7 @@ def task_messages(history: History, window: int | None) -> list[dict[str, str]]:
 
 
 def _text(message: Message) -> str:
+    """Return a message as plain text, cut to `MESSAGE_CHARS`, or "[no text]" if it has none."""
     return cut("\n".join(words(message.blocks)), MESSAGE_CHARS) or "[no text]"
 
 

@@ -10,6 +10,7 @@ _OBJECT_START = re.compile(r'\{\s*["}]')
 
 
 def _refuse_constant(name: str) -> NoReturn:
+    """Raise `ValueError` for `NaN` or `Infinity`, which Python's JSON decoder would accept."""
     raise ValueError(f"{name} is not JSON")
 
 

@@ -187,8 +187,10 @@ class AdaptiveRouter(PinnedRouter):
 
 
 def _has_just_failed(turn: Turn) -> bool:
+    """Return whether the latest batch of tool results includes a real failure."""
     return any(map(batch_failed, islice(turn.history.latest_batches(), 1)))
 
 
 def _fails_often(turn: Turn) -> bool:
+    """Return whether two or more of the last `RECENT_BATCHES` batches of tool results failed."""
     return sum(map(batch_failed, islice(turn.history.latest_batches(), RECENT_BATCHES))) >= 2

@@ -50,6 +50,11 @@ class AdvisorRouter:
         return Plan(executor, self._judge.reaches, lambda models: self._settle(turn, models))
 
     async def _settle(self, turn: Turn, models: Models) -> Decision:
+        """Get the executor's answer, have it reviewed if need be, and decide to send or redo it.
+
+        If it is clear beforehand that there will be no review, the executor is chosen without being
+        called here, so that its answer can stream.
+        """
         executor = self._table.executor_target
         reviews = self._reviews.touch(turn.session_key, Reviews)
         redo = self._redos.get(turn.conversation_key)
@@ -99,10 +104,12 @@ class AdvisorRouter:
         return self._redo(turn, redo)
 
     def _failure(self, why: str) -> Decision:
+        """Return a decision that answers the client with a 502 error whose message is `why`."""
         error = Response.error(ApiError(502, why))
         return Decision(self._table.executor_target, Source.GATED_ERROR, answer=error)
 
     def _is_exhausted(self, reviews: Reviews) -> bool:
+        """Return whether a session has used up its reviews, or too many of them have failed."""
         return reviews.taken >= self._table.max_reviews or reviews.failed >= MAX_FAILED_REVIEWS
 
     def _needs_review(self, turn: Turn, held: HeldAnswer) -> bool:
@@ -132,6 +139,10 @@ class AdvisorRouter:
         return True
 
     def _question(self, turn: Turn, answer: Message) -> Request:
+        """Return the request that asks the advisor to review `answer`, given the transcript.
+
+        A transcript that is too long keeps its start and its end.
+        """
         table, fields = self._table, turn.request.fields
         seen = Request({name: fields[name] for name in ("system", "messages") if name in fields})
         transcript = msgspec.json.format(seen.body, indent=-1).decode(errors="replace")
@@ -160,6 +171,7 @@ class AdvisorRouter:
 
 
 def _history(turn: Turn) -> tuple[int, int]:
+    """Return the length and fingerprint of a turn's messages, by which a retry is recognised."""
     messages = turn.history.messages
     return len(messages), fingerprint(messages, len(messages))
 

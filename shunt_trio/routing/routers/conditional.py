@@ -30,6 +30,7 @@ class ConditionalRouter:
         return Plan.fixed(self._decide(turn.unix_time, turn.headers))
 
     def _decide(self, unix_time: float, headers: Headers) -> Decision:
+        """Choose the target of the first rule that the time and headers meet, or the default."""
         now = time.gmtime(unix_time + round(self._table.utc_offset_hours * 3600))
         for rule in self._rules:
             if all(self._outcomes(rule.when, now, headers)):

@@ -104,6 +104,7 @@ class CustomClassifier(Classifier):
         return await self._judge.ask(turn, models, question, self._read)
 
     def _read(self, reply: str) -> ModelId | None:
+        """Return the first model of the group that a judge's reply selects, or None if invalid."""
         verdict = last_object(reply)
         name = follow(self._table.policy.selector, verdict)
         group = self._table.groups.get(name) if isinstance(name, str) else None
@@ -148,9 +149,14 @@ class EscalationRouter:
         return Plan(target, self._judge.reaches, settle)
 
     def _is_latched(self, streak: Streak) -> bool:
+        """Return whether enough verdicts in a row said to escalate that the strong tier is kept."""
         return streak.length >= self._table.escalation.confirmations
 
     async def _settle(self, turn: Turn, streak: Streak, models: Models) -> Decision:
+        """Get the weak tier's answer and have it judged, then decide to send it or to escalate.
+
+        Once the streak has latched, the strong tier is chosen without either call.
+        """
         strong, weak = self._table.tiers
         if self._is_latched(streak):
             turn.facts.append(Judged(Outcome.RETAINED))
@@ -217,11 +223,13 @@ class EscalationRouter:
 
 
 def _line(label: str, blocks: list[Block], length: int) -> str:
+    """Return `[label] text` for a judge's transcript, with the blocks' text cut to `length`."""
     text = judge_input.cut(" ".join(judge_input.words(blocks, labelled=False)), length)
     # On one line, so that no tool result can pose as another message.
     return " ".join(f"[{label}] {text}".splitlines())
 
 
 def _read(reply: str) -> bool | None:
+    """Return the `escalate` flag in a judge's reply, or None if the reply has no such boolean."""
     escalate = (last_object(reply) or {}).get("escalate")
     return escalate if isinstance(escalate, bool) else None

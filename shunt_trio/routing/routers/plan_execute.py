@@ -47,6 +47,7 @@ class PlanExecuteRouter:
         return Plan.fixed(decision, lambda: self._handoffs.touch(turn.key, lambda: False))
 
     def _has_edited(self, turn: Turn) -> bool:
+        """Return whether the conversation has called a tool that counts as editing files."""
         vocabulary = self._vocabularies[turn.hints.client.name]
         return Category.MUTATE in map(vocabulary.category, turn.tools_called)
 

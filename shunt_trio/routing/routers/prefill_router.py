@@ -42,6 +42,10 @@ class PrefillRouter:
         return Plan(retained or self.default.target, self._targets, settle, settles_probes=True)
 
     async def _predict(self, turn: Turn) -> Decision:
+        """Choose the target with the best predicted chance of success on the latest prompt.
+
+        The default is chosen if there is no prompt, or if the prediction fails.
+        """
         prompt = _latest_prompt(turn.history)
         if not prompt:
             return self.default

@@ -79,6 +79,7 @@ class Pins(SessionTable[Pin]):
             entries.move_to_end(overtaker)
 
     def _make_room(self, entries: OrderedDict[Key, Pin], newest: Pin) -> None:
+        """Drop the expired pins first, and the oldest pin only if `entries` is still too full."""
         now = newest.last_seen
         if now > self._none_expires_before:
             self.keep_only(lambda key, pin: now <= pin.expires)

@@ -75,10 +75,13 @@ class SessionTable(Generic[V]):
                 del entries[key]
 
     def _entries_for(self, key: Key) -> OrderedDict[Key, V]:
+        """Return the group that `key` belongs in: sub-agents' entries or main conversations'."""
         return self._children if key.agent else self._parents
 
     def _promote(self, entries: OrderedDict[Key, V], key: Key) -> None:
+        """Make `key` the most recent of `entries`, so that it is the last to be dropped."""
         entries.move_to_end(key)
 
     def _make_room(self, entries: OrderedDict[Key, V], newest: V) -> None:
+        """Drop the oldest of `entries`, which storing `newest` has taken over capacity."""
         entries.popitem(last=False)

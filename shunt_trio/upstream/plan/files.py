@@ -85,6 +85,7 @@ def names_in(folder: Path) -> list[str]:
 
 
 def _open_private(path: Path | str, flags: int) -> int:
+    """Open a file and return its descriptor, creating it for its owner alone if it is missing."""
     return os.open(path, flags | os.O_CREAT, 0o600)
 
 
@@ -108,6 +109,7 @@ class LoginFile(Struct, frozen=True):
 
     @property
     def _draft(self) -> Path:
+        """The path that a new login is written to, before it is renamed over the stored one."""
         return self.path.with_suffix(".draft")
 
     @property
@@ -214,11 +216,13 @@ class LoginFile(Struct, frozen=True):
 
 
 def _start_of(path: Path) -> bytes:
+    """Return a file's contents, up to `MAX_FILE_BYTES`."""
     with path.open("rb") as file:
         return file.read(MAX_FILE_BYTES)
 
 
 def _try_to_lock(descriptor: int) -> bool:
+    """Take an exclusive lock on an open file without waiting, and return whether that worked."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -175,6 +175,10 @@ class AnswerBuilder:
             raise StopSequenceMet
 
     def _begin_text(self, text: str) -> None:
+        """Open a text block with `text`, and with the whitespace and citations held back for it.
+
+        If `text` is only whitespace, it is held back too, and no block is opened.
+        """
         # Anthropic refuses a history with a blank text block, so blanks wait for a word.
         if text.isspace():
             self._blank.append(text)
@@ -190,6 +194,7 @@ class AnswerBuilder:
         self._citations.clear()
 
     def _take_blank(self) -> str:
+        """Return the whitespace that was held back for the next text block, and forget it."""
         blank, self._blank = "".join(self._blank), []
         self.kept -= len(blank)
         return blank
@@ -350,6 +355,10 @@ class AnswerBuilder:
         self._finish(reason, None)
 
     def _finish(self, reason: StopReason, sequence: str | None) -> None:
+        """Write any pending reasoning, and then the events that end the message.
+
+        If the upstream reported no input tokens, the usage has the estimate instead.
+        """
         self._flush_reasoning()
         used = self.used
         if not used.prompt:

@@ -231,6 +231,7 @@ class ChatHistory:
         self._waiting = []
 
     def _part(self, part: Part) -> dict[str, object]:
+        """Return a text, image or document as a Chat Completions content part."""
         if isinstance(part, Raw):
             return {"type": "text", "text": part}
         if isinstance(part, Image):

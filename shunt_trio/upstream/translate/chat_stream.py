@@ -165,6 +165,10 @@ class ChatTranslator(Translator):
         return StopReason.END_TURN if self._has_content and self.answer.usage.output else None
 
     def _read_choice(self, choice: _Choice) -> None:
+        """Pass on the usage, error or content of a chunk's choice, and note its stop reason.
+
+        Raises `Unfinished` if the finish reason says that the upstream gave up.
+        """
         if choice.usage:
             self.answer.count(usage_in(choice.usage))
         if choice.error:
@@ -187,6 +191,7 @@ class ChatTranslator(Translator):
                 self._reason = reason
 
     def _read_delta(self, delta: _Delta) -> None:
+        """Add a delta's reasoning, text and pieces of tool calls to the answer, in that order."""
         answer = self.answer
         if (
             delta.reasoning_content
@@ -224,6 +229,7 @@ class ChatTranslator(Translator):
             self.answer.thinking(thought)
 
     def _read_parts(self, parts: list[_ContentPart]) -> None:
+        """Add the thinking and text of a `content` that is a list of parts, not a string."""
         for part in parts:
             inner = part.thinking
             thought = inner if isinstance(inner, str) else "".join(each.text for each in inner)

@@ -45,6 +45,7 @@ class OpenBlock:
 
 
 def _frame(type: str, **fields: object) -> bytes:
+    """Return the frame of one event, with `type` both as its name and in its JSON data."""
     return sse.frame(type, encode({"type": type, **fields}))
 
 
@@ -136,6 +137,7 @@ class EventWriter:
         self.ended = True
 
     def _write(self, block: OpenBlock, frame: bytes) -> None:
+        """Make a frame ready to send, or hold it back until the blocks before `block` close."""
         if block is self._queue[0]:
             self._ready.append(frame)
         else:

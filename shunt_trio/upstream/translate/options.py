@@ -67,6 +67,7 @@ def system_texts(request: Request) -> list[Raw]:
 
 
 def _output_config(request: Request) -> _OutputConfig:
+    """Return the request's `output_config`, or an empty one if it has none."""
     return request.get("output_config", _OutputConfig) or _OutputConfig()
 
 

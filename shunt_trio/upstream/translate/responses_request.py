@@ -84,11 +84,16 @@ def responses_request(
 
 
 def _output_limit(request: Request, backend: Backend) -> int | None:
+    """Return the `max_output_tokens` to send, raised to the API's minimum, or None to send none."""
     limit = options.output_limit(request, backend)
     return None if limit is None else max(limit, _MIN_OUTPUT_TOKENS)
 
 
 def _reasoning(request: Request, backend: Backend) -> dict[str, object] | None:
+    """Return the request's `reasoning` field, which sets the effort, or None to leave it out.
+
+    A dialect with OpenAI's extras is also asked for summaries, and has a default effort.
+    """
     if not backend.dialect.openai_extras:
         return present(effort=options.effort_for(backend, request.effort)) or None
     usual = _EFFORT_BY_ENDING.get(backend.model.rpartition("-")[2], "medium")
@@ -119,6 +124,7 @@ def _tools(toolbox: Toolbox, offered: list[Tool], dialect: Dialect) -> dict[str,
 
 
 def _choice(toolbox: Toolbox, offered: list[Tool]) -> object:
+    """Return the client's `tool_choice` in the form that the Responses API takes."""
     choice = toolbox.choice(offered)
     if isinstance(choice, str):
         return choice
@@ -129,6 +135,10 @@ def _choice(toolbox: Toolbox, offered: list[Tool]) -> object:
 
 
 def _web_search(tool: Tool, *, extras: bool) -> dict[str, object]:
+    """Return the Responses tool for Anthropic's web search tool, with its domain filters.
+
+    `extras` says whether the upstream takes OpenAI's own fields.
+    """
     blocked = {"blocked_domains" if extras else "excluded_domains": tool.blocked_domains or None}
     filters = present(allowed_domains=tool.allowed_domains or None, **blocked)
     return present(
@@ -204,6 +214,7 @@ def _add_output(
 
 
 def _reasoning_item(block: Block, state: Signature) -> _Item:
+    """Rebuild the reasoning item that a thinking block came from, using its decoded signature."""
     summary = [{"type": "summary_text", "text": block.thinking}] if has_text(block.thinking) else []
     return {"type": "reasoning", "id": state.id, "encrypted_content": state.enc, "summary": summary}
 
@@ -234,6 +245,7 @@ def _output(parts: list[Part]) -> object:
 
 
 def _part(part: Part) -> _Item:
+    """Return a text, image or document as a Responses input part."""
     if isinstance(part, Raw):
         return {"type": "input_text", "text": part}
     if isinstance(part, Image):

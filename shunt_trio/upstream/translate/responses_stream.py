@@ -83,6 +83,7 @@ def _text_of(parts: list[_Part] | None, separator: str) -> str:
 
 
 def _link(url: object, title: object) -> dict[str, object]:
+    """Return one web search result in Anthropic's form. The URL stands in for a missing title."""
     return {"type": "web_search_result", "url": url, "title": title or url, "encrypted_content": ""}
 
 
@@ -140,24 +141,32 @@ class ResponsesTranslator(Translator):
             handler(self, event)
 
     def _text(self, event: _Event) -> None:
+        """Add a delta of text or of a refusal to the answer, and note that text is streamed."""
         if event.delta:
             self._streams_text = True
             self._add_text(event.delta)
 
     def _add_text(self, text: str) -> None:
+        """Add text to the answer, and count it so that the final output does not repeat it."""
         self._characters_sent += len(text)
         self.answer.text(text)
 
     def _text_done(self, event: _Event) -> None:
+        """Close the answer's open text block, as the upstream has finished that part."""
         self.answer.end_text()
 
     def _thinking(self, event: _Event) -> None:
+        """Add a delta of reasoning to the answer. Each new summary starts a paragraph."""
         if event.delta:
             new_paragraph = self._summary_index not in (None, event.summary_index)
             self._streams_thinking, self._summary_index = True, event.summary_index
             self.answer.thinking("\n\n" + event.delta if new_paragraph else event.delta)
 
     def _annotation(self, event: _Event) -> None:
+        """Add a URL citation to the answer's text. Other kinds of annotation are ignored.
+
+        The link is also kept, in case no search reports its sources.
+        """
         note = event.annotation
         if note and note.type == "url_citation":
             citation = {
@@ -173,6 +182,7 @@ class ResponsesTranslator(Translator):
                 self.answer.kept += len(note.url) + len(note.title or "")
 
     def _item_added(self, event: _Event) -> None:
+        """Start a tool call or a new message, when the upstream announces that output item."""
         if event.item and event.item.type == "function_call":
             self._open_call(event.item, event.output_index)
         elif event.item and event.item.type == "message":
@@ -182,6 +192,11 @@ class ResponsesTranslator(Translator):
                 self.answer.phase(self._phase, is_late=False)
 
     def _open_call(self, item: _Item, index: int | None) -> ToolCall:
+        """Start a tool call in the answer, and return it.
+
+        It is filed under each id and index by which later events may refer to it. Raises
+        `Malformed` if it has no name.
+        """
         if not item.name:
             raise Malformed("sent a tool call without a name")
         call = self._latest = self.answer.call(item.call_id, item.name)
@@ -202,9 +217,11 @@ class ResponsesTranslator(Translator):
         return call
 
     def _arguments(self, event: _Event) -> None:
+        """Add a piece of JSON arguments to the tool call that the event refers to."""
         self.answer.arguments(self._call_of(event), event.delta or "")
 
     def _arguments_done(self, event: _Event) -> None:
+        """Close the event's tool call, unless it has no arguments yet: its item may bring them."""
         call = self._call_of(event)
         if event.arguments or call.has_arguments:
             self._end_call(call, event.arguments)
@@ -216,6 +233,10 @@ class ResponsesTranslator(Translator):
         self.answer.end_call(call)
 
     def _item_done(self, event: _Event) -> None:
+        """Finish a tool call, message, reasoning or search, adding what was not streamed.
+
+        Raises `Malformed` for a kind of call that the client cannot run.
+        """
         item, answer, index = event.item or _Item(), self.answer, event.output_index
         match item.type:
             case "function_call":
@@ -249,6 +270,7 @@ class ResponsesTranslator(Translator):
         self._phase = None
 
     def _search_done(self, item: _Item) -> None:
+        """Add a finished web search to the answer, with its links or with an error if it failed."""
         action = {key: value for key, value in (item.action or {}).items() if key != "sources"}
         failure = {"type": "web_search_tool_result_error", "error_code": "unavailable"}
         self._has_searched = True
@@ -289,6 +311,10 @@ class ResponsesTranslator(Translator):
                 self._item_done(_Event(item=item))
 
     def _finish(self, event: _Event) -> None:
+        """End the answer at the response's last event, adding any output that was not streamed.
+
+        Raises `Unfinished` if the response's status says that the upstream gave up.
+        """
         response, answer = event.response or _Response(), self.answer
         why = (response.incomplete_details or _Incomplete()).reason
         status = "incomplete" if event.type == "response.incomplete" else response.status

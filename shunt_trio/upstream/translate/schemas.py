@@ -90,6 +90,10 @@ def _mend(text: bytes, mends: Mend, is_parameters: bool) -> Raw | None:
 
 @lru_cache(maxsize=1024)
 def _cached(text: bytes, mends: Mend, is_parameters: bool) -> Raw | None:
+    """Decode a schema, apply `mends` and encode it again. Return None to keep the original.
+
+    With `is_parameters`, the result is always an object schema with `properties`.
+    """
     try:
         original = _DECODER.decode(text)
         schema = _Mender(original, mends).whole()
@@ -117,6 +121,7 @@ def _is_portable(pattern: object) -> bool:
 
 
 def _objects(value: object) -> list[Schema]:
+    """Return the members of a JSON array that are objects, or [] if `value` is not an array."""
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
@@ -166,6 +171,7 @@ class _Mender:
         return schema
 
     def _schema(self, given: object) -> Schema:
+        """Return a copy of a schema with the mends applied to it and to every schema inside it."""
         schema = dict(given) if isinstance(given, dict) else {}  # `true` allows anything
         depth = len(self._open)
         if Mend.REFS in self._mends:
@@ -180,6 +186,10 @@ class _Mender:
         return schema
 
     def _with_inner_mended(self, schema: Schema) -> Schema:
+        """Mend the schemas nested in `schema`, in place, and return the result.
+
+        With `Mend.TYPES`, the parts of an `allOf` are also merged into one new schema.
+        """
         for key, value in schema.items():
             if key in MAPS:
                 schema[key] = {name: self._schema(inner) for name, inner in value.items()}
@@ -250,6 +260,7 @@ def _well_formed(given: Schema) -> Schema:
 
 
 def _types_of(schema: Schema) -> list[str]:
+    """Return the names in a schema's `type` as a list, whether it gives one, several or none."""
     stated = schema.get("type")
     return [each for each in (stated if type(stated) is list else [stated]) if type(each) is str]
 

@@ -149,11 +149,17 @@ class Translator(ABC):
             self._fail(preface + (error_message(error) or "the upstream failed"))
 
     def _fail(self, message: str) -> None:
+        """End the answer with an error event that says `message`, and mark the call for closing."""
         events = self.answer.events
         events.fail(broken_stream(message, after_content=events.blocks > 0))
         self.hung_up = True
 
     def _translate(self, chunk: bytes, *, last: bool) -> bytes:
+        """Read a chunk of the upstream's stream, and return the frames now ready for the client.
+
+        `last` says that the stream has ended. A malformed stream gives an error event, not an
+        exception.
+        """
         events = self.answer.events
         if events.ended:
             return b""
@@ -177,6 +183,10 @@ class Translator(ABC):
         return events.take()
 
     def _read_frames(self, frames: bytes) -> None:
+        """Pass each event in `frames` to its handler, until the answer ends.
+
+        Raises `Malformed` if more than `MAX_PENDING_BYTES` are then being held back.
+        """
         if frames and not self._framed:
             frames, self._framed = frames.removeprefix(BOM_UTF8), True
         answer, events, read = self.answer, self.answer.events, self.read

@@ -83,6 +83,7 @@ class Progress:
         return b"".join(frames)
 
     def _follow(self, event: Event) -> None:
+        """Note whether an event opens or ends the response, and keep any item that it finishes."""
         if not self.opening and event.type.startswith(("response.", "error")):
             self.opening = event
         if event.type in _ENDINGS:

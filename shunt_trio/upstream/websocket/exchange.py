@@ -179,5 +179,6 @@ class _BrokenBody(httpx.AsyncByteStream):
 
 
 def _incoming(response: Response) -> Incoming:
+    """Wrap a response that is already in memory, so that it reads like one from the network."""
     body = httpx.ByteStream(response.body)
     return Incoming(transport.Response(response.status, response.headers, body))

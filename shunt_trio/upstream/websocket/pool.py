@@ -106,6 +106,7 @@ class SocketPool:
                 self._evict(key)
 
     def _evict(self, key: SocketKey) -> None:
+        """Remove an idle socket from the pool, and cancel the task watching it, which closes it."""
         self._idle.pop(key).watch.cancel()
 
     async def _watch(self, key: SocketKey, idle: _Idle) -> None:

@@ -191,7 +191,7 @@ class Store(Database):
             for day, sums in groups:
                 key = sums["session"]
                 session = ledger.sessions.get(key)
-                ledger.count(_figures(sums), day, key, names.get(key, Names()).project)
+                ledger.count(_subtotal(sums), day, key, names.get(key, Names()).project)
                 if session and sums["last_main"]:
                     last_main[key] = max(last_main.get(key, 0), sums["last_main"])
             rows = self._latest_rows(since, list(last_main.values()))
@@ -329,7 +329,7 @@ def _amounts(subtotal: Subtotal) -> dict[str, object]:
     }
 
 
-def _figures(sums: sqlite3.Row) -> Subtotal:
+def _subtotal(sums: sqlite3.Row) -> Subtotal:
     """Return the `Subtotal` of a group of turns, from the row in which a query added them up."""
     hit = sums["bookmark_hit"]
     return Subtotal(

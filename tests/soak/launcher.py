@@ -35,6 +35,7 @@ _BOUNDS = (
     "server.miss_finder.MAX_BYTES",
     "server.miss_finder.MAX_BODIES",
     "inbound.openai.protocols.MAX_KEPT_BYTES",
+    "inbound.openai.protocols.MAX_KEPT_HISTORIES",
     "inbound.openai.protocols.MAX_REMEMBERED_BYTES",
 )
 

@@ -40,6 +40,7 @@ from shunt_trio.wire.response import ApiError
 
 ANTHROPIC_KEY_PREFIX = b"sk-ant-api"
 MAX_KEPT_BYTES = 48 << 20  # of translated histories, for all conversations
+MAX_KEPT_HISTORIES = 256  # or short conversations that ended long ago would fill those bytes
 
 
 class _Kept(NamedTuple):
@@ -68,7 +69,7 @@ class _TranslatedProtocol(Protocol):
         self._read_fields = read_fields
         self._read_steps = read_steps
         self._new_writer = new_writer
-        self._histories: SizedCache[_Kept] = SizedCache(MAX_KEPT_BYTES)
+        self._histories: SizedCache[_Kept] = SizedCache(MAX_KEPT_BYTES, MAX_KEPT_HISTORIES)
         self._answers: SizedCache[bytes] = SizedCache(MAX_REMEMBERED_BYTES)
 
     def read(self, head: Head, body: Buffer, config: Config, parsed: ParseCache) -> Arrival:

@@ -1,5 +1,6 @@
 """A cache in memory that is bounded by the total size of its values."""
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -11,13 +12,14 @@ _BYTES_AN_ENTRY = 300  # for the key and the table's own bookkeeping
 
 
 class SizedCache(Generic[T]):
-    """Holds values of up to `max_bytes` in all, and drops those that were used longest ago.
+    """Holds up to `max_bytes` and `max_entries`, and drops the values that were used longest ago.
 
     It has a lock because a very large request is translated in a thread.
     """
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, max_entries: float = math.inf) -> None:
         self._max_bytes = max_bytes
+        self._max_entries = max_entries
         self._bytes = 0
         self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
         self._lock = threading.Lock()
@@ -40,6 +42,6 @@ class SizedCache(Generic[T]):
                 return
             self._entries[key] = (value, size)
             self._bytes += size
-            while self._bytes > self._max_bytes:
+            while self._bytes > self._max_bytes or len(self._entries) > self._max_entries:
                 _, (_, freed) = self._entries.popitem(last=False)
                 self._bytes -= freed

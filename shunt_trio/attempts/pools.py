@@ -90,7 +90,10 @@ class Pools:
         self._draws: Counter[str] = Counter()  # by upstream; calls without a session take turns
 
     def in_order(self, chain: Sequence[Backend], caller: bytes, now: float) -> Sequence[Backend]:
-        """A chain's backends, in the order to try them. `caller` is a digest of a credential."""
+        """Return a chain's backends, with those last that have said when they will be back.
+
+        `caller` is a digest of the caller's credential, whose limits are its own.
+        """
         if not self.cooldowns:
             return chain
         return sorted(chain, key=lambda each: self._is_covered(each, caller, now, _is_stated))

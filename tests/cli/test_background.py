@@ -21,7 +21,7 @@ from tests.support import configs
 from tests.support.anthropic_api import Anthropic
 from tests.support.anthropic_streams import frames, message
 from tests.support.conversation import headers, request
-from tests.support.process import PATIENCE, SHUNT, detached_gateways, scratch_env
+from tests.support.process import PATIENCE, SHUNT, detached_gateways, scratch_env, unused_port
 from tests.support.upstream import sse_answer
 
 KEYED = {"mode": "api_key", "env": "WORK_KEY", "header": "x_api_key"}
@@ -44,8 +44,7 @@ class Workstation:
 
     def __init__(self, user):
         self.user, self.go_on = user, trio.Event()
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = unused_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = user.home / f".local/state/shunt/gateway-{self.port}.log"
         self.env = user.stand_in_for_claude()

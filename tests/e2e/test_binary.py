@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import ssl
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from tests.cli.commands import BINARY, ROOT, User, needs, needs_binary, needs_na
 from tests.support import configs
 from tests.support.anthropic_api import Anthropic
 from tests.support.conversation import headers, request
-from tests.support.process import end_detached_gateways
+from tests.support.process import end_detached_gateways, unused_port
 
 SCHEMA = {"type": "object", "properties": {"group": {"type": "string"}}, "required": ["group"]}
 # With no variable at all, the ledger would go to the home folder of whoever runs the tests.
@@ -104,8 +103,7 @@ async def test_make_uninstall_removes_what_make_install_put_there_and_names_the_
     tmp_path,
 ):
     user = User(tmp_path)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        unused_address = f"127.0.0.1:{free.getsockname()[1]}"
+    unused_address = f"127.0.0.1:{unused_port()}"
     user.write(user.config, configs.table("[server]", bind=unused_address))
     before, make = user.files(), ("make", "-C", ROOT, "--old-file=dist/shunt")
     assert (await user.run(*make, "install")).returncode == 0

@@ -1,7 +1,6 @@
 import os
 import re
 import resource
-import socket
 import subprocess
 from contextlib import contextmanager
 
@@ -11,7 +10,7 @@ import trio
 
 from shunt_trio.report.log import MAX_WAITING_LINES
 from tests.support import configs
-from tests.support.process import PATIENCE, SHUNT, scratch_env
+from tests.support.process import PATIENCE, SHUNT, scratch_env, unused_port
 
 
 def test_a_log_that_nobody_reads_stops_no_turn_and_says_what_it_lost(tmp_path):
@@ -62,8 +61,7 @@ def test_it_runs_without_standard_streams(tmp_path, closing):
 def quietly(home, *launcher, **streams):
     """A client of a gateway whose log cannot be read for its port."""
     (home / "shunt.toml").write_text(configs.router("noop", "claude-noop"))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{unused_port()}"
     command = [*launcher, *SHUNT, "run", "--config", home / "shunt.toml", "--bind", address]
     patient = httpx.HTTPTransport(retries=7)  # its waits add up to about PATIENCE
     with (

@@ -1,8 +1,10 @@
 """A real `shunt` process, with a scratch home and none of this machine's environment."""
 
 import os
+import random
 import re
 import signal
+import socket
 import subprocess
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -18,6 +20,14 @@ PATIENCE = 30  # seconds; only a failing test waits this long
 
 def scratch_env(home, **more):
     return {"PATH": os.defpath, "HOME": str(home), "LANG": "C.UTF-8"} | more
+
+
+def unused_port():
+    """A free port below the range that the system hands out, so no other test's mock takes it."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def detached_gateways(home):

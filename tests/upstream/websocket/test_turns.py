@@ -278,7 +278,8 @@ async def test_another_account_of_a_pool_gets_everything_on_a_socket_of_its_own(
 
 
 @pytest.mark.parametrize("cause", ["it was due", "it was refused"])
-async def test_a_refreshed_login_loses_no_turn(tmp_path, cause, autojump_clock):
+async def test_a_refreshed_login_loses_no_turn(tmp_path, cause, mock_clock):
+    """The clock is moved by hand, or it would run on while a thread saves the login."""
     plan = Plan(tmp_path, websocket=True)
     plan.sign_in(seconds=400)
     plan.mock.handler = api = SocketMode(plan.mock.handler)
@@ -287,7 +288,7 @@ async def test_a_refreshed_login_loses_no_turn(tmp_path, cause, autojump_clock):
     async with sockets_of(plan.shunt, plan.mock), plan.refreshing():
         await agent.turns(2)
         if cause == "it was due":
-            await trio.sleep(401)
+            mock_clock.jump(401)
         else:
             plan.chatgpt.access.clear()
         await agent.turns(2)

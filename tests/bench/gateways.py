@@ -1,7 +1,6 @@
 """The two gateways as processes, configured alike."""
 
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,7 +14,7 @@ from tests.bench.client import Client
 from tests.bench.mock import AUTHORITY
 from tests.support import configs
 from tests.support.configs import CAPABLE, EFFICIENT, OPUS, SONNET, table
-from tests.support.process import SHUNT, scratch_env
+from tests.support.process import SHUNT, scratch_env, unused_port
 
 _FORMATS = {
     "anthropic": "anthropic_messages",
@@ -127,11 +126,6 @@ class Running:
         return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024 / 1e6
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def _connect(process, port, log):
     while process.poll() is None:
         try:
@@ -144,7 +138,7 @@ def _connect(process, port, log):
 @contextmanager
 def running(setup):
     with tempfile.TemporaryDirectory() as home:
-        config, log, port = Path(home, "config/gateway.toml"), Path(home, "log"), _free_port()
+        config, log, port = Path(home, "config/gateway.toml"), Path(home, "log"), unused_port()
         config.parent.mkdir()  # apart from the log, whose every line would wake a config watcher
         config.write_text(setup.config)
         command = [

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -17,7 +16,7 @@ from tests.support import configs, mcp_server
 from tests.support.anthropic_api import Anthropic
 from tests.support.conversation import headers, history, request, user
 from tests.support.openai_turns import Heard, tool
-from tests.support.process import scratch_env
+from tests.support.process import scratch_env, unused_port
 
 SERVER, MODEL = os.environ.get("LLAMA_SERVER"), os.environ.get("LOCAL_MODEL")
 WINDOW = 2048
@@ -39,8 +38,7 @@ def wait_until_healthy(url, server):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
+    port = unused_port()
     options = f"--host 127.0.0.1 --port {port} --ctx-size {WINDOW} --parallel 1 --temp 0 --jinja"
     command = [SERVER, "--model", Path(MODEL).resolve(), "--offline", *options.split()]
     with subprocess.Popen(command, env=scratch_env(tmp_path_factory.mktemp("llama"))) as server:
